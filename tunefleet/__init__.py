@@ -1,0 +1,38 @@
+"""Finds the fastest correct config of Triton and TileLang kernels, on one device or a Ray fleet.
+
+Importing this package loads the standard library only. The tuner behind ``tune`` and ``best`` loads on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tunefleet.errors import BadInput, NoAnswer, TunefleetError, Unavailable
+from tunefleet.model import VERSION as __version__
+from tunefleet.runtime.tunable import tunable
+from tunefleet.runtime.workload import workload
+from tunefleet.search_spaces.space import grid
+
+if TYPE_CHECKING:
+    from tunefleet.api.queries import best
+    from tunefleet.api.tuning import tune
+
+__all__ = [
+    "BadInput",
+    "NoAnswer",
+    "TunefleetError",
+    "Unavailable",
+    "__version__",
+    "best",
+    "grid",
+    "tunable",
+    "tune",
+    "workload",
+]
+
+_ON_FIRST_USE = {"best": "tunefleet.api.queries", "tune": "tunefleet.api.tuning"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _ON_FIRST_USE:
+        return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
+    raise AttributeError(f"module 'tunefleet' has no attribute {name!r}")

@@ -1,0 +1,91 @@
+"""Runs one job: the part that ``tune`` and ``sweep`` share."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shlex
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tunefleet.api import results
+from tunefleet.api.results import JobResult
+from tunefleet.db.database import Database
+from tunefleet.db.jobs import Finding
+from tunefleet.errors import Unavailable
+from tunefleet.model import Case
+from tunefleet.scheduler.contest import Contest
+from tunefleet.scheduler.driver import Driver, Watcher
+from tunefleet.scheduler.options import Options
+from tunefleet.scheduler.planning import Planner
+from tunefleet.scheduler.pool import open_pool
+from tunefleet.scheduler.recorder import Recorder
+from tunefleet.workers.protocol import Setup
+from tunefleet.workers.sources import Sources
+
+
+@dataclass
+class Job:
+    command: str
+    subject: str
+    sources: Sources
+    cases: Sequence[Case]
+    options: Options
+    store: str | os.PathLike[str] | None = None
+    dry_run: bool = False
+    weights: Mapping[Case, float] = field(default_factory=dict)
+    review: Callable[[Planner, Sequence[Contest]], list[Finding]] | None = None  # a sweep's look at the results
+    started: float = field(default_factory=time.monotonic)
+
+
+def with_cluster(options: Options) -> Options:
+    """Inside a Ray job, or wherever else ``RAY_ADDRESS`` is set, that cluster is the default."""
+    return dataclasses.replace(options, ray=options.ray or os.environ.get("RAY_ADDRESS") or None)
+
+
+def run(job: Job, watcher: Watcher) -> JobResult:
+    options, nightly = with_cluster(job.options), job.command == "sweep"
+    setup = Setup(job.sources, options.timeout, options.timer, options.verbose)
+    # The pool comes first, so that its workers import torch while the store opens.
+    with open_pool(setup, options) as pool, Database(job.store, writing=not job.dry_run) as database:
+        database.on_outage = watcher.note
+        if database.address.path is not None and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
+            watcher.note(_where_results_go(database))
+        recorder = Recorder(database, job.command, job.subject, options, {"paths": job.sources.paths})
+        planner = Planner(database, options, job.weights, recheck=nightly)
+        driver = Driver(
+            pool, job.cases, options, planner, recorder, watcher, not nightly, job.dry_run, started=job.started
+        )
+        ending = driver.run()
+        if ending.unavailable and not ending.contests:
+            raise Unavailable("\n".join(ending.unavailable))
+        findings = results.findings_of(ending, "failed" if nightly else "mistake")
+        if job.review is not None and not job.dry_run:
+            findings += job.review(planner, ending.contests)
+        result = JobResult(
+            recorder.job,
+            recorder.measured,
+            recorder.reused,
+            results.winners_of(ending.contests),
+            recorder.cache_misses,
+            time.monotonic() - job.started,
+            results.operations_of(ending),
+            findings,
+            results.plan_of(ending.contests) if job.dry_run else [],
+            [heat.id for contest in ending.contests for heat in contest.heats],
+        )
+        recorder.finish(
+            "done" if result.exit_code in (0, 4) else "failed", findings[0].message if findings else "", findings
+        )
+    return result
+
+
+def _where_results_go(database: Database) -> str:
+
+    path = shlex.quote(str(database.address))
+    return (
+        f"results go to {database.address} on {socket.gethostname()}. Query them with: "
+        f"ray job submit -- tunefleet best KERNEL --store {path}"
+    )

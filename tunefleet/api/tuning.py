@@ -1,0 +1,54 @@
+"""``tunefleet.tune``."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tunefleet.api import running
+from tunefleet.api.results import JobResult
+from tunefleet.api.workloads import add_workload, make_case, shown_name
+from tunefleet.errors import BadInput
+from tunefleet.scheduler.driver import Watcher
+from tunefleet.scheduler.options import Options
+from tunefleet.workers.sources import Sources
+
+MAX_CASES = 20_000
+
+
+def tune(
+    workload: Any,
+    cases: Iterable[Mapping[str, Any]] | None = None,
+    *,
+    store: str | os.PathLike[str] | None = None,
+    dry_run: bool = False,
+    watcher: Watcher | None = None,
+    **options: Any,
+) -> JobResult:
+    """Tunes every kernel that a workload calls, on each case, and stores the trials and the winners.
+
+    Args:
+        workload: a ``@workload``, or its name as on the command line.
+        cases: a dict of the workload's parameters for each case. By default, one case with none.
+        options: the flags of ``tunefleet tune``, with underscores: ``strategy``, ``budget``, ``trials`` and so on.
+
+    A case with no valid config raises nothing: it has no winner, and an entry in the result's ``findings``.
+
+    Raises:
+        BadInput: the workload, a case or an option is wrong.
+        Unavailable: no requested device, or the cluster or the store, can be had.
+    """
+    loading = sys.modules.get("tunefleet.workers.loading")
+    if loading is not None and loading.importing:
+        raise loading.ReachedTune
+    checked = Options.of(**options)
+    sources = Sources()
+    address = add_workload(sources, workload)
+    listed = [{}] if cases is None else [cases] if isinstance(cases, Mapping) else list(cases)
+    if not 0 < len(listed) <= MAX_CASES:
+        raise BadInput(f"a job takes 1 to {MAX_CASES:,} cases, not {len(listed):,}")
+    unique = list(dict.fromkeys(make_case(address, params) for params in listed))
+    job = running.Job("tune", shown_name(address), sources, unique, checked, store, dry_run)
+    return running.run(job, watcher or Watcher())

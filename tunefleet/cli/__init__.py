@@ -1,0 +1,64 @@
+"""The command line. Each command imports what it needs when it runs, so that queries start quickly."""
+
+import os
+import signal
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from tunefleet.cli import queries, tuning
+from tunefleet.errors import TunefleetError
+from tunefleet.model import VERSION
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (
+    tuning.tune,
+    queries.best,
+    queries.trials,
+    tuning.check,
+    tuning.repro,
+    queries.jobs,
+    queries.kernels,
+    tuning.devices,
+):
+    app.command()(_command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tunefleet {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Find the fastest correct config of Triton and TileLang kernels."""
+
+
+def _terminate(number: int, frame: Any) -> None:
+    raise SystemExit(128 + number)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        app(prog_name="tunefleet")
+    except TunefleetError as error:
+        from tunefleet.cli.output import printable
+
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)

@@ -1,0 +1,87 @@
+"""The flags that commands share, and the NAME=VALUE words that make cases and keys."""
+
+import itertools
+import math
+import re
+from typing import Annotated, Any
+
+import typer
+
+from tunefleet.errors import BadInput
+from tunefleet.model import parse_value
+
+Store = Annotated[
+    str | None,
+    typer.Option(
+        metavar="PATH|URL", help="SQLite path or PostgreSQL URL. Default: TUNEFLEET_STORE, or your data folder."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+Tag = Annotated[str, typer.Option(metavar="NAME", help="Winners under one tag never change those under another.")]
+Arch = Annotated[
+    str | None, typer.Option(metavar="NAME", help="An architecture (sm_90, cpu) or a device model (h100).")
+]
+Archs = Annotated[
+    list[str] | None,
+    typer.Option("--arch", metavar="NAMES", help="Architectures (sm_90, cpu) or device models (h100). Default: all."),
+]
+Ray = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDRESS", help="HOST:PORT, auto, or local for a private cluster. Default: RAY_ADDRESS, or no Ray."
+    ),
+]
+Wait = Annotated[str | None, typer.Option(metavar="TIME", help="How long to wait for a cluster's missing devices.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show what compilers and your code print.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan. Measure and store nothing.")]
+Timeout = Annotated[
+    str | None, typer.Option(metavar="SECONDS", help="The limit for each stage of a trial. Default: 60.")
+]
+Workload = Annotated[str, typer.Argument(metavar="WORKLOAD", help="FILE.py:NAME, package.module:NAME, or a built-in.")]
+Kernel = Annotated[str, typer.Argument(metavar="KERNEL", help="module:name, or a short name that is unique.")]
+CaseWords = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[NAME=V1,V2]...", help="The workload's parameters. Lists cross into cases."),
+]
+KeyWords = Annotated[
+    list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="Key fields. Those left out match anything.")
+]
+
+_MAX_COMBINATIONS = 20_000
+_ITEM = re.compile(r"""(?:\([^)]*\)|\[[^\]]*\]|"[^"]*"|'[^']*'|[^,])*""")
+
+
+def _split(text: str) -> list[str]:
+    """At the commas that are outside brackets and quotes."""
+    items, position = [], 0
+    while position <= len(text):
+        found = _ITEM.match(text, position)
+        assert found is not None
+        items.append(found[0])
+        position = found.end() + 1
+    return items
+
+
+def combinations(words: list[str] | None) -> list[dict[str, Any]]:
+    axes: dict[str, list[Any]] = {}
+    for word in words or ():
+        name, equals, text = word.partition("=")
+        if not equals or not name.isidentifier():
+            raise BadInput(f"can't read {word!r}: write NAME=VALUE, such as M=256 or M=16,256")
+        if name in axes:
+            raise BadInput(f"{name} is given twice: write its values as one list, such as {name}=16,256")
+        # These key fields list one word for each tensor.
+        items = [text] if name in ("dtypes", "layout", "layouts") else _split(text)
+        if not all(item.strip() for item in items):
+            raise BadInput(f"{word!r} has an empty value")
+        axes[name] = [parse_value(item) for item in items]
+    if (count := math.prod(map(len, axes.values()))) > _MAX_COMBINATIONS:
+        raise BadInput(f"these lists cross into {count:,} combinations, and the limit is {_MAX_COMBINATIONS:,}")
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def one_combination(words: list[str] | None) -> dict[str, Any]:
+    first, *others = combinations(words)
+    if others:
+        raise BadInput("this command takes one value for each name, not a list")
+    return first

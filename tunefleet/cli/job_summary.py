@@ -1,0 +1,71 @@
+"""What ``tune`` and ``sweep`` print when they end."""
+
+from __future__ import annotations
+
+import typer
+
+from tunefleet.api.results import JobResult
+from tunefleet.cli import output
+from tunefleet.cli.output import count, micros, short_key
+from tunefleet.db import trials
+from tunefleet.db.database import Database
+
+_FINDINGS_SHOWN = 20
+
+
+def finish(result: JobResult, store: str | None, as_json: bool) -> None:
+    """Prints a job's result and exits with its code."""
+    tell = output.say if as_json else output.show
+    if as_json and result.exit_code not in (2, 3):
+        output.show_json(result)
+    elif result.plan and not as_json:
+        _show_plan(result)
+    elif not as_json:
+        output.show_answers(result.winners)
+    for operation in result.operations:
+        others = {"the library's own choice": operation.default_us, "baseline": operation.baseline_us}
+        gains = "".join(f", {name} {micros(us)} ({us / operation.time_us:.2f}×)" for name, us in others.items() if us)
+        tell(
+            f"{operation.workload} {operation.case} as a whole: {micros(operation.time_us)} ({operation.timer}){gains}"
+        )
+    if result.job is not None:
+        with Database(store) as database:
+            chunks = (result.searches[start : start + 500] for start in range(0, len(result.searches), 500))
+            failed = [
+                t
+                for ids in chunks
+                for t in database.read(lambda c, ids=ids: trials.find_trials(c, searches=ids, failed=True), [])
+            ]  # type: ignore[misc]
+        for line in output.failure_lines(failed):
+            tell(line)
+        misses = f", {count(result.cache_misses, 'compile')} on a device's own process" if result.cache_misses else ""
+        took = output.duration(result.duration_s)
+        tell(
+            f"Job {result.job}: {count(result.measured, 'trial')} measured, {result.reused:,} reused{misses}, in {took}."
+        )
+    for finding in result.findings[:_FINDINGS_SHOWN]:
+        about = " ".join(
+            filter(None, [finding.kernel, short_key(finding.key), finding.device and f"on {finding.device}"])
+        )
+        output.say(f"{finding.kind}: {about}{': ' * bool(about)}{finding.message}")
+    if len(result.findings) > _FINDINGS_SHOWN:
+        output.say(f"and {len(result.findings) - _FINDINGS_SHOWN} more: see --json")
+    raise typer.Exit(result.exit_code)
+
+
+def _show_plan(result: JobResult) -> None:
+    rows = [
+        (
+            item.kernel,
+            item.target.device,
+            short_key(item.key),
+            "finished" if item.configs is None else f"{item.configs:,}",
+            item.stored,
+            item.to_measure,
+            "unknown" if item.estimated_s is None else output.duration(item.estimated_s),
+        )
+        for item in result.plan
+    ]
+    numbers = ("configs", "stored", "to measure", "one core's time")
+    output.table(("kernel", "device", "key", *numbers), rows, numbers)
+    output.show(f"About {count(sum(item.to_measure for item in result.plan), 'trial')} to measure. Nothing was stored.")

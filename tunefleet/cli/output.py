@@ -1,0 +1,152 @@
+"""Tables and messages for a terminal. Users' text is never read as markup, and can't send it control codes."""
+
+from __future__ import annotations
+
+import collections
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tunefleet.model import Answer, Key, is_size, jsonable
+
+_CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CAUSES_SHOWN = 8
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub("", text).encode("utf-8", "backslashreplace").decode()
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def show(text: str) -> None:
+    print(printable(text))
+
+
+def show_json(value: Any) -> None:
+    json.dump(jsonable(value), sys.stdout, indent=2)
+    print()
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], right: Sequence[str] = ()) -> None:
+    """Columns that are empty throughout are left out. Piped, nothing is wrapped or cut."""
+    cells = [["" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    kept = [index for index in range(len(headers)) if any(row[index] for row in cells)]
+    lines = [[row[index] for index in kept] for row in (headers, *cells)]
+    if not sys.stdout.isatty() or len(cells) > 500:
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        for line in lines:
+            padded = zip(line, widths, lines[0], strict=True)
+            print("  ".join(cell.rjust(w) if head in right else cell.ljust(w) for cell, w, head in padded).rstrip())
+        return
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for header in lines[0]:
+        drawn.add_column(
+            header, justify="right" if header in right else "left", no_wrap=header in right, overflow="fold"
+        )
+    for line in lines[1:]:
+        drawn.add_row(*map(Text, line))
+    Console().print(drawn)
+
+
+def micros(time_us: float | None) -> str:
+    if time_us is None:
+        return ""
+    for limit, unit in ((1e6, "s"), (1e3, "ms")):
+        if time_us >= limit:
+            return f"{time_us / limit:.4g} {unit}"
+    return f"{time_us:.4g} µs"
+
+
+def duration(seconds: float) -> str:
+    whole = round(seconds)
+    if whole >= 3600:
+        return f"{whole // 3600}h{whole % 3600 // 60:02}m"
+    return f"{whole // 60}m{whole % 60:02}s" if whole >= 60 else f"{seconds:.1f}s" if seconds < 10 else f"{whole}s"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def short_key(key: Key) -> str:
+    usual = {"layout": "contiguous"}
+    fields = sorted(key.items(), key=lambda item: (not is_size(item[1]), "MNK".find(item[0]) % 4))
+    return " ".join(f"{name}={value}" for name, value in fields if usual.get(name, ...) != value)
+
+
+def _against(other_us: float | None, time_us: float | None) -> str:
+    return f"{micros(other_us)} ({other_us / time_us:.2f}×)" if other_us and time_us else ""
+
+
+def show_answers(answers: Sequence[Answer], explain: bool = False) -> None:
+    """One table. What all its rows share goes above it."""
+    if not answers:
+        return
+    shared = {
+        "kernel": [answer.kernel for answer in answers],
+        "device": [f"{answer.target.device} ({answer.target.arch})" for answer in answers],
+        "timer": [answer.timer and f"timer: {answer.timer}" for answer in answers],
+    }
+    above = [values[0] for values in shared.values() if values[0] and len(set(values)) == 1]
+    varying = {name: values if len(set(values)) > 1 else [""] * len(answers) for name, values in shared.items()}
+    same = dict(
+        item for item in answers[0].key.items() if not is_size(item[1]) and all(item in a.key.items() for a in answers)
+    )
+    show(", ".join(filter(None, [*above, short_key(Key(same))])))
+    rows = [
+        (
+            varying["kernel"][index],
+            varying["device"][index],
+            short_key(Key({name: value for name, value in answer.key.items() if name not in same})),
+            answer.config,
+            micros(answer.time_us)
+            + (f" ±{answer.spread_us / answer.time_us:.1%}" if answer.time_us and answer.spread_us is not None else ""),
+            answer.tflops and f"{answer.tflops:.4g}",
+            (answer.gbps and not answer.tflops and f"{answer.gbps:.4g}") or None,
+            _against(answer.baseline_us, answer.time_us),
+            (varying["timer"][index] or "").removeprefix("timer: "),
+            "; ".join(_remarks(answer)),
+        )
+        for index, answer in enumerate(answers)
+    ]
+    headers = ("kernel", "device", "key", "config", "time", "TFLOP/s", "GB/s", "baseline", "timer", "note")
+    table(headers, rows, right=("time", "TFLOP/s", "GB/s", "baseline"))
+    for answer in answers:
+        if explain or answer.match == "default":
+            show(f"{short_key(answer.key) or answer.kernel}: {answer.why}")
+
+
+def _remarks(answer: Answer) -> list[str]:
+    remarks = [] if answer.match == "exact" else [answer.match]
+    return [*remarks, *([] if answer.verified else ["unverified"]), *answer.flags]
+
+
+def cause_of(message: str) -> str:
+    """A message's first line without the numbers that differ from one config to the next."""
+    first = message.strip().partition("\n")[0].partition("; worst")[0]
+    return re.sub(r"(?<!output )\b\d[\d.]*(e[+-]?\d+)?", "N", first)[:160]
+
+
+def failure_lines(trials: Sequence[Any]) -> list[str]:
+    groups = collections.defaultdict(list)
+    for trial in trials:
+        if trial.status != "ok":
+            groups[trial.status, cause_of(trial.message)].append(trial)
+    lines = [f"{count(sum(map(len, groups.values())), 'trial')} failed:"] if groups else []
+    for (status, _), members in sorted(groups.items(), key=lambda group: -len(group[1]))[:_CAUSES_SHOWN]:
+        first = members[0]
+        lines.append(f"  {len(members):>4} × {status}: {first.message.strip().partition(chr(10))[0][:200]}")
+        lines.append(f"         e.g. {first.config} (tunefleet repro {first.id})")
+    if len(groups) > _CAUSES_SHOWN:
+        lines.append(f"  and {count(len(groups) - _CAUSES_SHOWN, 'other cause')}: see tunefleet trials --json")
+    return lines

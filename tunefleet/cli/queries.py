@@ -1,0 +1,132 @@
+"""The commands that only read a store."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from tunefleet.cli import arguments as a
+from tunefleet.cli import output
+from tunefleet.errors import NoAnswer
+from tunefleet.kernels import BUILT_INS
+
+
+@contextlib.contextmanager
+def _empty_without_answer(as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except NoAnswer:
+        if as_json:
+            output.show_json([])
+        raise
+
+
+def best(
+    kernel: a.Kernel,
+    key: a.KeyWords = None,
+    arch: a.Arch = None,
+    tag: a.Tag = "default",
+    explain: Annotated[bool, typer.Option("--explain", help="Say why each config was chosen.")] = False,
+    store: a.Store = None,
+    as_json: a.Json = False,
+) -> None:
+    """Show the best config for an architecture and a shape."""
+    from tunefleet.api import queries
+
+    with _empty_without_answer(as_json):
+        found = [queries.best(kernel, fields, arch=arch, tag=tag, store=store) for fields in a.combinations(key)]
+    answers = [answer for group in found for answer in group]
+    if not as_json:
+        return output.show_answers(answers, explain)
+    for answer in answers:
+        if explain or answer.match == "default":
+            output.say(f"{answer.match}: {answer.why}")
+    return output.show_json(answers)
+
+
+def trials(
+    kernel: Annotated[str | None, typer.Argument(metavar="[KERNEL]", help="By default, every kernel.")] = None,
+    key: a.KeyWords = None,
+    arch: a.Arch = None,
+    status: Annotated[str | None, typer.Option(metavar="NAME", help="Only trials with this status.")] = None,
+    job: Annotated[int | None, typer.Option(metavar="ID", min=0, max=2**62, help="Only this job's trials.")] = None,
+    store: a.Store = None,
+    as_json: a.Json = False,
+) -> None:
+    """List every trial, with failures grouped by cause."""
+    from tunefleet.api import queries
+
+    with _empty_without_answer(as_json):
+        found = queries.trials(kernel, a.one_combination(key), arch=arch, status=status, job=job, store=store)
+        if not found and kernel is not None and status is None:
+            raise NoAnswer(f"no trial of {kernel} matches")
+    if as_json:
+        return output.show_json(found)
+    if not found:
+        return output.say("No trials.")
+    several = {name: len({getattr(trial, name) for trial in found}) > 1 for name in ("kernel", "target", "fingerprint")}
+    rows = [
+        (
+            trial.id,
+            trial.kernel if several["kernel"] else "",
+            trial.fingerprint[2:8] if several["fingerprint"] else "",
+            trial.target.device if several["target"] else "",
+            output.short_key(trial.key),
+            trial.config,
+            trial.status + ("" if trial.verified or trial.status != "ok" else " (unverified)"),
+            output.micros(trial.time_us),
+            trial.timer,
+            trial.registers,
+            trial.spills,
+            trial.shared_bytes,
+            trial.compile_s and f"{trial.compile_s:.2f} s",
+        )
+        for trial in sorted(found, key=lambda trial: (trial.search, trial.time_us is None, trial.timer, trial.time_us))
+    ]
+    numbers = ("id", "time", "registers", "spills", "shared", "compile")
+    headers = ("id", "kernel", "version", "device", "key", "config", "status", "time", "timer", *numbers[2:])
+    output.table(headers, rows, numbers)
+    for line in output.failure_lines(found):
+        output.show(line)
+    return None
+
+
+def jobs(store: a.Store = None, as_json: a.Json = False) -> None:
+    """List the store's jobs."""
+    from tunefleet.api import queries
+
+    found = queries.jobs(store=store)
+    if as_json:
+        return output.show_json(found)
+    if not found:
+        return output.say("No jobs yet.")
+    rows = [
+        (
+            j.id,
+            j.started_at,
+            f"{j.command} {j.subject}",
+            j.tag,
+            j.status,
+            j.measured,
+            j.reused,
+            output.duration(j.duration_s),
+        )
+        for j in found
+    ]
+    headers = ("id", "started", "job", "tag", "status", "measured", "reused", "took")
+    return output.table(headers, rows, ("id", "measured", "reused", "took"))
+
+
+def kernels(tag: a.Tag = "default", store: a.Store = None, as_json: a.Json = False) -> None:
+    """List the store's kernels, and the built-in workloads."""
+    from tunefleet.api import queries
+
+    found = queries.kernels(tag=tag, store=store)
+    if as_json:
+        return output.show_json(found)
+    if found:
+        rows = [(k.kernel, ", ".join(t.device for t in k.targets), k.winners, k.versions, k.trials) for k in found]
+        output.table(("kernel", "devices", "winners", "versions", "trials"), rows, ("winners", "versions", "trials"))
+        output.show("")
+    return output.table(("built-in workload", "what it is"), BUILT_INS.items())

@@ -1,0 +1,130 @@
+"""The commands that run kernels."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tunefleet.cli import arguments as a
+from tunefleet.cli import output
+
+
+def tune(
+    workload: a.Workload,
+    case: a.CaseWords = None,
+    ray: a.Ray = None,
+    arch: a.Archs = None,
+    strategy: Annotated[str, typer.Option(metavar="NAME", help="auto, exhaustive, random or guided.")] = "auto",
+    budget: Annotated[str | None, typer.Option(metavar="TIME", help="End within this time, such as 20m.")] = None,
+    trials: Annotated[
+        int | None, typer.Option(metavar="N", help="For each kernel, case and target. Failed and stored trials count.")
+    ] = None,
+    timeout: a.Timeout = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="Seeds the strategy.")] = 0,
+    timer: Annotated[str, typer.Option(metavar="NAME", help="events (cold cache) or graph (warm cache).")] = "events",
+    margin: Annotated[float, typer.Option(metavar="FRACTION", help="The gain needed to replace a winner.")] = 0.01,
+    tag: a.Tag = "default",
+    max_devices: Annotated[int | None, typer.Option(metavar="N", help="Use at most this many of each model.")] = None,
+    compile_workers: Annotated[
+        int | None, typer.Option(metavar="N", help="For each host. Default: its spare cores.")
+    ] = None,
+    wait: a.Wait = None,
+    dry_run: a.DryRun = False,
+    store: a.Store = None,
+    verbose: a.Verbose = False,
+    as_json: a.Json = False,
+) -> None:
+    """Tune a workload's kernels, and store every trial and the winners."""
+    from tunefleet.api import tuning
+    from tunefleet.cli import job_summary, progress
+
+    search = dict(
+        strategy=strategy, budget=budget, trials=trials, timeout=timeout, seed=seed, timer=timer, margin=margin
+    )
+    fleet = dict(ray=ray, arch=arch, max_devices=max_devices, compile_workers=compile_workers, wait=wait)
+    options = {**search, **fleet, "tag": tag, "verbose": verbose}
+    with progress.watching(verbose) as watcher:
+        result = tuning.tune(workload, a.combinations(case), store=store, dry_run=dry_run, watcher=watcher, **options)
+    job_summary.finish(result, store, as_json)
+
+
+def check(
+    workload: a.Workload,
+    case: a.CaseWords = None,
+    arch: Annotated[str | None, typer.Option(metavar="NAME", help="Also compile Triton kernels for this.")] = None,
+    timeout: a.Timeout = None,
+    store: Annotated[str | None, typer.Option(hidden=True)] = None,
+    verbose: a.Verbose = False,
+    as_json: a.Json = False,
+) -> None:
+    """Run a workload once, and list its kernels, spaces and mistakes. Needs no GPU, and stores nothing."""
+    from tunefleet.api import checking
+
+    found = checking.check(workload, a.combinations(case), arch=arch, timeout=timeout, verbose=verbose)
+    if as_json:
+        output.show_json(found)
+    else:
+        rows = [
+            (
+                c.kernel,
+                output.short_key(c.key),
+                f"{c.configs:,}",
+                c.config,
+                c.ran_on,
+                c.status,
+                c.registers,
+                c.shared_bytes,
+            )
+            for c in found
+        ]
+        headers = ("kernel", "key", "configs", "checked with", "on", "status", "registers", "shared")
+        output.table(headers, rows, ("configs", "registers", "shared"))
+    for message in dict.fromkeys(f"{c.kernel} on {c.ran_on}: {c.message}" for c in found if c.message):
+        output.say(message)
+    raise typer.Exit(any(c.status not in ("ok", "compiled") for c in found))
+
+
+def repro(
+    trial: Annotated[int, typer.Argument(metavar="TRIAL_ID", min=0, max=2**62, help="As `tunefleet trials` lists it.")],
+    workload: Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="Where the workload is now.")] = None,
+    show_source: Annotated[bool, typer.Option("--show-source", help="Print the generated device source.")] = False,
+    dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the generated source and IR here.")] = None,
+    store: a.Store = None,
+    as_json: a.Json = False,
+) -> None:
+    """Run one trial again in this process, for a debugger or compute-sanitizer. Stores nothing."""
+    from tunefleet.api import reproducing
+
+    result = reproducing.repro(trial, workload=workload, dump=dump, store=store, note=output.say)
+    tell = output.say if as_json else output.show
+    if show_source:
+        for name, text in reproducing.device_sources(result.sources).items():
+            tell(f"// {name}\n{text}")
+    if (show_source or dump) and not result.sources:
+        output.say("No Triton or TileLang kernel was launched, so there is no generated source.")
+    if as_json:
+        output.show_json(result)
+    tell(
+        f"Trial {trial} is {result.status} now, and was {result.stored_status}. {output.micros(result.time_us)}{result.message}"
+    )
+    raise typer.Exit(result.status != "ok")
+
+
+def devices(
+    ray: a.Ray = None,
+    arch: a.Archs = None,
+    wait: a.Wait = None,
+    store: Annotated[str | None, typer.Option(hidden=True)] = None,
+    verbose: a.Verbose = False,
+    as_json: a.Json = False,
+) -> None:
+    """List this host's or a cluster's devices, and say what is wrong with any that can't be used."""
+    from tunefleet.api import fleet
+
+    found = fleet.devices(ray=ray, arch=arch, wait=wait, verbose=verbose)
+    if as_json:
+        return output.show_json(found)
+    if not found:
+        return output.say("No device matches.")
+    rows = [(d.worker, d.device, d.arch, d.toolchain, d.device and d.compile_workers, d.problem) for d in found]
+    return output.table(("worker", "device", "arch", "toolchain", "compile cores", "problem"), rows, ("compile cores",))

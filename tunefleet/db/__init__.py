@@ -1,0 +1,1 @@
+"""The store: every trial and every winner, in SQLite or PostgreSQL."""

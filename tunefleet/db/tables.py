@@ -1,0 +1,163 @@
+"""The schema as it is now. A change here needs a migration, and a new ``REVISION``.
+
+JSON is kept as canonical ASCII text, which both databases store and compare alike. Times are UTC.
+"""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    DateTime,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+REVISIONS = ("0001",)
+VERSION_TABLE = "tunefleet_version"
+
+metadata = MetaData()
+_Id = BigInteger().with_variant(Integer, "sqlite")
+
+
+def _id() -> Column[Any]:
+    return Column("id", _Id, primary_key=True)
+
+
+def _link(name: str, table: str) -> Column[Any]:
+    return Column(name, _Id, ForeignKey(f"{table}.id"), nullable=False)
+
+
+def _required(kind: Any, *names: str) -> list[Column[Any]]:
+    return [Column(name, kind, nullable=False) for name in names]
+
+
+def _optional(kind: Any, *names: str) -> list[Column[Any]]:
+    return [Column(name, kind) for name in names]
+
+
+def _digest() -> Column[Any]:
+    """What makes a row the same row in another store, or when a transaction is retried."""
+    return Column("digest", Text, nullable=False, unique=True)
+
+
+jobs = Table(
+    "jobs",
+    metadata,
+    _id(),
+    _digest(),
+    *_required(Text, "command", "tag", "subject", "options", "host", "status", "message"),
+    *_required(BigInteger, "measured", "reused", "cache_misses"),
+    *_required(Double, "device_s"),
+    *_required(DateTime, "started_at", "updated_at"),
+)
+
+targets = Table("targets", metadata, _id(), _digest(), *_required(Text, "device", "arch", "toolchain"))
+
+# A kernel as it stood, on one target.
+versions = Table(
+    "versions",
+    metadata,
+    _id(),
+    _digest(),
+    *_required(Text, "kernel", "fingerprint"),
+    _link("target_id", "targets"),
+    Index("versions_by_kernel", "kernel"),
+)
+
+# The version that was tuned last under each tag, which is the one that queries answer for.
+heads = Table(
+    "heads",
+    metadata,
+    Column("tag", Text, primary_key=True),
+    Column("kernel", Text, primary_key=True),
+    Column("device", Text, primary_key=True),
+    _link("version_id", "versions"),
+    *_optional(Text, "default_config", "rules"),
+    *_required(DateTime, "updated_at"),
+)
+
+searches = Table(
+    "searches",
+    metadata,
+    _id(),
+    _digest(),
+    _link("version_id", "versions"),
+    *_required(Text, "key", "key_digest", "workload", "given", "params", "inputs", "function", "tolerance", "timer"),
+    *_optional(Text, "reference"),
+    *_optional(Double, "flops", "bytes"),
+    Index("searches_by_key", "version_id", "key_digest"),
+)
+
+trials = Table(
+    "trials",
+    metadata,
+    _id(),
+    _link("search_id", "searches"),
+    _link("job_id", "jobs"),
+    *_required(Text, "config", "config_digest", "status", "message"),
+    *_optional(Double, "time_us", "spread_us", "compile_s"),
+    *_optional(Text, "timer"),
+    *_optional(BigInteger, "samples", "registers", "spills", "shared_bytes"),
+    *_required(Double, "device_s", "timeout_s"),
+    *_required(DateTime, "created_at"),
+    UniqueConstraint("search_id", "config_digest", name="one_trial_per_config"),
+)
+
+# One row for every final, so a key's rows are its history. `current` is true for one of them at most, and else NULL.
+winners = Table(
+    "winners",
+    metadata,
+    _id(),
+    _digest(),
+    _link("version_id", "versions"),
+    _link("job_id", "jobs"),
+    *_required(Text, "tag", "key", "key_digest", "config", "flags", "reason"),
+    *_required(Boolean, "verified"),
+    *_optional(Boolean, "current"),
+    *_optional(Text, "signature"),
+    *_required(DateTime, "created_at"),
+    UniqueConstraint("version_id", "tag", "key_digest", "current", name="one_winner_per_key"),
+)
+
+# A winner's time on each case of its key.
+winner_times = Table(
+    "winner_times",
+    metadata,
+    Column("winner_id", _Id, ForeignKey("winners.id"), primary_key=True),
+    Column("position", Integer, primary_key=True),
+    _link("search_id", "searches"),
+    *_required(Double, "time_us", "spread_us"),
+    *_required(BigInteger, "samples"),
+    *_required(Text, "timer"),
+    *_optional(Double, "baseline_us", "default_us", "control_us"),
+    Index("winner_times_by_search", "search_id"),
+)
+
+# Configs that may not win. A ban holds for every config that has its values, on keys that have its fields.
+bans = Table(
+    "bans",
+    metadata,
+    _id(),
+    _digest(),
+    *_required(Text, "tag", "kernel", "config", "key", "reason"),
+    *_optional(Text, "arch"),
+    *_required(DateTime, "created_at"),
+)
+
+# What a job found that needs someone's attention.
+findings = Table(
+    "findings",
+    metadata,
+    _id(),
+    _digest(),
+    _link("job_id", "jobs"),
+    *_required(Text, "kind", "kernel", "key", "device", "message"),
+)

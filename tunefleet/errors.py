@@ -1,0 +1,39 @@
+"""Mistakes that a user can fix. Each carries the exit code that the command line gives for it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TunefleetError(Exception):
+    """The base of every error that tunefleet raises on purpose."""
+
+    exit_code = 2
+
+
+class NoAnswer(TunefleetError, LookupError):
+    """No config is known for what was asked."""
+
+    exit_code = 1
+
+
+class BadInput(TunefleetError, ValueError):
+    """Something that the user wrote is wrong. The message names the cause and the fix."""
+
+    exit_code = 2
+
+
+class Unavailable(TunefleetError, RuntimeError):
+    """A device, a compiler, the cluster or the store can't be had."""
+
+    exit_code = 3
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that points from a misspelt word to the nearest choice, or lists the choices."""
+    by_case = {choice.lower(): choice for choice in choices}
+    if word.lower() in by_case:
+        return f"Did you mean {by_case[word.lower()]}?"
+    near = difflib.get_close_matches(word.lower(), by_case, n=1)
+    if near:
+        return f"Did you mean {by_case[near[0]]}?"
+    return f"The choices are: {', '.join(sorted(by_case.values()))}." if by_case else "There are none."

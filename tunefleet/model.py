@@ -1,0 +1,371 @@
+"""Frozen records and the canonical text that identifies them."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from tunefleet.errors import BadInput
+
+VERSION = "0.1.0"
+
+_DTYPE_ALIASES = {
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "fp64": "float64",
+    "double": "float64",
+    "fp8": "float8_e4m3fn",
+    "fp8e4m3": "float8_e4m3fn",
+    "fp8e5m2": "float8_e5m2",
+}
+
+# Lets a device model that was never tuned borrow from another of its architecture.
+_MODELS_BY_ARCH = {
+    "sm_70": "v100",
+    "sm_75": "t4",
+    "sm_80": "a100 a800 a30",
+    "sm_86": "a10 a10g a40 3090",
+    "sm_89": "l4 l20 l40 l40s 4090",
+    "sm_90": "h100 h200 h800 h20 gh200",
+    "sm_100": "b100 b200 gb200",
+    "sm_120": "5090",
+    "gfx90a": "mi210 mi250 mi250x",
+    "gfx942": "mi300a mi300x mi325x",
+}
+
+
+def dtype_name(dtype: object) -> str:
+    """``float16`` for ``torch.float16``, NumPy's ``float16``, ``fp16`` and their like."""
+    name = str(dtype).lower().removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
+
+def plain(value: Any) -> Any:
+    """The strict JSON form of a value. Dtypes, enums and functions become their names."""
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if isinstance(value, enum.Enum):
+        return plain(value.value)
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    if isinstance(value, Mapping):
+        return {str(plain(name)): plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    kind = type(value)
+    if "dtype" in kind.__name__.lower():
+        return dtype_name(value)
+    if isinstance(value, str):
+        return str(value)
+    if kind.__name__ == "constexpr":
+        return plain(value.value)
+    if kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0:
+        return plain(value.item())
+    if isinstance(value, int):
+        return int(value)
+    name = getattr(value, "__qualname__", None)
+    if isinstance(name, str) and "<lambda>" not in name:
+        return name
+    text = repr(value)
+    if " at 0x" in text or hasattr(value, "shape"):
+        raise BadInput(
+            f"a {kind.__name__} can't be stored in a config, key or case. "
+            "Use numbers, strings, bools, None, dtypes, named functions, or tuples of these."
+        )
+    return text
+
+
+def parse_value(text: str) -> Any:
+    """A value as a person types it: a number, true, false, None, a bracketed list, or else text."""
+    text = text.strip()
+    if text.lower() in ("true", "false") or text in ("None", "null"):
+        return {"true": True, "false": False}.get(text.lower())
+    if re.fullmatch(r"[+-]?\d+(_\d+)*", text):
+        return int(text)
+    if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", text, re.IGNORECASE):
+        return float(text)
+    if text[:1] + text[-1:] in ("()", "[]"):
+        return [parse_value(item) for item in text[1:-1].split(",") if item.strip()]
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+def canonical(value: Any) -> str:
+    """One ASCII text for all equal values, whatever the order of their keys."""
+    return json.dumps(plain(value), sort_keys=True, separators=(",", ":"))
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(canonical(parts).encode()).hexdigest()[:32]
+
+
+class Fields(dict[str, Any]):
+    """An immutable mapping, equal to another when their canonical texts are. Configs, keys and cases are these."""
+
+    __slots__ = ("_text",)
+    _text: str
+
+    @property
+    def text(self) -> str:
+        try:
+            return self._text
+        except AttributeError:
+            self._text = canonical(self)
+            return self._text
+
+    @staticmethod
+    @functools.lru_cache(maxsize=65536)
+    def parse(text: str) -> Fields:
+        """The inverse of ``text``. Equal texts share one object, which keeps large histories small."""
+        fields = Fields(json.loads(text))
+        fields._text = text
+        return fields
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(self.text)
+
+    def __eq__(self, other: object) -> bool:
+        return self.text == other.text if isinstance(other, Fields) else dict.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fields.parse, (self.text,)
+
+    def __copy__(self) -> Fields:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Fields:
+        return self
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in plain(self).items())
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("a config is immutable: make a copy with dict(config)")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+
+Config = Fields
+Key = Fields
+
+
+def is_size(value: object) -> bool:
+    """Whether a key field is a quantity, along which a nearby value may stand in."""
+    return type(value) in (int, float)
+
+
+def key_family(key: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
+    """What two keys must share for one to say anything about the other: all but the values of their sizes."""
+    return tuple((name, "" if is_size(key[name]) else repr(key[name])) for name in sorted(key))
+
+
+def key_position(key: Mapping[str, Any]) -> tuple[float, ...]:
+    """A key's sizes on a log scale, in the order of their names."""
+    sizes = (key[name] for name in sorted(key) if is_size(key[name]))
+    return tuple(math.copysign(math.log2(1 + abs(size)), size) for size in sizes)
+
+
+class Status(enum.StrEnum):
+    OK = "ok"
+    WRONG = "wrong"
+    COMPILE_ERROR = "compile_error"
+    OUT_OF_RESOURCES = "out_of_resources"
+    ERROR = "error"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", text.lower())
+
+
+def arch_of(wanted: str) -> str | None:
+    """The architecture that an ``--arch`` value names or implies, if that can be told from the value alone."""
+    text = wanted.strip().lower()
+    if nvidia := re.fullmatch(r"sm_?(\d+)[af]?", text):
+        return f"sm_{nvidia[1]}"
+    if re.fullmatch(r"cpu|gfx[0-9a-f]+|ascend\d\S*", text):
+        return text
+    return next((arch for arch, models in _MODELS_BY_ARCH.items() if set(models.split()) & set(_words(text))), None)
+
+
+class Record:
+    """A dataclass that users see. Its fields read as attributes or as items, and are those of the commands' JSON."""
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return getattr(self, name)
+        except AttributeError:
+            raise KeyError(name) from None
+
+    def to_json(self) -> dict[str, Any]:
+        shown = (field.name for field in dataclasses.fields(self) if field.repr)  # type: ignore[arg-type]
+        return {name: jsonable(getattr(self, name)) for name in shown}
+
+
+def jsonable(value: Any) -> Any:
+    if isinstance(value, Record):
+        return value.to_json()
+    return [jsonable(item) for item in value] if isinstance(value, list | tuple) else plain(value)
+
+
+@dataclass(frozen=True)
+class Target(Record):
+    """A device model and the toolchain that builds for it."""
+
+    device: str
+    arch: str
+    toolchain: Fields
+
+    def matches(self, wanted: str) -> bool:
+        """Whether an ``--arch`` value names this architecture or this device model."""
+        words = _words(wanted)
+        spelt_as_arch = re.fullmatch(r"sm_?\d+[af]?", wanted.strip().lower())
+        if spelt_as_arch:
+            return arch_of(wanted) == self.arch
+        return words == _words(self.arch) or (bool(words) and set(words) <= set(_words(self.device)))
+
+
+@dataclass(frozen=True)
+class Case:
+    """A workload with the parameters that the user gave."""
+
+    workload: str
+    params: Fields
+
+    def __str__(self) -> str:
+        return f"{self.workload} {self.params}".strip()
+
+
+@dataclass(frozen=True)
+class Basis:
+    """All that a verdict on one case depends on, beside the kernel, the config and the target."""
+
+    params: Fields  # with the workload's defaults filled in
+    inputs: str  # fingerprint of the input builder
+    function: str  # fingerprint of the workload's function and of whatever runs beside the kernel
+    reference: str | None
+    tolerance: Fields
+
+    @property
+    def verified(self) -> bool:
+        return self.reference is not None
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    time_us: float  # the median
+    spread_us: float  # half the interquartile range
+    samples: int
+    timer: str
+
+    @property
+    def noise_us(self) -> float:
+        """The standard error of the median, were the samples normal."""
+        return 1.86 * self.spread_us / math.sqrt(self.samples)
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    """What a config's compiled kernels take; the most of any, where it launches several."""
+
+    registers: int | None = None
+    spills: int | None = None  # 32-bit words of local memory for each thread
+    shared_bytes: int | None = None
+    compile_s: float | None = None  # summed over the kernels
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """The result of one config on one case."""
+
+    status: Status
+    message: str = ""
+    timing: Timing | None = None
+    resources: Resources = Resources()
+    device_s: float = 0.0
+
+
+def geomean(values: Iterable[float]) -> float:
+    logs = [math.log(max(value, 1e-12)) for value in values]
+    return math.exp(sum(logs) / len(logs))
+
+
+@dataclass(frozen=True)
+class Search:
+    """One kernel at one key on one target, as one case exercises it. Trials are kept, and reused, within a search."""
+
+    kernel: str
+    fingerprint: str
+    key: Key
+    target: Target
+    case: Case
+    basis: Basis
+    timer: str
+    flops: float | None = None
+    bytes: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Known:
+    """What the scheduler keeps of a trial."""
+
+    status: Status
+    time_us: float | None = None
+    timer: str | None = None
+    timeout_s: float | None = None
+    compile_s: float | None = None
+    device_s: float | None = None
+
+
+@dataclass(frozen=True)
+class CaseTime:
+    """A winner's time on one case, and the times taken beside it in the same round."""
+
+    search: int
+    timing: Timing
+    baseline_us: float | None = None
+    default_us: float | None = None
+    control_us: float | None = None
+
+
+@dataclass(frozen=True)
+class Winner:
+    config: Config
+    times: tuple[CaseTime, ...]
+    verified: bool
+    flags: tuple[str, ...] = ()
+    signature: str | None = None  # names the search that ended with it; None if that was cut short
+
+
+@dataclass(frozen=True)
+class Answer(Record):
+    """The config to use for one kernel, key and target."""
+
+    kernel: str
+    key: Key
+    config: Config
+    match: str  # exact, nearest, other-device or default
+    verified: bool
+    time_us: float | None
+    target: Target
+    spread_us: float | None = None
+    timer: str | None = None
+    baseline_us: float | None = None
+    default_us: float | None = None
+    tflops: float | None = None
+    gbps: float | None = None
+    flags: tuple[str, ...] = ()
+    why: str = ""

@@ -1,0 +1,1 @@
+"""What runs in the user's process. It loads the standard library only."""

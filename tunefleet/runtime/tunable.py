@@ -1,0 +1,154 @@
+"""``@tunable``: an ordinary function whose ``config`` argument is chosen for it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tunefleet.backends import hooks
+from tunefleet.errors import BadInput, NoAnswer, suggest
+from tunefleet.model import Config, Key, Target
+from tunefleet.runtime.keys import make_key
+from tunefleet.runtime.naming import qualified_name
+from tunefleet.search_spaces.space import Space, as_config, as_space
+
+
+class KeyFunction:
+    """A function of the user's that names the key fields it wants as parameters, and perhaps ``target``."""
+
+    def __init__(self, role: str, function: Callable[..., Any], positional: int = 0) -> None:
+        if not callable(function):
+            raise BadInput(f"{role} must be a function, not {function!r}")
+        self._role, self._function = role, function
+        parameters = list(inspect.signature(function).parameters.values())[positional:]
+        self._wants_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+
+    def bind(self, key: Mapping[str, Any], target: Target | None) -> Callable[..., Any]:
+        known = {"target": target, **key}
+        for parameter in self._named:
+            if parameter.name not in known and parameter.default is parameter.empty:
+                hint = suggest(parameter.name, known)
+                raise BadInput(f"{self._role} asks for {parameter.name}, which is not a key field. {hint}")
+        named = {p.name: known[p.name] for p in self._named if p.name in known}
+        return functools.partial(self._function, **({**key, **named} if self._wants_all else named))
+
+
+class Tunable:
+    """A function with a space of configs. Call it without ``config`` to use the best known one."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        space: Any,
+        key: Callable[..., Mapping[str, Any]] | None,
+        where: Callable[..., bool] | None,
+        default: Any,
+        name: str | None,
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.name = name or qualified_name(function)
+        signature = inspect.signature(function)
+        if "config" not in signature.parameters:
+            raise BadInput(f"{self.name} has no config parameter: write def {function.__name__}(..., *, config)")
+        self._signature = signature.replace(parameters=[p for n, p in signature.parameters.items() if n != "config"])
+        if key is not None and not callable(key):
+            raise BadInput(f"key must be a function such as lambda a, b: dict(M=a.shape[0]), not {key!r}")
+        self.key = key
+        self.default = None if default is None else as_config(default)
+        self._space = KeyFunction("space", space) if callable(space) else as_space(space)
+        self._where = None if where is None else KeyFunction("where", where, positional=1)
+
+    def __call__(self, *args: Any, config: Any = None, **kwargs: Any) -> Any:
+        if config is not None:
+            return self.function(*args, config=as_config(config), **kwargs)
+        if hooks.intercept is not None:
+            return hooks.intercept(TunableCall(self, args, kwargs))
+        if self.default is None:
+            raise NoAnswer(f"{self.name} has no config here: pass config={{...}} or give it a default")
+        return self.function(*args, config=self.default, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        return self.function.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<tunable {self.name}>"
+
+    def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        named = {}
+        for name, value in bound.arguments.items():
+            spread = self._signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+            named.update(dict(sorted(value.items())) if spread else {name: value})
+        return named
+
+    def space_for(self, key: Key, target: Target | None) -> Space:
+        return as_space(self._space.bind(key, target)()) if isinstance(self._space, KeyFunction) else self._space
+
+    def filter_for(self, key: Key, target: Target | None) -> Callable[[Config], Any]:
+        return (lambda config: True) if self._where is None else self._where.bind(key, target)
+
+
+class TunableCall(hooks.KernelCall):
+    def __init__(self, tunable: Tunable, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        self.tunable, self.args, self.kwargs = tunable, args, kwargs
+        self.kernel = tunable.name
+        self.code = (tunable.function, tunable.key)
+        self._filter: Callable[[Config], Any] | None = None
+
+    def key_parts(self) -> tuple[Mapping[str, Any], Mapping[str, Any] | None]:
+        arguments = self.tunable.arguments(self.args, self.kwargs)
+        if self.tunable.key is None:
+            return arguments, None
+        fields = self.tunable.key(*self.args, **self.kwargs)
+        if fields is None:
+            raise BadInput("key must return a dict such as dict(M=a.shape[0]), not None")
+        return arguments, fields
+
+    @functools.cached_property
+    def key(self) -> Key:
+        return make_key(*self.key_parts())
+
+    def space(self, target: Target | None) -> Space:
+        return self.tunable.space_for(self.key, target)
+
+    def allows(self, config: Config, target: Target | None) -> bool:
+        if self._filter is None:
+            self._filter = self.tunable.filter_for(self.key, target)
+        return bool(self._filter(config))
+
+    def default(self) -> Config | None:
+        return self.tunable.default
+
+    def run(self, config: Config) -> Any:
+        return self.tunable.function(*self.args, config=config, **self.kwargs)
+
+
+def tunable(
+    space: Any,
+    *,
+    key: Callable[..., Mapping[str, Any]] | None = None,
+    where: Callable[..., bool] | None = None,
+    default: Any = None,
+    name: str | None = None,
+) -> Callable[[Callable[..., Any]], Tunable]:
+    """Makes a function with a ``config`` parameter tunable.
+
+    Args:
+        space: a ``grid``, a list of dicts or ``triton.Config``s, or a function of key fields that returns one.
+        key: takes the function's arguments and returns the sizes that the best config depends on.
+        where: takes a config and any key fields, and says whether the config may run.
+        default: the config to use where nothing was tuned.
+        name: the kernel's name in the store; ``module:qualname`` unless given.
+    """
+    if inspect.isfunction(space) and "config" in inspect.signature(space).parameters:
+        raise BadInput("@tunable needs a space: write @tunefleet.tunable(space=tunefleet.grid(...))")
+    return lambda function: Tunable(function, space, key, where, default, name)

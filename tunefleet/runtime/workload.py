@@ -1,0 +1,70 @@
+"""``@workload``: how to build a function's inputs, and how to tell whether its result is right."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tunefleet.errors import BadInput
+from tunefleet.runtime.naming import qualified_name
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A function to tune, with its input builder. Calling it builds the inputs."""
+
+    build: Callable[..., Any]
+    function: Callable[..., Any]
+    reference: Callable[..., Any] | None
+    baseline: Callable[..., Any] | None
+    rtol: float | None
+    atol: float | None
+    check: Callable[[Any, Any], Any] | None
+    backward: bool
+    flops: Callable[..., float] | None
+    bytes: Callable[..., float] | None
+
+    @property
+    def name(self) -> str:
+        return qualified_name(self.build)
+
+    def __call__(self, *args: Any, **params: Any) -> Any:
+        return self.build(*args, **params)
+
+    def __repr__(self) -> str:
+        return f"<workload {self.name}>"
+
+
+def workload(
+    function: Callable[..., Any],
+    *,
+    reference: Callable[..., Any] | None = None,
+    baseline: Callable[..., Any] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    check: Callable[[Any, Any], Any] | None = None,
+    backward: bool = False,
+    flops: Callable[..., float] | None = None,
+    bytes: Callable[..., float] | None = None,
+) -> Callable[[Callable[..., Any]], Workload]:
+    """Decorates a function that builds ``function``'s arguments: a tuple is positional, a dict is keywords.
+
+    Args:
+        function: a tunable, or any callable that launches tunable or autotuned kernels.
+        reference: computes the right result from copies of the arguments.
+        baseline: is timed beside the winner, and not checked.
+        rtol: with ``atol``, replaces the default comparison by ``|got - want| <= atol + rtol * |want|``.
+        check: ``check(got, want)`` replaces the comparison, and raises to reject.
+        backward: also checks and tunes the gradients of the arguments that require them.
+        flops: the work of one call, as a function of the case's parameters. ``bytes`` is its memory traffic.
+    """
+    functions = dict(function=function, reference=reference, baseline=baseline, check=check, flops=flops, bytes=bytes)
+    for name, value in functions.items():
+        if not callable(value) and (value is not None or name == "function"):
+            raise BadInput(f"a workload's {name} must be callable, not {value!r}")
+    for name, limit in dict(rtol=rtol, atol=atol).items():
+        if limit is not None and not (isinstance(limit, int | float) and 0 <= limit < math.inf):
+            raise BadInput(f"a workload's {name} must be a number that is 0 or more, not {limit!r}")
+    return lambda build: Workload(build, function, reference, baseline, rtol, atol, check, backward, flops, bytes)

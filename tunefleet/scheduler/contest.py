@@ -1,0 +1,207 @@
+"""A contest finds the winner for one kernel, key and target. It has a search for each case that lands on the key."""
+
+from __future__ import annotations
+
+import enum
+import heapq
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tunefleet.db.bans import Ban
+from tunefleet.model import CaseTime, Config, Known, Outcome, Search, Status, Winner, geomean
+from tunefleet.search_spaces.strategy import Capacity, Strategy
+from tunefleet.workers import protocol as p
+
+_FINALISTS = 6
+_WITNESSES = 3
+# How far behind the best a finalist may be. A CPU's times are the noisier, with compiles running beside them.
+_REACH, _WALL_REACH, _LONG_REACH = 1.08, 1.5, 2.0
+
+
+class Phase(enum.Enum):
+    SEARCH = enum.auto()
+    FINAL = enum.auto()
+    DECIDED = enum.auto()  # waits for the check of all the operation's winners together
+    CLOSED = enum.auto()
+
+
+@dataclass(eq=False)
+class Heat:
+    """One search of a contest."""
+
+    id: int
+    search: Search
+    scene: p.Scene
+    known: dict[Config, Known]
+    best_us: float | None = None
+    witnesses: list[Config] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for config, known in self.known.items():
+            self.note(config, known)
+
+    def note(self, config: Config, known: Known) -> None:
+        self.known[config] = known
+        if known.time_us is not None:
+            self.best_us = min(self.best_us or known.time_us, known.time_us)
+            if len(self.witnesses) < _WITNESSES:
+                self.witnesses.append(config)
+        elif config in self.witnesses:
+            self.witnesses.remove(config)
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A trial that is wanted and has no result yet."""
+
+    contest: Contest
+    heat: Heat
+    config: Config
+    builds: list[str] = field(default_factory=list)  # the compiles that it is known to need
+    compile_here: bool = False
+    doubter: str | None = None  # a worker that failed it with nothing to show that the worker is sound
+    void: bool = False
+
+
+def score(heats: list[Heat], config: Config) -> tuple[bool, float | None]:
+    """Whether the config's result is in, and its mean time if it passed on every case."""
+    results = [heat.known.get(config) for heat in heats]
+    if any(known is not None and known.time_us is None for known in results):
+        return True, None
+    times = [known.time_us for known in results if known is not None and known.time_us is not None]
+    return (True, geomean(times)) if len(times) == len(heats) else (False, None)
+
+
+@dataclass(eq=False)
+class Contest:
+    site: p.Site
+    heats: list[Heat]
+    strategy: Strategy | None  # None: nothing is left to search
+    incumbent: Winner | None = None
+    default: Config | None = None
+    signatures: tuple[str, str] = ("", "")  # of this search run to its end, and of the whole space tried
+    margin: float = 0.01
+    banned: Sequence[Ban] = ()
+    weight: float = 1.0
+    reused: int = 0
+    elsewhere: Mapping[Config, tuple[float, ...]] = field(default_factory=dict)
+    excluded: set[Config] = field(default_factory=set)  # may not win
+    phase: Phase = Phase.SEARCH
+    winner: Winner | None = None
+    decided_now: bool = False
+    cut_short: bool = False
+    failure: str | None = None
+    asked: int = 0
+    measured: int = 0
+    failed: int = 0
+    improved_at: int = 0
+    best: tuple[float, Config] | None = None
+    tickets: dict[Config, list[Ticket]] = field(default_factory=dict)
+    builds: dict[Config, list[str]] = field(default_factory=dict)
+
+    def search_with(self, strategy: Strategy) -> None:
+        self.strategy = strategy
+        passed = ((time_us, config) for config, time_us in strategy.times.items() if time_us)
+        self.best = min(passed, key=lambda entry: entry[0], default=None)
+
+    @property
+    def expected(self) -> int:
+        """How many trials this job will probably have run for it."""
+        if self.strategy is None or self.phase is not Phase.SEARCH:
+            return self.measured
+        return self.measured + (self.strategy.expected - len(self.strategy.times)) * len(self.heats)
+
+    def ask(self, count: int, capacity: Capacity) -> list[Ticket]:
+        tickets = []
+        for config in self.strategy.ask(count, capacity) if self.strategy and not self.cut_short else ():
+            self.tickets[config] = [Ticket(self, heat, config) for heat in self.heats if config not in heat.known]
+            tickets += self.tickets[config]
+            self.asked += 1
+        return tickets
+
+    def tell(self, ticket: Ticket, outcome: Outcome) -> None:
+        config = ticket.config
+        self.measured += 1
+        self.failed += outcome.status is not Status.OK
+        self.revise(ticket.heat, config, outcome)
+        ticket.void = True
+        self.tickets[config].remove(ticket)
+        if ticket.builds:
+            self.builds[config] = ticket.builds
+        if not self.tickets[config] and self.strategy is not None:
+            del self.tickets[config]
+            _, time_us = score(self.heats, config)
+            self.strategy.tell(config, time_us, outcome.resources.compile_s)
+            if time_us is not None and (self.best is None or time_us < self.best[0]):
+                self.best, self.improved_at = (time_us, config), self.measured
+
+    def revise(self, heat: Heat, config: Config, outcome: Outcome) -> None:
+        timing = outcome.timing
+        heat.note(config, Known(outcome.status, timing and timing.time_us, timing and timing.timer))
+
+    def drop(self, config: Config, counts: bool = False) -> None:
+        for ticket in self.tickets.pop(config, ()):
+            ticket.void = True
+        if self.strategy is not None:
+            self.strategy.drop(config, counts)
+
+    def stop(self) -> None:
+        """Gives up what has not been measured."""
+        self.cut_short = bool(self.tickets or self.ask(1, Capacity()))
+        for config in list(self.tickets):
+            self.drop(config)
+
+    def _slowdowns(self) -> dict[str | None, list[tuple[float, Config]]]:
+        """The configs that may win, by timing method."""
+        groups: dict[str | None, list[tuple[float, Config]]] = {}
+        for config, known in self.heats[0].known.items():
+            _, time_us = score(self.heats, config)
+            if time_us is not None and config not in self.excluded and not any(b.covers(config) for b in self.banned):
+                # Other cases of the key, from earlier jobs, weigh as much as this job's.
+                others = self.elsewhere.get(config, ())
+                own = time_us / geomean(heat.best_us or time_us for heat in self.heats)
+                groups.setdefault(known.timer, []).append((geomean([own] * len(self.heats) + list(others)), config))
+        return groups
+
+    def final_task(self) -> p.Final | None:
+        finalists: list[Config] = []
+        groups = self._slowdowns()
+        eligible = {config for group in groups.values() for _, config in group}
+        if self.incumbent is not None and self.incumbent.config in eligible:
+            finalists.append(self.incumbent.config)
+        # A finished search only has its winner checked and timed again, unless that winner has failed.
+        for timer, group in groups.items() if self.strategy is not None or not finalists else ():
+            leaders = heapq.nsmallest(_FINALISTS, group, key=lambda entry: (entry[0], entry[1].text))
+            for rank, (slowdown, config) in enumerate(leaders):
+                reach = _LONG_REACH if rank < 3 else _WALL_REACH if timer == "wall" else _REACH
+                if slowdown <= reach * leaders[0][0] and config not in finalists:
+                    finalists.append(config)
+        if not finalists:
+            return None
+        return p.Final(
+            tuple(heat.scene for heat in self.heats),
+            self.site,
+            tuple(finalists),
+            self.incumbent and self.incumbent.config,
+            self.margin,
+            self.default if self.default in eligible else None,
+            {config: self.elsewhere[config] for config in finalists if config in self.elsewhere},
+        )
+
+    def crown(self, decided: p.Decided) -> None:
+        assert decided.winner is not None
+        times = []
+        for heat, round_ in zip(self.heats, decided.rounds, strict=True):
+            timing = round_.timings[decided.winner]
+            default = round_.timings.get(self.default) if self.default is not None else None
+            default_us = default.time_us if default and default.timer == timing.timer else None
+            times.append(
+                CaseTime(heat.id, timing, round_.baseline and round_.baseline.time_us, default_us, round_.control_us)
+            )
+        if self.strategy is None:
+            signature = self.incumbent and self.incumbent.signature
+        else:
+            signature = None if self.cut_short else self.signatures[self.strategy.complete]
+        flags = decided.flags + (("partial: the budget ended the search",) if self.cut_short else ())
+        verified = all(heat.search.basis.verified for heat in self.heats)
+        self.winner = Winner(decided.winner, tuple(times), verified, flags, signature)

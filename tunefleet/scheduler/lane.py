@@ -1,0 +1,180 @@
+"""All the work for one target: its cases to describe, its contests, and the queue that its devices pull from."""
+
+from __future__ import annotations
+
+import collections
+import heapq
+import itertools
+import math
+from collections.abc import Hashable, Iterable
+
+from tunefleet.model import Case, Target
+from tunefleet.scheduler.builds import Builds
+from tunefleet.scheduler.contest import Contest, Heat, Phase, Ticket
+from tunefleet.search_spaces.strategy import Capacity
+from tunefleet.workers import protocol as p
+
+_ASKED_AT_ONCE = 16
+_CONTESTS_AT_ONCE = 32  # few enough for a child to keep all their inputs
+
+
+class TicketQueue:
+    """Tickets in batches of one heat, the heats taking turns."""
+
+    def __init__(self) -> None:
+        self._by_heat: collections.OrderedDict[tuple[Heat, bool], collections.deque[Ticket]] = collections.OrderedDict()
+        self.size = 0
+
+    def add(self, tickets: Iterable[Ticket]) -> None:
+        for ticket in tickets:
+            self._by_heat.setdefault((ticket.heat, ticket.compile_here), collections.deque()).append(ticket)
+            self.size += 1
+
+    def take(self, count: int, unless_doubted_by: str | None, rotate: bool = True) -> list[Ticket]:
+        for group in list(itertools.islice(self._by_heat, 64)):
+            queue = self._by_heat[group]
+            taken, passed = [], []
+            while queue and len(taken) < count:
+                ticket = queue.popleft()
+                self.size -= 1
+                if not ticket.void:
+                    (passed if ticket.doubter and ticket.doubter == unless_doubted_by else taken).append(ticket)
+            self.add(passed)
+            if not queue:
+                del self._by_heat[group]
+            elif rotate or not taken:
+                self._by_heat.move_to_end(group)
+            if taken:
+                return taken
+        return []
+
+    def clear(self) -> None:
+        self._by_heat.clear()
+        self.size = 0
+
+
+class Lane:
+    def __init__(self, target: Target, cases: Iterable[Case], budgeted: bool) -> None:
+        self.target, self._budgeted = target, budgeted
+        self.to_describe = collections.deque(cases)
+        self.undescribed = len(self.to_describe)
+        self.described: list[p.Described] = []
+        self.opened = False
+        self.contests: list[Contest] = []
+        self.by_case: dict[Case, list[Contest]] = {}
+        self.unclosed = 0
+        self.searching = 0
+        self.fresh, self.ready = TicketQueue(), TicketQueue()  # never attempted; attempted and now able to run
+        self.finals: collections.deque[Contest] = collections.deque()
+        self.confirms: collections.deque[Case] = collections.deque()
+        self.confirmed: dict[Case, str | None] = {}  # the failure, if any
+        self.builds = Builds()
+        self.devices: set[str] = set()
+        self.compilers: set[str] = set()
+        self.caches: collections.Counter[str] = collections.Counter()
+        self.attempting = 0  # fresh tickets on a device just now
+        self.stopping = False
+        self.trials, self.trial_s = 0, 0.0
+        self.finals_done, self.final_s = 0, 0.0
+        self._askable: list[tuple[tuple[float, ...], int, Contest]] = []
+        self._listed: set[Contest] = set()
+        self._index: dict[Contest, int] = {}
+        self._families: dict[Hashable, list[Contest]] = {}
+        self._awake: dict[Hashable, set[Contest]] = {}
+        self._asked_at_rest: dict[Hashable, int] = {}
+
+    @property
+    def finished(self) -> bool:
+        return self.opened and not self.unclosed
+
+    def open(self, contests: list[Contest]) -> None:
+        self.opened, self.contests = True, contests
+        for index, contest in enumerate(contests):
+            self._index[contest] = index
+            for heat in contest.heats:
+                self.by_case.setdefault(heat.scene.case, []).append(contest)
+            if contest.phase is Phase.SEARCH:
+                self.unclosed += 1
+                self.searching += 1
+                self._families.setdefault(self._family(contest), []).append(contest)
+                self.wake(contest)
+
+    @staticmethod
+    def _family(contest: Contest) -> Hashable:
+        return contest if contest.strategy is None or contest.strategy.family is None else contest.strategy.family
+
+    def _priority(self, contest: Contest) -> tuple[float, ...]:
+        if not self._budgeted:
+            return self._index[contest] // _CONTESTS_AT_ONCE, contest.asked
+        if contest.best is None:
+            return 0, contest.asked
+        # The chance that a trial sets a record falls as one over the trials so far, and faster without a recent one.
+        tried = len(contest.strategy.times) + len(contest.tickets) if contest.strategy else 0
+        return 1, -contest.weight / (1 + tried + contest.measured - contest.improved_at)
+
+    def wake(self, contest: Contest) -> None:
+        """Something has changed, so its strategy may have more to propose, or be done."""
+        if contest.phase is Phase.SEARCH and contest not in self._listed:
+            self._listed.add(contest)
+            self._awake.setdefault(self._family(contest), set()).add(contest)
+            heapq.heappush(self._askable, (self._priority(contest), self._index[contest], contest))
+
+    def _capacity(self) -> Capacity:
+        devices, compilers = max(len(self.devices), 1), max(len(self.compilers), 1)
+        slots = max(compilers * (3 if self.builds.group_size > 1 else 2), 8 * devices)
+        cost = None
+        if self.trials:
+            sharing = min(max(self.searching, 1), _CONTESTS_AT_ONCE)
+            compile_s = self.builds.busy_s / self.builds.done if self.builds.done else 0.0
+            cost = max(self.trial_s / self.trials * sharing / devices, compile_s / compilers)
+        return Capacity(max(8, math.ceil(slots / min(max(self.searching, 1), _CONTESTS_AT_ONCE))), cost)
+
+    def refill(self) -> None:
+        """Asks strategies until the queue is long enough, and sends contests that are done to their finals."""
+        wanted = max(256, 32 * len(self.devices), len(self.compilers) * self.builds.group_size)
+        if self._budgeted:
+            wanted = max(8 * len(self.devices), len(self.compilers) * self.builds.group_size)
+        while self._askable and self.fresh.size < wanted:
+            _, _, contest = heapq.heappop(self._askable)
+            self._listed.remove(contest)
+            count = 2 if self._budgeted and contest.best is None else _ASKED_AT_ONCE
+            tickets = contest.ask(count, self._capacity()) if contest.phase is Phase.SEARCH else []
+            if tickets:
+                self.fresh.add(tickets)
+                self.wake(contest)
+            elif not contest.tickets:
+                self._rest(contest)
+
+    def _rest(self, contest: Contest) -> None:
+        family = self._family(contest)
+        self._awake[family].discard(contest)
+        if self._awake[family]:
+            return
+        members = [member for member in self._families[family] if member.phase is Phase.SEARCH]
+        asked = sum(member.asked for member in members)
+        # What one has learnt since another came to rest may give that one more to try.
+        again = len(members) > 1 and self._asked_at_rest.get(family) != asked
+        self._asked_at_rest[family] = asked
+        for member in members:
+            (self.wake if again else self.end_search)(member)
+
+    def end_search(self, contest: Contest) -> None:
+        contest.phase = Phase.FINAL
+        self.searching -= 1
+        self.finals.append(contest)
+
+    def stop(self) -> None:
+        """Ends every search where it stands."""
+        self.stopping = True
+        self.fresh.clear()
+        self.ready.clear()
+        for contest in self.contests:
+            if contest.phase is Phase.SEARCH:
+                contest.stop()
+                self.end_search(contest)
+
+    def finals_need_s(self) -> float:
+        """How long the finals still to come will take."""
+        trial_s = self.trial_s / self.trials if self.trials else 0.0
+        each_s = 1.3 * self.final_s / self.finals_done if self.finals_done else 0.5 + min(20 * trial_s, 2 + 8 * trial_s)
+        return self.unclosed * each_s / max(1, min(len(self.devices), self.unclosed))

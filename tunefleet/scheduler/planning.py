@@ -1,0 +1,184 @@
+"""Turns described cases, and what the store knows of them, into contests."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tunefleet.db import bans, trials, winners
+from tunefleet.db.database import Database
+from tunefleet.model import Case, Config, Key, Known, Search, Status, Target, digest, key_family, key_position
+from tunefleet.scheduler.contest import Contest, Heat, Phase, score
+from tunefleet.scheduler.options import Options
+from tunefleet.search_spaces.space import Listed, Space
+from tunefleet.search_spaces.strategy import RandomStrategy, Strategy
+from tunefleet.workers import protocol as p
+
+ALWAYS_EXHAUSTED = 32  # `auto` never models a space as small as this
+_PRIOR_SEARCHES = 4
+
+Member = tuple[p.Described, p.SiteInfo, Search]
+
+
+def group_by_site(target: Target, described: Sequence[p.Described], timer: str) -> dict[p.Site, list[Member]]:
+    sites: dict[p.Site, dict[str, Member]] = defaultdict(dict)
+    for case in described:
+        amounts = (case.flops, case.bytes) if case.scene.direct else (None, None)
+        for info in case.sites:
+            site = info.site
+            search = Search(
+                site.kernel, info.fingerprint, site.key, target, case.scene.case, case.basis, timer, *amounts
+            )
+            # A case that was given twice, perhaps once with its defaults spelt out, is one search.
+            sites[site].setdefault(trials.search_digest(search), (case, info, search))
+    return {site: list(members.values()) for site, members in sites.items()}
+
+
+class Planner:
+    def __init__(
+        self, database: Database, options: Options, weights: Mapping[Case, float] | None = None, recheck: bool = False
+    ) -> None:
+        """With ``recheck``, a finished search has its winner checked and timed again."""
+        self._database, self._options, self._weights, self._recheck = database, options, weights or {}, recheck
+        self._families: dict[Any, Any] = {}
+        self._histories = functools.lru_cache(maxsize=256)(self._history)
+        self._bans = functools.cache(lambda kernel: database.read(lambda c: bans.bans_of(c, options.tag, kernel), []))
+        self._stored = functools.cache(self._searches_by_family)
+        self._winners = functools.cache(self._winners_by_key)
+
+    def _history(self, search: int) -> dict[Config, Known]:
+        return self._database.read(lambda connection: trials.history(connection, search), {})
+
+    def _searches_by_family(self, kernel: str) -> dict[Any, dict[Key, list[trials.SearchRow]]]:
+        families: dict[Any, dict[Key, list[trials.SearchRow]]] = defaultdict(lambda: defaultdict(list))
+        for row in self._database.read(lambda connection: trials.searches_of(connection, kernel), []):
+            families[key_family(row.key)][row.key].append(row)
+        return families
+
+    def _winners_by_key(self, kernel: str) -> dict[Key, list[winners.StoredWinner]]:
+        by_key = defaultdict(list)
+        for stored in self._database.read(lambda c: winners.find_winners(c, self._options.tag, kernel), []):
+            by_key[stored.key].append(stored)
+        return by_key
+
+    def earlier_winners(self, search: Search) -> list[winners.StoredWinner]:
+        """The key's winners from before this job, on every version and target. Oldest first."""
+        return self._winners(search.kernel).get(search.key, [])
+
+    def plan(self, target: Target, described: Sequence[p.Described], dry_run: bool = False) -> list[Contest]:
+        sites = group_by_site(target, described, self._options.timer)
+        searches = [search for members in sites.values() for _, _, search in members]
+        for kernel in {search.kernel for search in searches}:
+            self._stored(kernel)  # Read before this job's own searches are added.
+        if dry_run:
+            ids = self._database.read(lambda c: [trials.find_search(c, s) or 0 for s in searches], [0] * len(searches))
+        else:
+            ids = self._database.write(lambda connection: trials.add_searches(connection, searches))
+        numbered = iter(ids)
+        return [self._contest(site, members, [next(numbered) for _ in members]) for site, members in sites.items()]
+
+    def _space(self, members: list[Member], banned: list[bans.Ban]) -> Space:
+        first, *others = (info.space for _, info, _ in members)
+        others = [space for space in others if space is not first and space.digest != first.digest]
+        if not isinstance(first, Listed) or not (others or banned):
+            return first
+        allowed = (config for config in first if not any(ban.covers(config) for ban in banned))
+        return Listed(config for config in allowed if all(space.find(config) is not None for space in others))
+
+    def _contest(self, site: p.Site, members: list[Member], ids: list[int]) -> Contest:
+        options = self._options
+        _, info, search = members[0]
+        banned = [ban for ban in self._bans(site.kernel) if ban.applies(site.key, search.target)]
+        space = self._space(members, banned)
+        earlier = self.earlier_winners(search)
+        same = (w for w in earlier if w.fingerprint == search.fingerprint and w.target == search.target)
+        incumbent = next((stored.winner for stored in same), None)
+        whole = digest(sorted(trials.search_digest(member) for _, _, member in members), space.digest)
+        signatures = (digest(whole, options.strategy, options.trials, options.seed), whole)
+
+        heats = []
+        retries = False
+        for id_, (case, member_info, member) in zip(ids, members, strict=True):
+            stored = {config: known for config, known in self._history(id_).items() if space.find(config) is not None}
+            known = {config: k for config, k in stored.items() if not self._deserves_more_time(k)}
+            retries |= len(known) < len(stored)
+            heats.append(Heat(id_, member, dataclasses.replace(case.scene, time_whole=member_info.time_whole), known))
+        contest = Contest(site, heats, None, incumbent, info.default, signatures, options.margin, banned=banned)
+        contest.weight = sum(self._weights.get(heat.scene.case, 1.0) for heat in heats)
+        contest.reused = sum(len(heat.known) for heat in heats)
+        if incumbent is not None and incumbent.signature in signatures and not retries:
+            if not self._recheck:
+                contest.phase, contest.winner = Phase.CLOSED, incumbent
+                for heat in heats:
+                    heat.known.clear()
+                return contest
+        else:
+            hints = [*(stored.winner.config for stored in reversed(earlier)), *filter(None, [info.default])]
+            hints = [*filter(None, [incumbent and incumbent.config]), *hints, *info.hints]
+            contest.search_with(self._strategy(heats, space, hints))
+        self._weigh_siblings(contest)
+        return contest
+
+    def _deserves_more_time(self, known: Known) -> bool:
+        return known.status is Status.TIMEOUT and (known.timeout_s or 0) < self._options.timeout
+
+    def _strategy(self, heats: list[Heat], space: Space, hints: list[Config]) -> Strategy:
+        options, search = self._options, heats[0].search
+        # A config that some of the key's cases have yet to run is still to be asked for.
+        known = {c: score(heats, c)[1] for c in heats[0].known if all(c in heat.known for heat in heats)}
+        hints = [*hints, *(c for heat in heats for c in heat.known if c not in known)]
+        arguments = (space, known, hints, options.trials, options.seed)
+        if options.strategy == "random":
+            return RandomStrategy(*arguments)
+        small = space.size <= ALWAYS_EXHAUSTED and (options.trials or space.size) >= space.size
+        if options.strategy == "exhaustive" or (options.strategy == "auto" and small):
+            return Strategy(*arguments)
+        from tunefleet.search_spaces.guided import Family, GuidedStrategy
+
+        family = self._families.setdefault((search.kernel, search.target, key_family(search.key)), Family())
+        for row in self._relatives(search, {heat.id for heat in heats}):
+            times = {config: known.time_us for config, known in self._histories(row.id).items()}
+            remoteness = (row.fingerprint != search.fingerprint) + (row.target.device != search.target.device)
+            family.add_stored(row.id, key_position(row.key), times, remoteness)
+        may_exhaust = options.strategy == "auto"
+        return GuidedStrategy(*arguments, family=family, position=key_position(search.key), may_exhaust=may_exhaust)
+
+    def _relatives(self, search: Search, own: set[int]) -> list[trials.SearchRow]:
+        """The stored searches that say most about this one: near shapes, other devices and earlier versions."""
+        position = key_position(search.key)
+
+        def distance(row: trials.SearchRow) -> tuple[float, int]:
+            apart = (row.fingerprint != search.fingerprint) / 2 + (row.target.device != search.target.device)
+            return math.dist(position, key_position(row.key)) + apart, -row.id
+
+        by_key = self._stored(search.kernel).get(key_family(search.key), {})
+        rows = (row for group in by_key.values() for row in group if row.id not in own)
+        return sorted(rows, key=distance)[:_PRIOR_SEARCHES]
+
+    def _weigh_siblings(self, contest: Contest) -> None:
+        """Cases of earlier jobs that land on this key still count: a config must not fail them, or be slow on them."""
+        search = contest.heats[0].search
+        ours = {(heat.search.case.workload, heat.search.basis.params) for heat in contest.heats}
+        latest = {}
+        for row in self._stored(search.kernel).get(key_family(search.key), {}).get(search.key, ()):
+            same = (row.fingerprint, row.target, row.timer) == (search.fingerprint, search.target, search.timer)
+            fresh = dataclasses.replace(row.basis, params=search.basis.params) == search.basis
+            if (
+                same
+                and (row.case.workload, row.basis.params) not in ours
+                and (fresh or row.case.workload != search.case.workload)
+            ):
+                latest[row.case.workload, row.basis.params] = row.id
+        elsewhere = defaultdict(list)
+        for history in map(self._histories, latest.values()):
+            best_us = min(filter(None, (known.time_us for known in history.values())), default=None)
+            for config, known in history.items() if best_us else ():
+                if known.time_us is None:
+                    contest.excluded.add(config)
+                elif best_us:
+                    elsewhere[config].append(known.time_us / best_us)
+        contest.elsewhere = {config: tuple(slowdowns) for config, slowdowns in elsewhere.items()}

@@ -1,0 +1,94 @@
+"""Writes a job's results. The driver is its job's only writer."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from tunefleet.db import jobs, trials, winners
+from tunefleet.db.database import Database
+from tunefleet.model import digest
+from tunefleet.scheduler import events as e
+from tunefleet.scheduler.contest import Contest
+from tunefleet.scheduler.options import Options
+
+FLUSH_S = 0.02
+
+
+class Recorder:
+    def __init__(self, database: Database, command: str, subject: str, options: Options, extra: dict[str, Any]) -> None:
+        self.database, self._options = database, options
+        shown = {name: value for name, value in dataclasses.asdict(options).items() if name != "ray"}
+        self._about = (uuid.uuid4().hex, command, subject, options.tag, {**shown, **extra})
+        self.job: int | None = None
+        self.measured = self.reused = self.cache_misses = 0
+        self.device_s = 0.0
+        self._rows: list[dict[str, Any]] = []
+        self._concluded: list[Contest] = []
+        self._flushed_at = self._beat_at = time.monotonic()
+
+    @property
+    def dirty(self) -> bool:
+        return bool(self._rows or self._concluded)
+
+    def begin(self) -> None:
+        """Not before a case has been described, so that bad input leaves the store as it was."""
+        if self.job is None:
+            self.job = self.database.write(lambda connection: jobs.begin(connection, *self._about))
+
+    def save(self, save: e.Save) -> None:
+        assert self.job is not None
+        self._rows.append(trials.trial_row(self.job, save.search, save.config, save.outcome, self._options.timeout))
+        self.measured += save.first
+        self.device_s += save.outcome.device_s
+
+    def conclude(self, contest: Contest) -> None:
+        self._concluded.append(contest)
+
+    def flush(self, force: bool = False, **job_state: str) -> None:
+        now = time.monotonic()
+        beat = force or now - self._beat_at > jobs.HEARTBEAT_S
+        if self.job is None or not (beat or (self.dirty and now - self._flushed_at > FLUSH_S)):
+            return
+        job = self.job
+        counts = dict(
+            measured=self.measured, reused=self.reused, cache_misses=self.cache_misses, device_s=self.device_s
+        )
+
+        def write(connection: Any) -> None:
+            if self._rows:
+                trials.save(connection, self._rows)
+            for contest in self._concluded:
+                self._write_conclusion(connection, job, contest)
+            jobs.update(connection, job, **counts, **job_state)
+
+        self.database.write(write)
+        self._rows, self._concluded = [], []
+        self._flushed_at = self._beat_at = time.monotonic()
+
+    def _write_conclusion(self, connection: Any, job: int, contest: Contest) -> None:
+        search, tag, winner = contest.heats[0].search, self._options.tag, contest.winner
+        if winner is None and contest.cut_short:
+            return  # Nothing was learnt that would outdate the answers that the store has.
+        version = winners.set_head(connection, tag, search, contest.default)
+        if winner is None:
+            winners.withdraw(connection, tag, version, search.key)
+        elif contest.decided_now:
+            reason = (
+                "new"
+                if contest.incumbent is None
+                else "kept"
+                if contest.incumbent.config == winner.config
+                else "replaced"
+            )
+            uid = digest(self._about[0], trials.search_digest(search))
+            winners.promote(connection, uid, job, tag, version, search.key, winner, reason)
+
+    def finish(self, status: str, message: str = "", findings: Sequence[jobs.Finding] = ()) -> None:
+        if (job := self.job) is not None:
+            self.flush(force=True, status=status, message=message)
+            if findings:
+                self.database.write(lambda connection: jobs.add_findings(connection, job, self._about[0], findings))

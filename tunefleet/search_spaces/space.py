@@ -1,0 +1,137 @@
+"""Spaces of configs: grids, which are never listed unless asked, and lists."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from tunefleet.errors import BadInput
+from tunefleet.model import Config, canonical, digest, plain
+
+
+class Grid:
+    """The product of some axes. The last axis varies fastest."""
+
+    def __init__(self, axes: Mapping[str, Iterable[Any]]) -> None:
+        self.axes: dict[str, dict[str, Any]] = {}
+        for name, values in axes.items():
+            if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+                raise BadInput(f"grid axis {name} must be a list of values: write {name}=[{values!r}]")
+            ordered = sorted(values, key=canonical) if isinstance(values, set | frozenset) else values
+            self.axes[name] = {canonical(value): value for value in ordered}
+        self._values = [list(axis.values()) for axis in self.axes.values()]
+        self.size = math.prod(map(len, self._values)) if self.axes else 0
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __iter__(self) -> Iterator[Config]:
+        if self.size:
+            for values in itertools.product(*self._values):
+                yield Config(zip(self.axes, values, strict=True))
+
+    def __getitem__(self, index: int) -> Config:
+        if not 0 <= index < self.size:
+            raise IndexError(index)
+        picked = []
+        for values in reversed(self._values):
+            index, position = divmod(index, len(values))
+            picked.append(values[position])
+        return Config(zip(self.axes, reversed(picked), strict=True))
+
+    def __add__(self, other: Iterable[Any]) -> list[Any]:
+        return [*self, *other]
+
+    def __radd__(self, other: Iterable[Any]) -> list[Any]:
+        return [*other, *self]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Grid, (plain(self._axis_lists()),)
+
+    def __repr__(self) -> str:
+        return f"grid({', '.join(f'{name}={values!r}' for name, values in self._axis_lists().items())})"
+
+    def _axis_lists(self) -> dict[str, list[Any]]:
+        return dict(zip(self.axes, self._values, strict=True))
+
+    def find(self, config: Config) -> Config | None:
+        """The member that a stored config stands for, with the user's own objects as its values."""
+        if config.keys() != self.axes.keys():
+            return None
+        try:
+            return Config({name: axis[canonical(config[name])] for name, axis in self.axes.items()})
+        except KeyError:
+            return None
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest({name: sorted(axis) for name, axis in self.axes.items()})
+
+
+class Listed:
+    """Configs given one by one, in their order and without repeats."""
+
+    def __init__(self, configs: Iterable[Config]) -> None:
+        self._members: dict[Config, Config] = {}
+        for config in configs:
+            self._members.setdefault(config, config)
+        self._order = list(self._members)
+        self.size = len(self._order)
+
+    def __iter__(self) -> Iterator[Config]:
+        return iter(self._order)
+
+    def __getitem__(self, index: int) -> Config:
+        return self._order[index]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _parse_listed, (tuple(config.text for config in self._order),)
+
+    def find(self, config: Config) -> Config | None:
+        """The member that a stored config stands for, with the user's own objects as its values."""
+        return self._members.get(config)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest(sorted(config.text for config in self._order))
+
+
+@functools.lru_cache(maxsize=64)
+def _parse_listed(texts: tuple[str, ...]) -> Listed:
+    # The cases of a job mostly have one space, so they share one object.
+    return Listed(map(Config.parse, texts))
+
+
+Space = Grid | Listed
+
+
+def grid(**axes: Iterable[Any]) -> Grid:
+    """Every combination of the given values: ``grid(BM=[64, 128], num_warps=[4, 8])``."""
+    return Grid(axes)
+
+
+def as_config(value: Any) -> Config:
+    """A config from a mapping or a ``triton.Config``."""
+    if isinstance(value, Config):
+        return value
+    if hasattr(value, "all_kwargs"):
+        if getattr(value, "pre_hook", None) is not None:
+            raise BadInput("a triton.Config in a space can't have a pre_hook: do that work in the function itself")
+        value = value.all_kwargs()
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
+        raise BadInput(f"a config must be a dict with string keys or a triton.Config, not {value!r}")
+    return Config(value)
+
+
+def as_space(value: Any) -> Space:
+    """A space from a grid, or from a list of dicts or ``triton.Config``s."""
+    if isinstance(value, Grid | Listed):
+        return value
+    if isinstance(value, Mapping):
+        raise BadInput("a space can't be one dict: write tunefleet.grid(**axes), or a list of dicts")
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise BadInput(f"a space must be tunefleet.grid(...) or a list of dicts or triton.Configs, not {value!r}")
+    return Listed(map(as_config, value))

@@ -1,0 +1,1 @@
+"""What runs beside a device: a supervisor, and the killable child that runs the user's code."""

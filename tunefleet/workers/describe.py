@@ -1,0 +1,201 @@
+"""Finds a case's kernels, keys and spaces, on the device that it will be tuned on."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections import defaultdict
+from typing import Any
+
+from tunefleet.backends.hooks import KernelCall
+from tunefleet.errors import BadInput
+from tunefleet.model import Basis, Config, Fields, Status, digest, plain
+from tunefleet.runtime.fingerprint import Walk, fingerprint
+from tunefleet.runtime.tunable import Tunable, TunableCall
+from tunefleet.runtime.workload import Workload
+from tunefleet.search_spaces.space import Listed, Space
+from tunefleet.workers import loading
+from tunefleet.workers import protocol as p
+from tunefleet.workers.bench import Bench
+from tunefleet.workers.compare import COMPARISON_VERSION
+from tunefleet.workers.context import Deferred
+from tunefleet.workers.scenes import Studio
+from tunefleet.workers.steering import site_of, steered, visiting
+
+LISTED_UP_TO = 50_000  # A larger grid stays a grid, and `where` is applied as its configs are drawn.
+_PREFETCHED_UP_TO = 128
+_ATTEMPTS = 24
+
+# A fingerprint is taken once, before running the code can change anything that it covers.
+_fingerprint = functools.cache(fingerprint)
+
+
+@functools.cache
+def _is_direct(workload: Workload) -> bool:
+    """Whether the workload's function is a tunable that reaches no other kernel with a config."""
+    if not isinstance(workload.function, Tunable):
+        return False
+    reached = Walk(workload.function.function).reached
+    return not any(isinstance(other, Tunable) or hasattr(other, "configs") for other in reached)
+
+
+def allowed_configs(studio: Studio, call: KernelCall, site: p.Site) -> Space:
+    target = studio.context.hello.target
+    with loading.blaming(f"listing the space of {site.kernel} failed"):
+        space = studio.spaces.of(call, site)
+        if not space.size:
+            raise BadInput(f"its space is empty for {site.key}")
+        if space.size > LISTED_UP_TO:
+            call.allows(space[0], target)
+            return space
+        allowed = Listed(config for config in space if call.allows(config, target))
+        if not allowed.size:
+            raise BadInput(f"its space is empty for {site.key}: `where` refuses all {space.size} configs")
+        return allowed
+
+
+def _info(studio: Studio, call: KernelCall, site: p.Site) -> p.SiteInfo:
+    return p.SiteInfo(site, _fingerprint(*call.code), allowed_configs(studio, call, site), call.default())
+
+
+class _Discovery:
+    """Runs a workload until it finds, for each kernel that it reaches, a config with which the whole is right."""
+
+    def __init__(self, studio: Studio, task: p.Describe) -> None:
+        self._studio, self._task = studio, task
+        self._skipped: dict[p.Site, int] = defaultdict(lambda: task.skip)
+        self._failed_in: p.Site | None = None
+        self._mistake: BadInput | None = None
+        self.infos: dict[p.Site, p.SiteInfo] = {}
+        self.calls: dict[p.Site, KernelCall] = {}
+        self.pins: dict[p.Site, Config] = {}
+
+    def _visit(self, call: KernelCall, site: p.Site) -> Any:
+        studio = self._studio
+        if site not in self.infos:
+            try:
+                self.infos[site] = _info(studio, call, site)
+            except BadInput as error:
+                self._mistake = error
+                raise
+            if self._task.prefetch and self.infos[site].space.size <= _PREFETCHED_UP_TO:
+                self._prefetch(call, site)
+        if site not in self.pins:
+            starters = list(itertools.islice(studio.spaces.starters(call, site), self._skipped[site] + 1))
+            self.pins[site] = starters[-1]
+        self.calls[site] = call
+        try:
+            return call.run(self.pins[site])
+        except Exception:
+            self._failed_in = self._failed_in or site
+            raise
+
+    def _prefetch(self, call: KernelCall, site: p.Site) -> None:
+        context = self._studio.context
+        # The first is about to be compiled here.
+        for config in itertools.islice(self._studio.spaces.starters(call, site), 1, None):
+            try:
+                with contextlib.suppress(Exception), context.deferring(True):
+                    call.prepare(config)
+            except Deferred as deferred:
+                context.send(deferred.needs(None))
+
+    def run(self, bench: Bench) -> None:
+        studio, workload = self._studio, bench.workload
+        function = steered(workload.function, self._visit)
+        wrong_runs = 0
+        for _ in range(_ATTEMPTS):
+            self.pins, self._failed_in = {}, None
+            studio.context.stage("validate")
+            try:
+                with visiting(None):
+                    if workload.reference is None:
+                        bench.run(function, bench.arguments.fresh())
+                        studio.context.device.synchronize()
+                        return
+                    problem = bench.check(function).problem
+            except (Exception, SystemExit) as error:
+                if self._mistake is not None:
+                    raise self._mistake from None
+                if studio.failure(error).status is Status.CRASHED:
+                    raise SystemExit(f"the device was lost: {error}") from None  # The next child skips these configs.
+                site = self._failed_in
+                if site is None:
+                    raise BadInput(
+                        f"the function of {workload.name} failed: {loading.users_traceback(error)}"
+                    ) from None
+                problem = loading.users_traceback(error)
+                self._skipped[site] += 1
+                if self._skipped[site] < self.infos[site].space.size:
+                    continue
+                if len(self.infos) == 1 and workload.reference is not None:
+                    return  # Its trials will say how each config fails.
+                break
+            # With one kernel, each trial stands alone. With several, the others must be right while one is varied.
+            if problem is None or len(self.pins) <= 1:
+                return
+            wrong_runs += 1
+            if wrong_runs > min(2 * len(self.pins), _ATTEMPTS // 2):
+                break
+            self._vary(wrong_runs)
+        raise BadInput(f"{self._task.case} is not right with any of its kernels' first configs: {problem}")
+
+    def _vary(self, attempt: int) -> None:
+        """Moves one kernel at a time to a later config."""
+        sites = list(self.pins)
+        steps, index = divmod(attempt - 1, len(sites))
+        if attempt > 1:
+            self._skipped[sites[index - 1]] -= steps + (index > 0)
+        self._skipped[sites[index]] += steps + 1
+
+
+def _amount(workload: Workload, name: str, params: dict[str, Any]) -> float | None:
+    function = getattr(workload, name)
+    with loading.blaming(f"the {name} function of {workload.name} failed"):
+        return None if function is None else float(loading.call_with(function, params))
+
+
+def describe(studio: Studio, task: p.Describe) -> p.Described:
+    context = studio.context
+    context.case, context.config = task.case, None
+    with context.staged("import"):
+        workload = loading.load_workload(task.case.workload)
+    direct = _is_direct(workload)
+    inputs = _fingerprint(workload.build)
+    function = "" if direct else _fingerprint(workload.function)
+    reference = None if workload.reference is None else _fingerprint(workload.reference)
+    tolerance = dict(rtol=workload.rtol, atol=workload.atol, check=workload.check and _fingerprint(workload.check))
+    tolerance.update(backward=workload.backward, version=COMPARISON_VERSION)
+
+    scene = p.Scene(task.case, direct=direct)
+    bench = studio.new_bench(scene)
+    if workload.reference is not None:
+        with visiting(None):
+            bench.expected()
+    if isinstance(workload.function, Tunable):
+        call = TunableCall(workload.function, *bench.arguments.original)
+        with loading.blaming(f"{call.kernel} can't take the arguments that {workload.name} builds"):
+            site = site_of(call)
+    if direct and workload.reference is not None:
+        infos = [_info(studio, call, site)]
+    else:
+        discovery = _Discovery(studio, task)
+        discovery.run(bench)
+        if not discovery.pins:
+            hint = "Decorate a function with @tunefleet.tunable, or name a Triton kernel in tunefleet.override."
+            raise BadInput(f"{task.case} calls no kernel that has a config. {hint}")
+        direct = direct and len(discovery.pins) == 1
+        scene = p.Scene(task.case, {at: Config(plain(config)) for at, config in discovery.pins.items()}, direct)
+        infos = [
+            dataclasses.replace(discovery.infos[at], time_whole=direct or discovery.calls[at].steers_others())
+            for at in discovery.pins
+        ]
+        if workload.reference is None:
+            tolerance["against"] = digest(sorted(config.text for config in scene.pins.values()))
+    if workload.reference is not None:
+        studio.keep(task.case, bench)
+    basis = Basis(Fields(plain(bench.params)), inputs, function, reference, Fields(tolerance))
+    amounts = (_amount(workload, name, bench.params) for name in ("flops", "bytes"))
+    return p.Described(scene, tuple(infos), basis, *amounts)

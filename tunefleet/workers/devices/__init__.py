@@ -1,0 +1,31 @@
+"""Devices: identify, synchronize, and the few primitives that timing needs."""
+
+import importlib
+import importlib.util
+import os
+
+from tunefleet.errors import Unavailable
+from tunefleet.workers.devices.base import Device
+from tunefleet.workers.devices.cpu import CpuDevice
+from tunefleet.workers.identity import DEVICE_VARIABLE
+
+
+def open_device(index: int) -> Device:
+    """Opens this host's accelerator of that index, or its CPU for a negative one. Once in a process."""
+    if index < 0:
+        return CpuDevice(index)
+    if custom := os.environ.get(DEVICE_VARIABLE):
+        module, _, name = custom.partition(":")
+        try:
+            kind = getattr(importlib.import_module(module), name)
+        except (ImportError, AttributeError) as error:
+            raise Unavailable(f"{DEVICE_VARIABLE}={custom} must be module:Class: {error}") from None
+        device: Device = kind(index)
+        return device
+    if importlib.util.find_spec("torch_npu") is not None:
+        from tunefleet.workers.devices.npu import NpuDevice
+
+        return NpuDevice(index)
+    from tunefleet.workers.devices.cuda import CudaDevice
+
+    return CudaDevice(index)

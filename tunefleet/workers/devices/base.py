@@ -1,0 +1,100 @@
+"""What every device offers, and what the devices that torch drives through streams have in common."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+from tunefleet.errors import Unavailable
+
+
+class Device(abc.ABC):
+    name: str
+    arch: str
+    id: str  # the physical device, however it is numbered in this process
+    torch_device = "cpu"
+    count = 1  # how many of its kind the host has
+    max_shared_bytes: int | None = None
+    memory_bytes: int
+    has_tf32 = False
+    peak_flops: float | None = None  # generous bounds, past which a time can't be true
+    peak_bytes_per_s: float | None = None
+    foreign_tools: tuple[str, ...] = ()  # the parts of the host's toolchain that play no part here
+
+    @abc.abstractmethod
+    def synchronize(self) -> None:
+        """Waits for all queued work. Raises if the device has faulted."""
+
+    @abc.abstractmethod
+    def control(self) -> Callable[[], Any]:
+        """Fixed work, whose time shows how fast the device is running just now."""
+
+    def disturbances(self) -> list[str]:
+        """What may be bending times at this moment."""
+        return []
+
+    def allocated_bytes(self) -> int:
+        return 0
+
+
+class Accelerator(Device):
+    api: Any  # torch.cuda or torch.npu
+    flush_bytes: int
+
+    def _show_only(self, variable: str, index: int) -> None:
+        """Makes this process's device 0 the ``index``th of those it could see. Must come before the first use."""
+        listed = os.environ.get(variable)
+        visible = [str(i) for i in range(self.count)] if listed is None else listed.split(",")
+        if index >= min(self.count, len(visible)):
+            raise Unavailable(f"torch sees {self.count} {self.torch_device} devices here")
+        os.environ[variable] = visible[index].strip()
+
+    def synchronize(self) -> None:
+        self.api.synchronize()
+
+    def allocated_bytes(self) -> int:
+        return int(self.api.memory_allocated())
+
+    @functools.cached_property
+    def _flush_buffer(self) -> Any:
+        import torch
+
+        return torch.empty(self.flush_bytes // 4, dtype=torch.int32, device=self.torch_device)
+
+    def flush(self) -> None:
+        """Evicts everything from the last-level cache."""
+        self._flush_buffer.zero_()
+
+    def _time_us(self, work: Callable[[], Any]) -> float:
+        times = []
+        for _ in range(3):
+            start, end = self.api.Event(enable_timing=True), self.api.Event(enable_timing=True)
+            start.record()
+            work()
+            end.record()
+            self.synchronize()
+            times.append(start.elapsed_time(end) * 1e3)
+        return max(float(min(times)), 1.0)
+
+    @functools.cached_property
+    def _flush_us(self) -> float:
+        return self._time_us(self.flush)
+
+    def hold(self, duration_us: float) -> None:
+        """Keeps the stream busy for about this long, so that the host can queue work behind it."""
+        for _ in range(math.ceil(duration_us / self._flush_us)):
+            self.flush()
+
+    @abc.abstractmethod
+    def capture(self, work: Callable[[], Any]) -> Callable[[], Any]:
+        """Records work as a graph, and returns what replays it."""
+
+    def control(self) -> Callable[[], Any]:
+        import torch
+
+        values = torch.linspace(-1, 1, 1 << 24, device=self.torch_device)
+        return functools.partial(torch.sin, values, out=torch.empty_like(values))

@@ -1,0 +1,26 @@
+"""The host's own cores, for TileLang's C target and plain Python."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+from tunefleet.workers.devices.base import Device
+from tunefleet.workers.identity import cpu_model
+from tunefleet.workers.process import memory_limit_bytes
+
+
+class CpuDevice(Device):
+    arch = "cpu"
+    id = "cpu"
+    foreign_tools = ("nvcc", "torch-npu", "triton", "triton-ascend", "triton-rocm", "pytorch-triton-rocm")
+
+    def __init__(self, index: int) -> None:
+        self.name = cpu_model()
+        self.memory_bytes = memory_limit_bytes()
+
+    def synchronize(self) -> None:
+        """A call's work is done when it returns."""
+
+    def control(self) -> Callable[[], Any]:
+        return functools.partial(hashlib.blake2b, bytes(1 << 18))

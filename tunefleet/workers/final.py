@@ -1,0 +1,201 @@
+"""The final: finalists meet in one interleaved round, and the one that leads is checked many times over."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tunefleet.errors import BadInput
+from tunefleet.model import Config, Outcome, Status, Timing
+from tunefleet.workers import loading
+from tunefleet.workers import protocol as p
+from tunefleet.workers.bench import Bench
+from tunefleet.workers.decision import choose
+from tunefleet.workers.failures import message_of
+from tunefleet.workers.measure import validate
+from tunefleet.workers.sampling import interleave
+from tunefleet.workers.scenes import MakeWatch, Refused, Studio
+from tunefleet.workers.steering import visiting
+from tunefleet.workers.timers import Stopwatch
+
+_BASELINE, _CONTROL = "baseline", "control"
+# A winner is checked at least this many times, and more for as long as this many seconds last.
+_RECHECKS = ((8, float("inf")), (32, 2.0), (256, 0.05))
+_FRESH_INPUTS = ((1, float("inf")), (3, 1.0))
+
+
+def _repeats(schedule: tuple[tuple[int, float], ...]) -> Iterator[int]:
+    started, done = time.perf_counter(), 0
+    while any(done < count and time.perf_counter() - started < limit_s for count, limit_s in schedule):
+        yield done
+        done += 1
+
+
+class _Rejected(Exception):
+    def __init__(self, scene: p.Scene, config: Config, outcome: Outcome) -> None:
+        self.reply = p.Measured(scene.case, config, outcome)
+
+
+class _Final:
+    def __init__(self, studio: Studio, task: p.Final) -> None:
+        self._studio, self._task, self._context = studio, task, studio.context
+        self._timed = list(dict.fromkeys([*task.finalists, *filter(None, [task.default])]))
+        self._flags: dict[str, None] = {}
+
+    def run(self) -> p.Decided | None:
+        """None if a finalist took the child down with it."""
+        task, rounds = self._task, None
+        started = time.perf_counter()
+        unchecked = [(scene, config) for scene in task.scenes for config in self._timed]
+        while finalists := [config for config in task.finalists if config in self._timed]:
+            try:
+                while unchecked:
+                    scene, config = unchecked.pop(0)
+                    if config in self._timed:
+                        self._require(scene, config, validate(self._studio, scene, task.site, config))
+                rounds = rounds or [self._round(scene) for scene in task.scenes]
+                winner = choose(finalists, [r.timings for r in rounds], task.incumbent, task.margin, task.elsewhere)
+                for scene in task.scenes:
+                    self._recheck(scene, winner)
+            except _Rejected as rejected:
+                self._context.send(rejected.reply)
+                self._timed.remove(rejected.reply.config)
+                if self._context.worn and rejected.reply.outcome and rejected.reply.outcome.status is Status.CRASHED:
+                    return None
+                continue
+            self._flag_impossible(rounds, winner)
+            return p.Decided(winner, tuple(rounds), tuple(self._flags), time.perf_counter() - started)
+        return p.Decided(None)
+
+    def _require(self, scene: p.Scene, config: Config, outcome: Outcome, when: str = "") -> None:
+        if outcome.status is not Status.OK:
+            raise _Rejected(scene, config, Outcome(outcome.status, outcome.message + when, resources=outcome.resources))
+
+    def _round(self, scene: p.Scene) -> p.Round:
+        device = self._context.device
+        for _ in range(2):
+            disturbances = device.disturbances()
+            timings = self._time(scene)
+            disturbances += device.disturbances()
+            if not disturbances:
+                break
+        self._flags.update(dict.fromkeys(disturbances))
+        baseline, control = timings.pop(_BASELINE, None), timings.pop(_CONTROL)
+        if baseline is not None and baseline.timer != timings[self._timed[0]].timer:
+            self._flags[f"the baseline needs the {baseline.timer} timer, so its time is left out"] = None
+            baseline = None
+        return p.Round(timings, baseline, control.time_us)
+
+    def _time(self, scene: p.Scene) -> dict[Any, Timing]:
+        studio, context = self._studio, self._context
+        bench = studio.bench(scene)
+        control = context.device.control()
+        extras: dict[Any, MakeWatch] = {_CONTROL: lambda timer: Stopwatch(context.device, control, None, timer)}
+        if scene.direct and bench.workload.baseline is not None and self._baseline_runs(bench):
+            extras[_BASELINE] = studio.whole_watch(bench, bench.workload.baseline)
+
+        def turn(name: Any) -> None:
+            context.config = name if isinstance(name, Config) else None
+            context.stage("time" if isinstance(name, Config) else "baseline")
+
+        def take(make: dict[Any, MakeWatch]) -> dict[Any, Timing]:
+            aside = [config for config in self._timed if config not in self._task.finalists]
+            return interleave({**make, **extras}, studio.timer_for(scene), turn, (*extras, *aside))
+
+        try:
+            return studio.timed(bench, scene, self._task.site, tuple(self._timed), take)
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
+            if context.config is None:
+                raise
+            raise _Rejected(scene, context.config, studio.failure(error)) from None
+
+    def _baseline_runs(self, bench: Bench) -> bool:
+        self._context.config = None
+        self._context.stage("baseline")
+        assert bench.workload.baseline is not None
+        try:
+            with visiting(None):
+                bench.run(bench.workload.baseline, bench.arguments.fresh())
+            self._context.device.synchronize()
+        except Exception as error:
+            if self._context.device_lost():
+                raise BadInput(f"the baseline of {bench.workload.name} failed: {message_of(error)}") from None
+            self._flags[f"the baseline failed: {message_of(error).splitlines()[0]}"] = None
+            return False
+        return True
+
+    def _recheck(self, scene: p.Scene, config: Config) -> None:
+        """A race shows in some runs only, and a config can be right by luck on one set of inputs."""
+        studio, site = self._studio, self._task.site
+        if not studio.bench(scene).intact():
+            studio.forget(scene.case)
+        bench = studio.bench(scene)
+        for count in _repeats(_RECHECKS):
+            outcome = studio.check(bench, scene, site, config, poison=count)
+            self._require(scene, config, outcome, f"\nIt had passed before, and failed on check {count + 3}.")
+        if not bench.intact():
+            studio.forget(scene.case)
+            self._require(scene, config, Outcome(Status.WRONG, "it wrote to memory that is not its own"))
+        for count in _repeats(_FRESH_INPUTS):
+            fresh = studio.new_bench(scene, seed=count + 1)
+            try:
+                outcome = studio.check(fresh, scene, site, config)
+            except Refused:
+                continue
+            self._require(scene, config, outcome, f"\nIt passed on the first inputs, and failed with seed {count + 1}.")
+
+    def _flag_impossible(self, rounds: list[p.Round], winner: Config) -> None:
+        device = self._context.device
+        for scene, round_ in zip(self._task.scenes, rounds, strict=True):
+            bench = self._studio.bench(scene)
+            bounds: list[tuple[Callable[..., float] | None, float | None]] = [
+                (bench.workload.flops, device.peak_flops),
+                (bench.workload.bytes, device.peak_bytes_per_s),
+            ]
+            for amount, peak in bounds if scene.direct else ():
+                if (
+                    amount
+                    and peak
+                    and loading.call_with(amount, bench.params) > peak * round_.timings[winner].time_us / 1e6
+                ):
+                    self._flags["faster than the device can be: do the inputs let the kernel skip its work?"] = None
+
+
+def final(studio: Studio, task: p.Final) -> None:
+    with studio.context.exclusive():
+        decided = _Final(studio, task).run()
+    if decided is not None:
+        studio.context.send(decided)
+
+
+def confirm(studio: Studio, task: p.Confirm) -> None:
+    """Checks a whole operation with all its winners, and times it beside its defaults and its baseline."""
+    context, scene = studio.context, task.scene
+    with context.exclusive(), visiting(None):
+        bench = studio.bench(scene)
+        bench.expected()
+        context.config = None
+        functions = {"tuned": studio.operation(bench, scene, {**scene.pins, **task.winners})}
+        try:
+            for count in _repeats(_RECHECKS[:1]):
+                context.stage("validate")
+                if problem := bench.check(functions["tuned"], poison=count).problem:
+                    return context.send(p.Confirmed(problem))
+        except Exception as error:
+            return context.send(p.Confirmed(studio.failure(error).message))
+        others = {"baseline": bench.workload.baseline}
+        if task.defaults:
+            others["default"] = studio.operation(bench, scene, {**scene.pins, **task.winners, **task.defaults})
+        for name, function in others.items():
+            try:
+                if function is not None:
+                    with visiting(None):
+                        bench.run(function, bench.arguments.fresh())
+                    functions[name] = function
+            except Exception:
+                if context.device_lost():
+                    raise
+        make = {name: studio.whole_watch(bench, function) for name, function in functions.items()}
+        timings = interleave(make, studio.timer_for(scene), lambda name: context.stage("time"))
+    return context.send(p.Confirmed(None, timings["tuned"], timings.get("default"), timings.get("baseline")))

@@ -1,0 +1,263 @@
+"""What the driver asks of workers, and what they answer. Only plain data crosses: never a tensor or user code."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tunefleet.backends.hooks import Build
+from tunefleet.model import Basis, Case, Config, Fields, Key, Outcome, Target, Timing
+from tunefleet.search_spaces.space import Space
+from tunefleet.workers.sources import Sources
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What holds for a whole job."""
+
+    sources: Sources = field(default_factory=Sources)
+    timeout_s: float = 60.0
+    timer: str = "events"
+    verbose: bool = False
+
+
+@dataclass(frozen=True)
+class Site:
+    """A kernel at one key: the unit that has a winner."""
+
+    kernel: str
+    key: Key
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A case, with the configs that its kernels run while one of them is being varied."""
+
+    case: Case
+    pins: Mapping[Site, Config] = field(default_factory=dict)
+    direct: bool = True  # the workload's function is the one kernel
+    time_whole: bool = True  # time the workload's function, and not only the kernel's calls
+
+
+@dataclass(frozen=True)
+class Artifact:
+    build: str
+    backend: str
+    data: bytes
+
+
+# Tasks
+
+
+@dataclass(frozen=True)
+class Describe:
+    case: Case
+    prefetch: bool = False  # ask for compiles of library kernels' configs as soon as the kernels are met
+    skip: int = 0  # how many of each kernel's first configs to pass over when looking for one that runs
+
+
+@dataclass(frozen=True)
+class Measure:
+    scene: Scene
+    site: Site
+    configs: tuple[Config, ...]
+    best_us: float | None = None
+    witnesses: tuple[Config, ...] = ()  # known to be good, so a device that fails them is at fault
+    compile_here: bool = False
+    artifacts: tuple[Artifact, ...] = ()
+
+
+@dataclass(frozen=True)
+class Final:
+    scenes: tuple[Scene, ...]
+    site: Site
+    finalists: tuple[Config, ...]
+    incumbent: Config | None = None
+    margin: float = 0.01
+    default: Config | None = None  # timed for comparison, whether or not it is a finalist
+    elsewhere: Mapping[Config, tuple[float, ...]] = field(default_factory=dict)  # slowdowns on the key's other cases
+    artifacts: tuple[Artifact, ...] = ()
+
+
+@dataclass(frozen=True)
+class Confirm:
+    """Checks and times a whole operation with the winners of all its kernels."""
+
+    scene: Scene
+    winners: Mapping[Site, Config]
+    defaults: Mapping[Site, Config]
+
+
+@dataclass(frozen=True)
+class Compile:
+    builds: tuple[Build, ...]
+    ship: bool = False
+
+
+@dataclass(frozen=True)
+class Check:
+    case: Case
+    arch: str | None = None  # compile for this architecture, and launch nothing
+
+
+Task = Check | Describe | Measure | Final | Confirm | Compile
+
+
+# Replies
+
+
+@dataclass(frozen=True)
+class Hello:
+    """A worker is ready. One without a target only compiles."""
+
+    host: str
+    cache: str  # equal for workers that share compile caches
+    toolchain: Fields
+    cpu: str
+    target: Target | None = None
+    device_id: str = ""
+
+
+@dataclass(frozen=True)
+class SiteInfo:
+    site: Site
+    fingerprint: str
+    space: Space
+    default: Config | None
+    time_whole: bool = True
+    hints: tuple[Config, ...] = ()  # where a search might start
+
+
+@dataclass(frozen=True)
+class Described:
+    scene: Scene
+    sites: tuple[SiteInfo, ...]
+    basis: Basis
+    flops: float | None = None
+    bytes: float | None = None
+
+
+@dataclass(frozen=True)
+class Needs:
+    """A config can't run until a kernel is compiled. With no config, the compile is only likely to be wanted."""
+
+    config: Config | None
+    build: Build
+    group_size: int = 1
+
+
+@dataclass(frozen=True)
+class Measured:
+    case: Case
+    config: Config
+    outcome: Outcome | None  # None: `where` refuses the config
+    local_compiles: int = 0
+
+
+@dataclass(frozen=True)
+class Round:
+    """The times of one case in a final."""
+
+    timings: Mapping[Config, Timing]
+    baseline: Timing | None = None
+    control_us: float | None = None  # fixed work, which shows how fast the device was at the time
+
+
+@dataclass(frozen=True)
+class Decided:
+    winner: Config | None
+    rounds: tuple[Round, ...] = ()
+    flags: tuple[str, ...] = ()
+    device_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Confirmed:
+    failure: str | None
+    tuned: Timing | None = None
+    default: Timing | None = None
+    baseline: Timing | None = None
+
+
+@dataclass(frozen=True)
+class Checked:
+    site: Site
+    configs: int
+    config: Config
+    outcome: Outcome
+    verified: bool
+
+
+@dataclass(frozen=True)
+class Built:
+    build: str
+    failure: Outcome | None = None
+    usable: bool = True  # False: only the device's own process can compile it
+    artifact: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """A case can't be tuned, whatever the config."""
+
+    case: Case
+    message: str
+    exit_code: int = 2
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The machine failed, not a config. What the task left unanswered may be tried again."""
+
+    message: str
+    fatal: bool = False  # take this worker out of the job
+
+
+@dataclass(frozen=True)
+class Done:
+    """The last reply to every task."""
+
+
+Reply = Hello | Described | Needs | Measured | Decided | Confirmed | Checked | Built | Mistake | Fault | Done
+
+
+# Between a supervisor and its child
+
+
+@dataclass(frozen=True)
+class Identify:
+    pass
+
+
+@dataclass(frozen=True)
+class Identified:
+    hello: Hello
+    devices: int
+
+
+@dataclass(frozen=True)
+class Vouch:
+    """Asks whether any of some known-good configs still passes."""
+
+    scene: Scene
+    site: Site
+    witnesses: tuple[Config, ...]
+
+
+@dataclass(frozen=True)
+class Vouched:
+    pass
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Starts a deadline, and says what to blame if the child dies."""
+
+    name: str
+    config: Config | None = None
+    case: Case | None = None
+
+
+@dataclass(frozen=True)
+class Finished:
+    worn: bool = False  # the child should be replaced

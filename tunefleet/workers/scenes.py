@@ -1,0 +1,203 @@
+"""Checks and times one kernel's configs within a case."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tunefleet.backends import hooks
+from tunefleet.backends.hooks import KernelCall
+from tunefleet.errors import Unavailable
+from tunefleet.model import Case, Config, Outcome, Status, Timing
+from tunefleet.runtime.tunable import TunableCall
+from tunefleet.workers import failures, memory
+from tunefleet.workers.bench import Bench, Function
+from tunefleet.workers.context import Context, combined
+from tunefleet.workers.protocol import Scene, Site
+from tunefleet.workers.steering import Spaces, Visit, steered, visiting
+from tunefleet.workers.timers import Stopwatch
+
+_KEPT_CASES = 64
+_KEPT_SHARE = 0.3  # of the device's memory
+_TIMED_CALLS = 4  # of one kernel at one key, within one run of the workload
+
+MakeWatch = Callable[[str], Stopwatch]
+
+
+class Refused(BaseException):
+    """``where`` or the library's own pruning refuses the config for these arguments."""
+
+
+class Studio:
+    """The cases that a child has set up, the least recently used first."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.spaces = Spaces(context.hello.target)
+        self._benches: collections.OrderedDict[Case, Bench] = collections.OrderedDict()
+        self._on_device: dict[Case, bool] = {}
+        self.last_launches: list[hooks.Binary] = []
+        self.on_error: Callable[[BaseException], None] = lambda error: None
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(bench.size_bytes for bench in self._benches.values())
+
+    def new_bench(self, scene: Scene, seed: int = 0) -> Bench:
+        def stand_in() -> Function:
+            return self.operation(bench, scene, scene.pins)
+
+        with visiting(None):
+            bench = Bench(self.context, scene.case, stand_in, seed)
+        return bench
+
+    def bench(self, scene: Scene) -> Bench:
+        self.context.case = scene.case
+        if scene.case not in self._benches:
+            self.keep(scene.case, self.new_bench(scene))
+        self._benches.move_to_end(scene.case)
+        return self._benches[scene.case]
+
+    def keep(self, case: Case, bench: Bench) -> None:
+        room = _KEPT_SHARE * self.context.device.memory_bytes - bench.size_bytes
+        while self._benches and (len(self._benches) >= _KEPT_CASES or self.held_bytes > room):
+            self._benches.popitem(last=False)
+        self._benches[case] = bench
+
+    def forget(self, case: Case) -> None:
+        self._benches.pop(case, None)
+
+    def operation(
+        self, bench: Bench, scene: Scene, pins: Mapping[Site, Config], visit: Visit | None = None
+    ) -> Function:
+        """The workload's function with its kernels' configs chosen."""
+        function: Any = bench.workload.function
+        if not scene.direct:
+            return steered(function, visit or self.spaces.pinned(pins))
+        ((site, config),) = pins.items()
+        call = TunableCall(function, *bench.arguments.original)
+        return functools.partial(function.function, config=self.spaces.live(call, site, config))
+
+    def check(self, bench: Bench, scene: Scene, site: Site, config: Config, poison: int = 0) -> Outcome:
+        """Validates one config. Raises ``Refused``, ``Deferred``, and what is not the config's fault."""
+        context, target = self.context, self.context.hello.target
+        pins = {**scene.pins, site: config}
+        pinned = self.spaces.pinned(pins)
+        launches = self.last_launches = []
+
+        def require_allowed(call: KernelCall) -> None:
+            if not call.allows(self.spaces.live(call, site, config), target):
+                raise Refused
+
+        def visit(call: KernelCall, met: Site) -> Any:
+            if met != site:
+                return pinned(call, met)
+            require_allowed(call)
+            context.launches = launches
+            try:
+                return pinned(call, met)
+            finally:
+                context.launches = None
+
+        with visiting(None):
+            bench.expected()
+            context.config, context.compile_error = config, None
+            context.stage("validate")
+            try:
+                if scene.direct:
+                    require_allowed(TunableCall(bench.workload.function, *bench.arguments.original))  # type: ignore[arg-type]
+                    context.launches = launches
+                checked = bench.check(self.operation(bench, scene, pins, visit), poison)
+            except (Exception, SystemExit, KeyboardInterrupt) as error:
+                return self.failure(error)
+            finally:
+                context.launches = None
+        self._on_device[scene.case] = checked.on_device
+        status = Status.WRONG if checked.problem else Status.OK
+        return Outcome(status, checked.problem or "", resources=combined(launches))
+
+    def failure(self, error: BaseException) -> Outcome:
+        """The verdict for an exception from a config's run. Raises it again if it is not the config's fault."""
+        context = self.context
+        if isinstance(error, Unavailable) or failures.machine_fault(error):
+            raise error
+        self.on_error(error)
+        status = failures.status_of(error, compiling=context.compile_error is not None)
+        status = Status.CRASHED if context.device_lost() else status
+        context.worn |= status is Status.CRASHED or failures.out_of_memory(error)
+        return Outcome(status, failures.message_of(error))
+
+    def timer_for(self, scene: Scene) -> str:
+        return self.context.setup.timer if self._on_device.get(scene.case, True) else "wall"
+
+    def whole_watch(self, bench: Bench, function: Function) -> MakeWatch:
+        """Times a function of the case's arguments."""
+
+        def make(timer: str) -> Stopwatch:
+            call = bench.arguments.fresh()
+
+            def run() -> None:
+                hooks.intercept = None
+                bench.run(function, call)
+
+            def reset() -> None:
+                nonlocal call
+                call = bench.arguments.fresh(dirty)
+
+            run()
+            dirty = bench.arguments.changed_blocks()
+            return Stopwatch(self.context.device, run, reset if dirty or bench.arguments.has_objects else None, timer)
+
+        return make
+
+    def timed(
+        self,
+        bench: Bench,
+        scene: Scene,
+        site: Site,
+        configs: tuple[Config, ...],
+        take: Callable[[dict[Any, MakeWatch]], dict[Any, Timing]],
+    ) -> dict[Any, Timing]:
+        """Gives ``take`` a stopwatch for each config: of the whole function, or of each of the kernel's calls in it."""
+        with visiting(None):
+            if scene.time_whole:
+                runs = {c: self.operation(bench, scene, {**scene.pins, site: c}) for c in configs}
+                return take({config: self.whole_watch(bench, run) for config, run in runs.items()})
+            pinned = self.spaces.pinned(scene.pins)
+            taken: list[dict[Any, Timing]] = []
+
+            def visit(call: KernelCall, met: Site) -> Any:
+                if met == site and len(taken) < _TIMED_CALLS:
+                    blocks = [memory.Block.in_place(raw) for raw in memory.blocks_of((call.args, call.kwargs)).values()]
+                    taken.append(take({c: self._call_watch(call, site, c, blocks) for c in configs}))
+                    for block in blocks:
+                        block.restore()
+                return pinned(call, met)
+
+            bench.run(self.operation(bench, scene, scene.pins, visit), bench.arguments.fresh())
+        if not taken:
+            raise RuntimeError(f"the workload did not call {site.kernel} with {site.key} this time")
+        return {name: _total([timings[name] for timings in taken]) for name in taken[0]}
+
+    def _call_watch(self, call: KernelCall, site: Site, config: Config, blocks: list[memory.Block]) -> MakeWatch:
+        def make(timer: str) -> Stopwatch:
+            run = functools.partial(call.run, self.spaces.live(call, site, config))
+
+            def reset() -> None:
+                for block in dirty:
+                    block.restore()
+
+            dirty = blocks
+            reset()
+            run()
+            dirty = [block for block in blocks if block.changed()]
+            return Stopwatch(self.context.device, run, reset if dirty else None, timer)
+
+        return make
+
+
+def _total(timings: list[Timing]) -> Timing:
+    time_us, spread_us = sum(t.time_us for t in timings), sum(t.spread_us for t in timings)
+    return Timing(time_us, spread_us, min(t.samples for t in timings), timings[0].timer)
