@@ -24,7 +24,11 @@ def search(landscape: Landscape, keys: list[Key], trials: int | None, seed: int,
     for key in keys:
         arguments = (Listed(landscape.times[key]), {}, (), trials, seed)
         guided = name == "guided"
-        strategies[key] = GuidedStrategy(*arguments, family=family, position=key_position(key)) if guided else RandomStrategy(*arguments)
+        strategies[key] = (
+            GuidedStrategy(*arguments, family=family, position=key_position(key))
+            if guided
+            else RandomStrategy(*arguments)
+        )
     turn, share = list(keys), max(BATCH // len(keys), 4)
     while True:
         batch, idle = [], 0
@@ -67,7 +71,9 @@ def main() -> None:
         print(json.dumps(results, indent=1))
     slowdowns = [landscape.slowdown(result["key"], result["config"]) for result in results]
     trials = sum(result["trials"] for result in results) / len(results)
-    summary = f"slowdown: geometric mean {geomean(slowdowns):.4f}, worst {max(slowdowns):.3f}; {trials:.0f} trials a shape"
+    summary = (
+        f"slowdown: geometric mean {geomean(slowdowns):.4f}, worst {max(slowdowns):.3f}; {trials:.0f} trials a shape"
+    )
     print(summary, file=sys.stderr if options.json else sys.stdout)
 
 

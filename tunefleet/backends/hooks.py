@@ -44,9 +44,6 @@ class KernelCall(abc.ABC):
     @abc.abstractmethod
     def run(self, config: Config) -> Any: ...
 
-    def prepare(self, config: Config) -> None:  # noqa: B027
-        """Compiles for a config without launching anything, if that can be done."""
-
     def steers_others(self) -> bool:
         """Whether code outside the call has looked at its config, so that timing the call alone would mislead."""
         return False
@@ -69,6 +66,10 @@ class CompileFailure(Exception):
         self.status = status
 
 
+class Planned(BaseException):
+    """A call that was made only for its compiles has reached a launch."""
+
+
 @dataclass(frozen=True)
 class Binary:
     """A compiled kernel that was launched."""
@@ -81,6 +82,7 @@ class Observer(Protocol):
     """A worker's view of the compilers."""
 
     max_shared_bytes: int | None
+    planning: bool  # compile, but raise Planned where a launch would be
 
     def compile(self, build: Callable[[], Build | None], here: Callable[[], Any]) -> Any:
         """Called on a cache miss. Returns ``here()``, or raises to have ``build()`` compiled elsewhere."""
@@ -117,7 +119,8 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
             def execute_then_act(module: types.ModuleType) -> None:
                 execute(module)
-                self._action()
+                if module.__name__ == name:  # A loader may serve other modules too.
+                    self._action()
 
             spec.loader.exec_module = execute_then_act  # type: ignore[method-assign]
         return spec

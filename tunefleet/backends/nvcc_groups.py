@@ -16,7 +16,8 @@ from pathlib import Path
 from tunefleet.model import Resources
 
 _KERNEL = re.compile(r'^extern "C" __global__ void (?:__\w+__\([^)]*\) )*(\w+)\(', re.MULTILINE)
-_ENTRY = re.compile(r"^(?:\.visible )?\.entry (\w+)\(.*?^\}\n", re.MULTILINE | re.DOTALL)
+_ENTRY = re.compile(r"^(?:\.visible )?\.entry (\w+)\(", re.MULTILINE)
+_BRACE = re.compile(r"[{}]")
 _SUFFIX = "_tunefleet_{}_"
 
 
@@ -40,7 +41,18 @@ def compile_together(sources: Sequence[str], to_ptx: Callable[[str], str]) -> li
 
 
 def _cut(ptx: str, suffix: str) -> str:
-    return _ENTRY.sub(lambda entry: entry[0] if entry[1].endswith(suffix) else "", ptx).replace(suffix, "")
+    """The module without the kernels of the group's other members."""
+    kept, position = [], 0
+    for entry in _ENTRY.finditer(ptx):
+        if not entry[1].endswith(suffix):
+            kept.append(ptx[position : entry.start()])
+            depth = 0
+            for brace in _BRACE.finditer(ptx, entry.end()):
+                depth += 1 if brace[0] == "{" else -1
+                if depth == 0:
+                    position = brace.end()
+                    break
+    return "".join([*kept, ptx[position:]]).replace(suffix, "")
 
 
 def assemble(ptx: str, command: Sequence[str]) -> tuple[bytearray, Resources]:

@@ -68,6 +68,8 @@ def observe() -> None:
 
 def _observed_call(self: Any, *args: Any, **kwargs: Any) -> Any:
     if hooks.observer is not None:
+        if hooks.observer.planning:
+            raise hooks.Planned
         hooks.observer.launched(Binary(functools.partial(_resources, self), functools.partial(_sources, self)))
     return _call(self, *args, **kwargs)
 
@@ -162,9 +164,12 @@ def _grouped_compile_cuda(code: str, form: str = "ptx", arch: Any = None, option
         member.arrived.set()
         ptx = member.ptx.result()
         member.busy_s -= time.perf_counter()
-    ptx = ptx or _to_ptx(str(code), arch, options)
     command = [nvcc.get_nvcc_compiler(), f"-ccbin={get_cplus_compiler()}", "-O3", "-lineinfo", *arch, *options]
-    binary, member.used = nvcc_groups.assemble(ptx, command)
+    if ptx is not None:
+        with contextlib.suppress(RuntimeError):  # Only a compile of its own can convict a config.
+            binary, member.used = nvcc_groups.assemble(ptx, command)
+            return binary
+    binary, member.used = nvcc_groups.assemble(_to_ptx(str(code), arch, options), command)
     return binary
 
 

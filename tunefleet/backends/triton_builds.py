@@ -6,7 +6,10 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import os
 import pickle
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -31,7 +34,10 @@ _unpickle = functools.lru_cache(maxsize=64)(pickle.loads)
 
 
 def warm_up() -> None:
-    """Hashes Triton's own binaries, which every process would otherwise do before its first compile."""
+    """Does, while torch loads, what every process would otherwise do before its first compile."""
+    if os.path.exists("/dev/nvidiactl"):
+        # This builds a C module into the cache. Another process does it, because this one must stay clear of CUDA.
+        subprocess.Popen([sys.executable, "-P", "-c", "from triton.backends.nvidia.driver import CudaUtils as U; U()"])
     with contextlib.suppress(AttributeError):
         cache.triton_key()
 
@@ -47,6 +53,9 @@ def _observed_run(self: Any, *args: Any, **kwargs: Any) -> Any:
     if observer is None or kwargs.get("warmup"):
         return _run(self, *args, **kwargs)
     observer.launching("triton")
+    if observer.planning:
+        _run(self, *args, **{**kwargs, "warmup": True})
+        raise hooks.Planned
     kernel = _run(self, *args, **kwargs)
     if kernel is not None:
         observer.launched(Binary(functools.partial(resources, kernel), functools.partial(_sources, kernel)))
@@ -57,6 +66,7 @@ def _folder(key: str) -> Path:
     return Path(cache.get_cache_manager(key).cache_dir)
 
 
+@functools.lru_cache(maxsize=4096)
 def resources(kernel: Any) -> Resources:
     return Resources(
         registers=getattr(kernel, "n_regs", None),

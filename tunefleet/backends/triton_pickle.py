@@ -5,6 +5,7 @@ Libraries pick constants and helpers at import time by looking at the GPU. A cop
 
 import ast
 import io
+import sys
 import threading
 import types
 from typing import Any
@@ -12,9 +13,11 @@ from typing import Any
 import cloudpickle
 from triton.runtime.jit import JITCallable
 
-# Caches and launch-time hooks, which a compile doesn't need.
+# Caches and launch-time hooks, which a compile doesn't need. The kernel's hash travels with it: Triton's depends on
+# the order in which a process met its kernels, so it can't be worked out again elsewhere.
 _LEFT_OUT = {"fn", "__globals__", "_hash_lock", "device_caches", "compile", "CompiledKernel", "ASTSource", "run"}
-_RESET: dict[str, Any] = {"hash": None, "kernel": None, "launch_metadata": None, "pre_run_hooks": ()}
+_EVERYWHERE = ("triton", "torch", *sys.stdlib_module_names)
+_RESET: dict[str, Any] = {"kernel": None, "launch_metadata": None, "pre_run_hooks": ()}
 
 
 def _blank(kind: type) -> Any:
@@ -29,6 +32,17 @@ def _fill(kernel: Any, state: tuple[Any, ...]) -> None:
     vars(kernel).update(attributes, fn=function, __globals__=scope, _hash_lock=threading.RLock(), used_global_vals={})
 
 
+def _detached(value: Any, members: list[str], depth: int = 4) -> Any:
+    """A stand-alone module with only the members that a kernel names, in place of one of the user's."""
+    if not isinstance(value, types.ModuleType) or value.__name__.partition(".")[0] in _EVERYWHERE or not depth:
+        return value
+    module = types.ModuleType(f"{value.__name__}.<copy>")
+    vars(module).update(
+        {name: _detached(vars(value)[name], members, depth - 1) for name in members if name in vars(value)}
+    )
+    return module
+
+
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, JITCallable):
@@ -36,9 +50,11 @@ class _Pickler(cloudpickle.Pickler):
         if value.__module__.startswith("triton."):
             return getattr, (__import__(value.__module__, fromlist=["_"]), value.__name__)
         function = value.fn
-        names = {node.id for node in ast.walk(value.parse()) if isinstance(node, ast.Name)}
-        names -= set(function.__code__.co_varnames)
-        scope = {name: value.__globals__[name] for name in sorted(names | {"__name__"}) if name in value.__globals__}
+        nodes = list(ast.walk(value.parse()))
+        names = {node.id for node in nodes if isinstance(node, ast.Name)} - set(function.__code__.co_varnames)
+        members = sorted({node.attr for node in nodes if isinstance(node, ast.Attribute)})
+        known = sorted((names | {"__name__"}) & value.__globals__.keys())
+        scope = {name: _detached(value.__globals__[name], members) for name in known}
         attributes = {
             name: _RESET.get(name, item)
             for name, item in vars(value).items()

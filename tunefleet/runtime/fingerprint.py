@@ -34,7 +34,18 @@ _MISSING = object()
 
 def is_installed(path: str) -> bool:
     """Whether a file belongs to Python or to an installed package, rather than to the user's project."""
-    return path.startswith((_STANDARD_LIBRARY, "<frozen")) or "site-packages" in path or "dist-packages" in path
+    if path.startswith((_STANDARD_LIBRARY, "<frozen")) or "site-packages" in path or "dist-packages" in path:
+        return True
+    holders = (folder for folder in sys.path if folder and path.startswith(os.path.join(folder, "")))
+    return _holds_packages(max(holders, key=len, default=""))
+
+
+@functools.cache
+def _holds_packages(folder: str) -> bool:
+    """As a folder does that ``pip install --target`` has filled."""
+    with contextlib.suppress(OSError):
+        return sum(name.endswith(".dist-info") for name in os.listdir(folder)) > 1
+    return False
 
 
 def _attributes(value: object) -> Mapping[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import math
 import statistics
@@ -9,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tunefleet.backends.hooks import Build
-from tunefleet.model import Outcome
+from tunefleet.model import Outcome, is_size
 from tunefleet.scheduler.contest import Ticket
 from tunefleet.workers import protocol as p
 
@@ -24,6 +25,7 @@ class _Entry:
     waiting: list[Ticket] = field(default_factory=list)
     started_s: float | None = None
     failure: Outcome | None = None
+    rank: float = 0.0
     usable: bool = True
     prefetched: bool = False
     caches: set[str] = field(default_factory=set)  # the caches that should hold it
@@ -53,7 +55,7 @@ class Builds:
     def in_use(self) -> bool:
         return bool(self._entries)
 
-    def need(self, needs: p.Needs, ticket: Ticket | None, cache: str) -> Outcome | bool:
+    def need(self, needs: p.Needs, ticket: Ticket | None, cache: str, budgeted: bool) -> Outcome | bool:
         """Whether the ticket may run again at once, or the failure that it shares. If not, it waits here."""
         build = needs.build
         entry = self._entries.get(build.id)
@@ -71,7 +73,11 @@ class Builds:
             entry = None  # It was compiled before this cache needed a copy.
         if entry is None:
             entry = self._entries[build.id] = _Entry(build.backend, build, needs.group_size, prefetched=ticket is None)
-            self._queue.append(entry)
+            # When every config is awaited, the longest compiles should start first. Larger tiles take longer.
+            strategy = ticket and ticket.contest.strategy
+            if not budgeted and (ticket is None or (strategy and strategy.patient)):
+                entry.rank = -math.prod(abs(value) or 1 for value in needs.config.values() if is_size(value))
+            bisect.insort(self._queue, entry, key=lambda entry: entry.rank)
         if ticket is not None:
             entry.waiting.append(ticket)
         return False

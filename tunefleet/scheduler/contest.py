@@ -14,8 +14,8 @@ from tunefleet.workers import protocol as p
 
 _FINALISTS = 6
 _WITNESSES = 3
-# How far behind the best a finalist may be. A CPU's times are the noisier, with compiles running beside them.
-_REACH, _WALL_REACH, _LONG_REACH = 1.08, 1.5, 2.0
+# How far behind the best the first three finalists may be, and the rest. A CPU's times are the noisier.
+_REACH, _WALL_REACH = (1.15, 1.05), (2.0, 1.5)
 
 
 class Phase(enum.Enum):
@@ -173,7 +173,7 @@ class Contest:
         for timer, group in groups.items() if self.strategy is not None or not finalists else ():
             leaders = heapq.nsmallest(_FINALISTS, group, key=lambda entry: (entry[0], entry[1].text))
             for rank, (slowdown, config) in enumerate(leaders):
-                reach = _LONG_REACH if rank < 3 else _WALL_REACH if timer == "wall" else _REACH
+                reach = (_WALL_REACH if timer == "wall" else _REACH)[rank >= 3]
                 if slowdown <= reach * leaders[0][0] and config not in finalists:
                     finalists.append(config)
         if not finalists:

@@ -17,13 +17,14 @@ from tunefleet.scheduler import events as e
 from tunefleet.scheduler.contest import Contest, Phase
 from tunefleet.scheduler.machine import Machine
 from tunefleet.scheduler.options import Options
-from tunefleet.scheduler.planning import Planner
+from tunefleet.scheduler.planning import ALWAYS_EXHAUSTED, Planner
 from tunefleet.scheduler.pool import Pool
 from tunefleet.scheduler.recorder import FLUSH_S, Recorder
 from tunefleet.workers import protocol as p
 
 _POLL_S = 0.1
 _PROGRESS_S = 0.2
+_PREFETCHED = 256
 
 
 class Interrupted(KeyboardInterrupt):
@@ -98,8 +99,11 @@ class Driver:
         """When ``strict``, a case's mistake ends the job. Otherwise it is reported and the other cases go on."""
         self._pool, self._options, self._planner, self._recorder = pool, options, planner, recorder
         self._watcher, self._strict, self._dry_run, self._clock = watcher, strict, dry_run, clock
-        prefetch = not dry_run and options.trials is None
-        self.machine = Machine(cases, options.budget, prefetch)
+        # Compiles are started early for a workload's first case, where they are likely to be wanted.
+        firsts = set({case.workload: case for case in reversed(cases)}.values())
+        limit = _PREFETCHED if options.strategy == "exhaustive" else ALWAYS_EXHAUSTED
+        eager = not dry_run and options.trials is None and options.budget is None
+        self.machine = Machine(cases, options.budget, lambda case: limit * (eager and case in firsts))
         self.ending = Ending()
         self._started = clock() if started is None else started
         self._deserted_since: dict[Target, float] = {}

@@ -73,6 +73,7 @@ class Lane:
         self.compilers: set[str] = set()
         self.caches: collections.Counter[str] = collections.Counter()
         self.attempting = 0  # fresh tickets on a device just now
+        self.foreseen = 0  # compiles that a worker has yet to ask for while it describes a case
         self.stopping = False
         self.trials, self.trial_s = 0, 0.0
         self.finals_done, self.final_s = 0, 0.0
@@ -119,9 +120,13 @@ class Lane:
             self._awake.setdefault(self._family(contest), set()).add(contest)
             heapq.heappush(self._askable, (self._priority(contest), self._index[contest], contest))
 
+    def coming(self) -> int:
+        """How many more compiles may be asked for in the next moments."""
+        return self.foreseen + self.attempting + (self.fresh.size if self.attempting else 0)
+
     def _capacity(self) -> Capacity:
         devices, compilers = max(len(self.devices), 1), max(len(self.compilers), 1)
-        slots = max(compilers * (3 if self.builds.group_size > 1 else 2), 8 * devices)
+        slots = max(2 * compilers, 8 * devices)
         cost = None
         if self.trials:
             sharing = min(max(self.searching, 1), _CONTESTS_AT_ONCE)

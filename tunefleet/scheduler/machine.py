@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tunefleet.model import Case, Config, Outcome, Status, Target
@@ -42,7 +42,9 @@ def can_compile_for(hello: p.Hello, target: Target) -> bool:
 
 
 class Machine:
-    def __init__(self, cases: Sequence[Case], budget_s: float | None = None, prefetch: bool = False) -> None:
+    def __init__(
+        self, cases: Sequence[Case], budget_s: float | None = None, prefetch: Callable[[Case], int] = lambda case: 0
+    ) -> None:
         self._cases, self._budget_s, self._prefetch = cases, budget_s, prefetch
         self.lanes: dict[Target, Lane] = {}
         self._workers: dict[str, _Worker] = {}
@@ -140,7 +142,7 @@ class Machine:
             case p.Measured() if isinstance(task, p.Final):
                 self._on_rejected(worker, reply)
             case p.Measured() | p.Needs():
-                ticket = worker.tickets.pop(reply.config, None) if reply.config is not None else None
+                ticket = worker.tickets.pop(reply.config, None)
                 lane.attempting -= ticket is not None and worker.attempting
                 ticket = None if ticket is None or ticket.void else ticket
                 if isinstance(reply, p.Needs):
@@ -168,13 +170,15 @@ class Machine:
 
     def _one_described(self, lane: Lane, count: int = 1) -> None:
         lane.undescribed -= count
+        lane.foreseen = 0
         if not lane.undescribed:
             self._out.append(e.Open(lane.target, lane.described))
             lane.described = []
 
     def _on_needs(self, worker: _Worker, lane: Lane, needs: p.Needs, ticket: Ticket | None) -> None:
-        if ticket is not None or needs.config is None:
-            verdict = lane.builds.need(needs, ticket, worker.hello.cache)
+        if ticket is not None or not needs.wanted:
+            lane.foreseen = needs.more
+            verdict = lane.builds.need(needs, ticket, worker.hello.cache, self._budget_s is not None)
             if verdict and ticket is not None:
                 self._settle(lane, ticket, verdict if isinstance(verdict, Outcome) else None)
 
@@ -326,7 +330,7 @@ class Machine:
         for index, worker in enumerate(compilers):
             lanes = [lane for lane in self.lanes.values() if lane.builds.queued and worker.name in lane.compilers]
             for lane in sorted(lanes, key=lambda lane: lane.builds.running):
-                coming = lane.attempting + (lane.fresh.size if lane.attempting else 0)
+                coming = lane.coming()
                 if builds := lane.builds.take(len(compilers) - index, coming, self.now_s):
                     worker.lane = lane
                     ship = any(count and cache != worker.hello.cache for cache, count in lane.caches.items())
@@ -342,7 +346,8 @@ class Machine:
 
     def _feed_device(self, worker: _Worker, lane: Lane) -> None:
         if lane.to_describe:
-            return self._send(worker, p.Describe(lane.to_describe.popleft(), self._prefetch and bool(lane.compilers)))
+            case = lane.to_describe.popleft()
+            return self._send(worker, p.Describe(case, self._prefetch(case) if lane.compilers else 0))
         # An attempt at a new config is what finds the next compile, so it comes first while cores would sit idle.
         hungry = lane.builds.in_use and lane.builds.queued < len(lane.compilers) * lane.builds.group_size
         if hungry and self._send_trials(worker, lane, fresh=True):

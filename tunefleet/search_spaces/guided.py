@@ -23,8 +23,14 @@ EXHAUST_WITHIN_S = 5.0  # `auto` tries all the rest of a space if that will take
 _CANDIDATES = 1500  # A larger space is sampled, around the best configs and at random.
 _OWN_POINTS, _POINTS, _LEARNT_POINTS = 160, 320, 256
 _NEIGHBOURS = 8
-_DARING = 1.0
+# How far each pick dares to go, in standard deviations, and whether it stays beside the leaders.
+_MOODS = ((4.0, False), (2.0, True))
+_LEADERS, _PULL = 3, 0.3
+_SHARED = 0.5  # the daring left when other shapes are exploring too
+_LAST = 0.3  # and in the last batch
+_CENTRAL = 6
 _GAIN = 1.01
+_SHARE = 0.42
 
 _threads = functools.cache(ThreadpoolController)
 
@@ -50,7 +56,9 @@ class Family:
     shares_binaries: bool = True
     models: dict[str, _Model] = field(default_factory=dict)
 
-    def add_stored(self, id: int, position: tuple[float, ...], times: Mapping[Config, float | None], remoteness: int) -> None:
+    def add_stored(
+        self, id: int, position: tuple[float, ...], times: Mapping[Config, float | None], remoteness: int
+    ) -> None:
         self.members.setdefault(id, _Member((*position, 2.0 * remoteness), times))
 
 
@@ -99,8 +107,15 @@ class GuidedStrategy(Strategy):
         return round(3.2 * math.log2(self.space.size + 1))
 
     @property
+    def _left(self) -> int:
+        """Unless told a number, the search stops well short of the whole space, which is what it is for."""
+        enough = self._capped or self._best_us == math.inf
+        most = self.limit if enough else max(32, round(_SHARE * self.space.size))
+        return most - len(self.times) - len(self.pending)
+
+    @property
     def expected(self) -> int:
-        likely = len(self.times) + max(len(self.pending), self._patience - self._stale)
+        likely = len(self.times) + len(self.pending) + max(0, min(self._left, self._patience - self._stale))
         return super().expected if self._capped or self._exhausting else min(super().expected, likely)
 
     def _count(self, time_us: float | None) -> None:
@@ -123,7 +138,9 @@ class GuidedStrategy(Strategy):
         if not self._exhausting:
             room = capacity.window - len(self.pending)
             # The model is consulted for half a window at a time, which keeps asking cheap.
-            count = min(count, room) if 2 * room >= capacity.window else 0
+            # The last picks wait longer, for more results to go by.
+            least = capacity.window * (0.75 if self.pending and self._left <= room else 0.5)
+            count = min(count, room) if room >= least or not self.times else 0
         picked = super().ask(count, capacity)
         self._family.compiled.update(picked)
         return picked
@@ -140,8 +157,8 @@ class GuidedStrategy(Strategy):
         yield from self._in_space(c for member in self._neighbours[:4] for c in member.leaders(1))
         count -= len(self.pending) - before
         if not self._capped:
-            patience = self._patience * (1 if self._best_us < math.inf else 8)
-            count = min(count, patience - self._stale - len(self.pending))
+            patience = max(self._patience * (1 if self._best_us < math.inf else 8), capacity.window * (not self._stale))
+            count = min(count, patience - self._stale - len(self.pending), self._left)
         informed = sum(len(member.times) for member in (self._member, *self._neighbours)) >= 8
         if count > 0 and informed and self._model.encoder.axes:
             yield from self._modelled(count)
@@ -149,8 +166,17 @@ class GuidedStrategy(Strategy):
             # The first configs of a family's searches are the same ones, so they share their compiles.
             shared = sorted(self._family.compiled, key=lambda config: config.text)
             self._rng.shuffle(shared)
-            fresh = filter(self.is_new, itertools.chain(self._in_space(shared[: count // 2]), self._order))
+            fresh = filter(self.is_new, itertools.chain(self._in_space(shared[: count // 2]), self._opening()))
             yield from itertools.islice(fresh, count)
+
+    def _opening(self) -> Iterator[Config]:
+        """Random configs, drawn toward the middle of the space: people build a grid around what they expect to work."""
+        encoder = self._model.encoder
+        for _ in range(64):
+            drawn = [self.space[self._rng.randrange(self.space.size)] for _ in range(_CENTRAL)]
+            yield drawn[int(((encoder.encode(drawn) - encoder.centre) ** 2).sum(1).argmin())]
+        while (config := next(self._order, None)) is not None:
+            yield config
 
     def _in_space(self, configs: Iterable[Config]) -> Iterator[Config]:
         return filter(None, map(self.space.find, configs))
@@ -223,7 +249,16 @@ class GuidedStrategy(Strategy):
                 model.surrogate.learn(*self._evidence(_LEARNT_POINTS))
             points = self._points([*pending, *candidates], self._member)
             costs = np.concatenate([np.zeros(len(pending)), self._compile_costs(candidates)])
-            picks = model.surrogate.pick(*self._evidence(_POINTS), points, costs, len(pending), count, _DARING)
+            # Real landscapes are rugged. So the picks take turns: far afield, and beside the leaders.
+            leaders = self._points(self._member.leaders(_LEADERS), self._member)
+            apart = (points[:, None, :] != leaders[None, :, :]).sum(2) + 0.3 * np.arange(len(leaders))
+            local = costs + _PULL * apart.min(1, initial=4.0)
+            # Exploring pays only while there are trials left to follow it up.
+            calm = _LAST if self._left <= count else 1.0
+            calm *= _SHARED if any(member.times for member in self._neighbours) else 1.0
+            moods = [(daring * calm, local if near else costs) for daring, near in _MOODS]
+            turns = [moods[(len(self.times) + len(pending) + turn) % len(moods)] for turn in range(count)]
+            picks = model.surrogate.pick(self._evidence(_POINTS), points, len(pending), turns)
         yield from (candidates[index - len(pending)] for index in picks)
 
     def _compile_costs(self, candidates: list[Config]) -> Any:

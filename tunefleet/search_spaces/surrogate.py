@@ -15,6 +15,8 @@ Array = Any
 _NOISE = 0.01
 _OWN = 0.1  # the share of the variance that is particular to one shape
 _STEPS = 12
+_CAP = 0.8
+_BOWL = 1.0
 
 
 class Encoder:
@@ -29,6 +31,7 @@ class Encoder:
                 width = len(next(iter(places.values())))
                 self.axis_of_column += [len(self._columns)] * width
                 self._columns.append((name, places, width))
+        self.centre = np.array([x for _, places, _ in self._columns for x in np.mean(list(places.values()), axis=0)])
         self.axes = len(self._columns)
         self._rows: dict[Config, list[float]] = {}
 
@@ -56,11 +59,13 @@ def _places(values: list[Any]) -> dict[str, list[float]]:
 
 
 def warp(times_us: Iterable[float | None]) -> Array:
-    """Scores from 0 for the best. They stretch the differences near the best, and a failure scores as the worst."""
+    """Scores from 0 for the best. They stretch the differences near the best, and all poor configs and failures score alike."""
     times = np.array([time_us or np.inf for time_us in times_us])
     if np.isinf(times).all():
         return np.ones(len(times))
-    slowdowns = np.minimum(np.log(times / times.min()), 1.5)
+    slowdowns = np.log(times / times.min())
+    # The best configs often border on ones that don't fit, so a failure must not read as a cliff.
+    slowdowns = np.minimum(slowdowns, min(1.5, max(0.3, np.quantile(slowdowns[np.isfinite(slowdowns)], _CAP))))
     return np.log1p(slowdowns / 0.15) / np.log1p(1.5 / 0.15)
 
 
@@ -78,6 +83,7 @@ class Surrogate:
 
     def __init__(self, encoder: Encoder, shape_columns: int) -> None:
         axes = [*encoder.axis_of_column, *range(encoder.axes, encoder.axes + shape_columns)]
+        self._config_columns, self._centre = len(encoder.axis_of_column), encoder.centre
         self._axes = np.array(axes, dtype=int)
         # The log of how fast scores change along each axis. Shapes are in doublings.
         self._prior = np.array([0.0] * encoder.axes + [-2.3] * shape_columns)
@@ -90,15 +96,21 @@ class Surrogate:
     def _covariance(squared: Array, same: Array) -> Array:
         return _matern(squared) * (1 - _OWN + _OWN * same) + 0.3 * same + 1.0
 
+    def _bowl(self, one: Array, other: Array) -> Array:
+        """A quadratic trend. In logarithms, limits such as tile size over warps are straight lines."""
+        columns = self._config_columns
+        return _BOWL * (0.5 + (one[:, :columns] - self._centre) @ (other[:, :columns] - self._centre).T) ** 2
+
     def learn(self, points: Array, groups: Array, scores: Array) -> None:
         """Moves the axes' rates toward those that best explain the scores."""
         same = groups[:, None] == groups[None, :]
         scores = (scores - scores.mean()) / (scores.std() + 1e-9)
         steps, last = np.full(len(self._rates), 0.25), np.zeros(len(self._rates))
+        fixed = self._bowl(points, points) + _NOISE * np.eye(len(scores))
         for _ in range(_STEPS):
             scaled = self._scaled(points)
             squared = _squared(scaled, scaled)
-            inverse = np.linalg.inv(self._covariance(squared, same) + _NOISE * np.eye(len(scores)))
+            inverse = np.linalg.inv(self._covariance(squared, same) + fixed)
             alpha = inverse @ scores
             amplitude = scores @ alpha / len(scores) + 1e-9
             distance = np.sqrt(5 * np.maximum(squared, 0))
@@ -111,31 +123,42 @@ class Surrogate:
             last = gradient
 
     def pick(
-        self, points: Array, groups: Array, scores: Array, candidates: Array, costs: Array, pending: int, count: int, daring: float
+        self,
+        evidence: tuple[Array, Array, Array],
+        candidates: Array,
+        pending: int,
+        turns: Sequence[tuple[float, Array]],
     ) -> list[int]:
-        """The candidates with the least lower bounds, ``costs`` added. Group 0 is theirs.
+        """For each turn, a daring and some handicaps, the candidate whose lower bound plus handicap is least.
 
-        The first ``pending`` candidates are being measured already. They, and each pick, make their surroundings less
-        uncertain, which spreads a batch out.
+        The candidates are of group 0, and the first ``pending`` are being measured already. They, and each pick, make
+        their surroundings less uncertain, which spreads a batch out.
         """
+        points, groups, scores = evidence
         known, asked = self._scaled(points), self._scaled(candidates)
         same = groups[:, None] == groups[None, :]
         middle = scores.mean()
-        lower = np.linalg.cholesky(self._covariance(_squared(known, known), same) + _NOISE * np.eye(len(scores)))
+        fixed = self._bowl(points, points) + _NOISE * np.eye(len(scores))
+        lower = np.linalg.cholesky(self._covariance(_squared(known, known), same) + fixed)
         whiten = np.linalg.inv(lower)
         white = whiten @ (scores - middle)
-        cross = whiten @ self._covariance(_squared(known, asked), (groups == 0)[:, None])
-        mean = middle + white @ cross + costs
+        cross = whiten @ (
+            self._covariance(_squared(known, asked), (groups == 0)[:, None]) + self._bowl(points, candidates)
+        )
+        mean = middle + white @ cross
         amplitude = max(math.sqrt(white @ white / len(white)), 0.05)
-        variance = self._covariance(0.0, 1.0) - (cross**2).sum(0)
+        offsets = candidates[:, : self._config_columns] - self._centre
+        variance = self._covariance(0.0, 1.0) + _BOWL * (0.5 + (offsets**2).sum(1)) ** 2 - (cross**2).sum(0)
         updates: list[Array] = []
         picks: list[int] = []
-        for step in range(min(pending + count, len(candidates))):
-            bounds = mean - daring * amplitude * np.sqrt(np.maximum(variance, 0))
-            index = step if step < pending else int(bounds.argmin())
+        for step in range(min(pending + len(turns), len(candidates))):
+            index = step
             if step >= pending:
+                daring, handicaps = turns[step - pending]
+                index = int((mean + handicaps - daring * amplitude * np.sqrt(np.maximum(variance, 0))).argmin())
                 picks.append(index)
             link = self._covariance(_squared(asked[index : index + 1], asked)[0], 1.0) - cross[:, index] @ cross
+            link += self._bowl(candidates[index : index + 1], candidates)[0]
             for update in updates:
                 link -= update[index] * update
             updates.append(link / math.sqrt(max(link[index], 0) + _NOISE))

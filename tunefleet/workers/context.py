@@ -29,8 +29,8 @@ class Deferred(BaseException):
     def __init__(self, build: hooks.Build) -> None:
         self.build = build
 
-    def needs(self, config: Config | None) -> p.Needs:
-        return p.Needs(config, self.build, hooks.backend(self.build.backend).GROUP_SIZE)
+    def needs(self, config: Config, wanted: bool = True, more: int = 0) -> p.Needs:
+        return p.Needs(config, self.build, hooks.backend(self.build.backend).GROUP_SIZE, wanted, more)
 
 
 class Context:
@@ -38,6 +38,7 @@ class Context:
         self.setup, self.device, self.send = setup, device, send
         self.max_shared_bytes = device.max_shared_bytes
         self.defer = False
+        self.planning = False
         self.worn = False
         self.interpreting = False
         self.local_compiles = 0
@@ -85,6 +86,15 @@ class Context:
             yield
         finally:
             self.defer = outer
+
+    @contextlib.contextmanager
+    def planning_only(self) -> Iterator[None]:
+        self.planning = True
+        try:
+            with self.deferring(True):
+                yield
+        finally:
+            self.planning = False
 
     def exclusive(self) -> contextlib.AbstractContextManager[None]:
         return device_lock(self.device.id, lambda: self.stage("queue"))

@@ -6,10 +6,11 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import sys
 from collections import defaultdict
 from typing import Any
 
-from tunefleet.backends.hooks import KernelCall
+from tunefleet.backends.hooks import COMPILERS, KernelCall, Planned
 from tunefleet.errors import BadInput
 from tunefleet.model import Basis, Config, Fields, Status, digest, plain
 from tunefleet.runtime.fingerprint import Walk, fingerprint
@@ -25,7 +26,6 @@ from tunefleet.workers.scenes import Studio
 from tunefleet.workers.steering import site_of, steered, visiting
 
 LISTED_UP_TO = 50_000  # A larger grid stays a grid, and `where` is applied as its configs are drawn.
-_PREFETCHED_UP_TO = 128
 _ATTEMPTS = 24
 
 # A fingerprint is taken once, before running the code can change anything that it covers.
@@ -60,6 +60,21 @@ def _info(studio: Studio, call: KernelCall, site: p.Site) -> p.SiteInfo:
     return p.SiteInfo(site, _fingerprint(*call.code), allowed_configs(studio, call, site), call.default())
 
 
+def _prefetch(studio: Studio, call: KernelCall, configs: list[Config]) -> None:
+    """Puts the compile workers to work before the trials begin, unless the first config needs no compile."""
+    context = studio.context
+    for index, config in enumerate(configs):
+        context.keep_alive()
+        try:
+            with contextlib.suppress(Exception, Planned), context.planning_only():
+                call.run(config)
+        except Deferred as deferred:
+            context.send(deferred.needs(config, wanted=False, more=len(configs) - index - 1))
+        else:
+            if index == 0:
+                return
+
+
 class _Discovery:
     """Runs a workload until it finds, for each kernel that it reaches, a config with which the whole is right."""
 
@@ -80,8 +95,9 @@ class _Discovery:
             except BadInput as error:
                 self._mistake = error
                 raise
-            if self._task.prefetch and self.infos[site].space.size <= _PREFETCHED_UP_TO:
-                self._prefetch(call, site)
+            # The first config is about to be compiled here.
+            if not isinstance(call, TunableCall) and self.infos[site].space.size <= self._task.prefetch:
+                _prefetch(studio, call, list(studio.spaces.starters(call, site))[1:])
         if site not in self.pins:
             starters = list(itertools.islice(studio.spaces.starters(call, site), self._skipped[site] + 1))
             self.pins[site] = starters[-1]
@@ -91,16 +107,6 @@ class _Discovery:
         except Exception:
             self._failed_in = self._failed_in or site
             raise
-
-    def _prefetch(self, call: KernelCall, site: p.Site) -> None:
-        context = self._studio.context
-        # The first is about to be compiled here.
-        for config in itertools.islice(self._studio.spaces.starters(call, site), 1, None):
-            try:
-                with contextlib.suppress(Exception), context.deferring(True):
-                    call.prepare(config)
-            except Deferred as deferred:
-                context.send(deferred.needs(None))
 
     def run(self, bench: Bench) -> None:
         studio, workload = self._studio, bench.workload
@@ -171,16 +177,19 @@ def describe(studio: Studio, task: p.Describe) -> p.Described:
 
     scene = p.Scene(task.case, direct=direct)
     bench = studio.new_bench(scene)
-    if workload.reference is not None:
-        with visiting(None):
-            bench.expected()
     if isinstance(workload.function, Tunable):
         call = TunableCall(workload.function, *bench.arguments.original)
         with loading.blaming(f"{call.kernel} can't take the arguments that {workload.name} builds"):
             site = site_of(call)
-    if direct and workload.reference is not None:
-        infos = [_info(studio, call, site)]
-    else:
+    infos = [_info(studio, call, site)] if direct else []
+    compiles = any(name in sys.modules for name in COMPILERS)
+    if direct and compiles and not task.skip and infos[0].space.size <= task.prefetch:
+        with context.staged("plan"), visiting(None):
+            _prefetch(studio, TunableCall(call.tunable, *bench.arguments.fresh()), list(infos[0].space))
+    if workload.reference is not None:
+        with visiting(None):
+            bench.expected()
+    if not direct or workload.reference is None:
         discovery = _Discovery(studio, task)
         discovery.run(bench)
         if not discovery.pins:

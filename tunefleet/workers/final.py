@@ -21,8 +21,8 @@ from tunefleet.workers.timers import Stopwatch
 
 _BASELINE, _CONTROL = "baseline", "control"
 # A winner is checked at least this many times, and more for as long as this many seconds last.
-_RECHECKS = ((8, float("inf")), (32, 2.0), (256, 0.05))
-_FRESH_INPUTS = ((1, float("inf")), (3, 1.0))
+_RECHECKS = ((8, float("inf")), (32, 2.0), (256, 0.03))
+_FRESH_INPUTS = ((1, float("inf")), (3, 0.02))
 
 
 def _repeats(schedule: tuple[tuple[int, float], ...]) -> Iterator[int]:

@@ -116,7 +116,7 @@ def _load(names: Sequence[str]) -> None:
     """A library that fails to load here fails again in the child, which can say so."""
     helpers = []
     for name in sorted(names, key=lambda name: name != "triton"):
-        if name in sys.modules and name not in hooks.COMPILERS:
+        if name in sys.modules:
             continue
         with contextlib.suppress(Exception):
             importlib.import_module(name)

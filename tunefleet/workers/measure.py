@@ -40,6 +40,7 @@ def trial(studio: Studio, scene: p.Scene, site: p.Site, config: Config, best_us:
                     site,
                     (config,),
                     lambda make: {config: race(make[config](timer), best_us, context.keep_alive)},
+                    just_checked=True,
                 )
             outcome = dataclasses.replace(outcome, timing=timings[config])
         except (Exception, SystemExit, KeyboardInterrupt) as error:

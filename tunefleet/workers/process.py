@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
@@ -31,6 +32,7 @@ class Death:
     external: bool = False  # something else may have killed it, such as the system when short of memory
 
 
+@functools.cache
 def memory_limit_bytes() -> int:
     limits = [psutil.virtual_memory().total]
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):

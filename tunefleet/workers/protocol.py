@@ -52,7 +52,7 @@ class Artifact:
 @dataclass(frozen=True)
 class Describe:
     case: Case
-    prefetch: bool = False  # ask for compiles of library kernels' configs as soon as the kernels are met
+    prefetch: int = 0  # ask at once for the compiles of any space that is no larger than this
     skip: int = 0  # how many of each kernel's first configs to pass over when looking for one that runs
 
 
@@ -139,11 +139,13 @@ class Described:
 
 @dataclass(frozen=True)
 class Needs:
-    """A config can't run until a kernel is compiled. With no config, the compile is only likely to be wanted."""
+    """A config can't run until a kernel is compiled."""
 
-    config: Config | None
+    config: Config
     build: Build
     group_size: int = 1
+    wanted: bool = True  # False: no trial waits for it yet
+    more: int = 0  # how many like it are about to follow
 
 
 @dataclass(frozen=True)

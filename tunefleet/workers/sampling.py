@@ -13,8 +13,8 @@ Name = TypeVar("Name")
 
 _HOPELESS, _BEHIND = 3.0, 1.2  # times the best so far
 _RACE_NOISE, _RACE_S = 0.01, 0.05
-_ROUND_NOISE, _ROUND_S, _LONGEST_ROUND_S = 0.002, 0.25, 2.0
-_MIN_LAPS, _MAX_LAPS = 5, 100
+_ROUND_NOISE, _ROUND_S, _LONGEST_ROUND_S = 0.002, 0.05, 1.5
+_MIN_LAPS, _MAX_LAPS = 4, 100
 
 
 def race(watch: Stopwatch, best_us: float | None, tick: Callable[[], None]) -> Timing:
@@ -51,13 +51,13 @@ def interleave(
         watches[name] = make[name](timer)
     rivals = [name for name in make if name not in bystanders]
     samples: dict[Name, list[float]] = {name: [] for name in make}
-    order = list(make)
+    order, turn_size = list(make), 1 if timer == "wall" else 3
     started = time.perf_counter()
     for lap in range(1, _MAX_LAPS + 1):
         for name in order:
             turn(name)
             before = watches[name].timer
-            more = watches[name].sample(1 if before == "wall" else 3)
+            more = watches[name].sample(turn_size)
             samples[name] = samples[name] + more if watches[name].timer == before else more
         needed = max((watches[name].timer for name in rivals), key=METHODS.index)
         if needed != timer:
@@ -68,7 +68,10 @@ def interleave(
             best = min(timing.time_us for timing in timings)
             leaders = [timing for timing in timings if timing.time_us - 3 * timing.noise_us < 1.02 * best]
             noise = max(timing.noise_us for timing in leaders) / best
-            patience_s = _LONGEST_ROUND_S if len(leaders) > 1 and noise > 5 * _ROUND_NOISE else _ROUND_S
-            if (lap >= 2 * _MIN_LAPS and noise < _ROUND_NOISE) or time.perf_counter() - started > patience_s:
+            close = len(leaders) > 1 and noise > 2.5 * _ROUND_NOISE
+            patience_s = (
+                _LONGEST_ROUND_S if timer == "wall" and close else _ROUND_S * (4 if close or timer == "wall" else 1)
+            )
+            if (lap * turn_size >= 12 and noise < _ROUND_NOISE) or time.perf_counter() - started > patience_s:
                 break
     return {name: summarize(samples[name], watches[name].timer) for name in make}

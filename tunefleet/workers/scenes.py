@@ -132,11 +132,12 @@ class Studio:
     def timer_for(self, scene: Scene) -> str:
         return self.context.setup.timer if self._on_device.get(scene.case, True) else "wall"
 
-    def whole_watch(self, bench: Bench, function: Function) -> MakeWatch:
-        """Times a function of the case's arguments."""
+    def whole_watch(self, bench: Bench, function: Function, dirty: list[memory.Block] | None = None) -> MakeWatch:
+        """Times a function of the case's arguments. ``dirty`` is what it has just been seen to change, if it has."""
 
         def make(timer: str) -> Stopwatch:
-            call = bench.arguments.fresh()
+            nonlocal dirty
+            call = bench.arguments.fresh(dirty)
 
             def run() -> None:
                 hooks.intercept = None
@@ -146,8 +147,9 @@ class Studio:
                 nonlocal call
                 call = bench.arguments.fresh(dirty)
 
-            run()
-            dirty = bench.arguments.changed_blocks()
+            if dirty is None:
+                run()
+                dirty = bench.arguments.changed_blocks()
             return Stopwatch(self.context.device, run, reset if dirty or bench.arguments.has_objects else None, timer)
 
         return make
@@ -159,12 +161,14 @@ class Studio:
         site: Site,
         configs: tuple[Config, ...],
         take: Callable[[dict[Any, MakeWatch]], dict[Any, Timing]],
+        just_checked: bool = False,
     ) -> dict[Any, Timing]:
         """Gives ``take`` a stopwatch for each config: of the whole function, or of each of the kernel's calls in it."""
         with visiting(None):
             if scene.time_whole:
                 runs = {c: self.operation(bench, scene, {**scene.pins, site: c}) for c in configs}
-                return take({config: self.whole_watch(bench, run) for config, run in runs.items()})
+                dirty = bench.arguments.changed_blocks() if just_checked else None
+                return take({config: self.whole_watch(bench, run, dirty) for config, run in runs.items()})
             pinned = self.spaces.pinned(scene.pins)
             taken: list[dict[Any, Timing]] = []
 

@@ -58,7 +58,7 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 self._note_installed(name)
 
     def _find(self, name: str) -> str | None:
-        if name.partition(".")[0] in ("tunefleet", *sys.stdlib_module_names):
+        if name.partition(".")[0] in ("tunefleet", *_PRELOADABLE, *sys.stdlib_module_names):
             return None
         stems = (os.path.join(root, *name.split(".")) for root in self.paths)
         return next((p for stem in stems for p in (f"{stem}/__init__.py", f"{stem}.py") if os.path.isfile(p)), None)

@@ -135,7 +135,7 @@ class Supervisor:
 
         def hear(reply: Any) -> None:
             nonlocal fresh
-            if isinstance(reply, p.Measured | p.Needs) and reply.config is not None:
+            if isinstance(reply, p.Measured | p.Needs):
                 pending.remove(reply.config)
             if isinstance(reply, p.Measured) and reply.outcome is not None:
                 if reply.outcome.status is not Status.OK:

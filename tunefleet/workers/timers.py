@@ -40,11 +40,11 @@ class Stopwatch:
         if self.timer == "graph" and self._mutates:
             self.timer = "graph-once"
         self._host_us = self._untimed()
-        if self.timer not in ("synced", "wall"):
+        if self.timer.startswith("graph"):
             first = self._held(self._run, 1, cold=True)
             if first is None:
                 self.timer = "synced"
-            elif self.timer != "events":
+            else:
                 self._capture(first[0])
         if self.timer == "wall" and not self._mutates:
             self._calls = max(1, min(1000, int(_WALL_US / max(self._untimed(), 0.1))))

@@ -1,0 +1,151 @@
+"""Races tunefleet against the built-in autotuners on one GPU.
+
+Each side runs as a whole process with empty compile caches and an empty store. Then all the winners are timed in one
+interleaved round, by a timer that is not tunefleet's.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parent))
+
+import landscape  # noqa: E402
+
+_A = [
+    *((M, 4096, 4096) for M in (16, 64, 256, 1024, 4096)),
+    (2048, 14336, 4096),
+    (2048, 4096, 14336),
+    (512, 1024, 1024),
+]
+CASES = {
+    "A": [dict(zip("MNK", shape, strict=True)) for shape in _A],
+    "B": [dict(M=4096, N=4096, K=4096)],
+    "wide": [dict(key) for key in landscape.read(HERE / "landscapes/gemm_h100.csv.gz").times],
+}
+WORKLOADS = {"A": "race_triton.py:narrow", "B": "race_tilelang.py:gemm", "wide": "race_triton.py:wide"}
+# The first side of a job is what the others are measured against.
+SIDES = {
+    "A": ["peer", "exhaustive", "again", "ray"],
+    "B": ["peer", "exhaustive", "auto"],
+    "wide": ["exhaustive", "auto"],
+}
+TUNE = """
+import json, sys, tunefleet
+result = tunefleet.tune(sys.argv[1], json.loads(sys.argv[2]), **json.loads(sys.argv[3]))
+print(json.dumps(result.to_json()))
+"""
+
+
+def environment(folder: Path) -> dict[str, str]:
+    folder.mkdir(exist_ok=True)
+    caches = dict(TRITON_CACHE_DIR="triton", TILELANG_CACHE_DIR="tilelang", TUNEFLEET_STORE="store.db")
+    paths = os.pathsep.join(filter(None, [str(HERE.parent), str(HERE), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, **{name: str(folder / part) for name, part in caches.items()}, "PYTHONPATH": paths}
+
+
+def whole_process(command: list[str], folder: Path, **variables: str) -> dict:
+    env = {**environment(folder), **variables}
+    started = time.perf_counter()
+    done = subprocess.run([sys.executable, *command], env=env, cwd=folder, capture_output=True, text=True, check=False)
+    wall_s = time.perf_counter() - started
+    if done.returncode:
+        sys.exit(f"{command[:2]} failed:\n{done.stderr[-3000:]}")
+    return {**json.loads(done.stdout.splitlines()[-1]), "wall_s": wall_s, "folder": folder}
+
+
+def run_side(job: str, side: str, root: Path) -> dict:
+    folder = root / f"{job}-{'exhaustive' if side == 'again' else side}"
+    workload, cases = str(HERE / WORKLOADS[job]), json.dumps(CASES[job])
+    if side == "peer":
+        return whole_process([workload.partition(":")[0], cases], folder)
+    options = dict(strategy="auto" if side == "auto" else "exhaustive")
+    if side != "ray":
+        return whole_process(["-c", TUNE, workload, cases, json.dumps(options)], folder)
+    from tunefleet.scheduler.ray_connection import connected
+
+    before = dict(os.environ)
+    os.environ.update(environment(folder))
+    try:
+        with connected("local", verbose=False):
+            options["ray"] = sys.modules["ray"].get_runtime_context().gcs_address
+            return whole_process(["-c", TUNE, workload, cases, json.dumps(options)], folder)
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def judge(job: str, cases: list[dict], sides: list[list[dict]]) -> list[list[float]]:
+    """Each side's winner's time on each case. Runs in a process of its own."""
+    import importlib
+
+    import torch
+
+    module, name = WORKLOADS[job].replace(".py", "").split(":")
+    workload = getattr(importlib.import_module(module), name)
+    flush = torch.empty(64 << 20, dtype=torch.int32, device="cuda")
+    times = []
+    for case in cases:
+        with torch.device("cuda"):
+            arguments = workload(**case)
+        picks = [next(w["config"] for w in winners if case.items() <= w["key"].items()) for winners in sides]
+        picks = [json.dumps(config, sort_keys=True) for config in picks]
+        events = {pick: [] for pick in picks}
+        for lap in range(41):
+            for pick in list(events)[:: 1 if lap % 2 else -1]:
+                config = json.loads(pick)
+                for _ in range(3):
+                    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+                    torch.cuda._sleep(500_000)
+                    flush.zero_()
+                    start.record()
+                    workload.function(*arguments, config=config)
+                    end.record()
+                    events[pick] += [(start, end)] * bool(lap)
+        torch.cuda.synchronize()
+        times.append([statistics.median(start.elapsed_time(end) for start, end in events[pick]) for pick in picks])
+    return times
+
+
+def race(job: str, sides: list[str], root: Path) -> None:
+    results = {}
+    for side in sides:
+        results[side] = result = run_side(job, side, root)
+        counts = "".join(f", {result[name]} {name}" for name in ("measured", "cache_misses") if name in result)
+        print(f"{job} {side}: {result['wall_s']:.1f} s{counts}", flush=True)
+    if len(results) < 2:
+        return
+    code = "import json, sys, race; print(json.dumps(dict(times=race.judge(*json.loads(sys.argv[1])))))"
+    request = json.dumps([job, CASES[job], [result["winners"] for result in results.values()]])
+    times = whole_process(["-c", code, request], results.get("exhaustive", result)["folder"])["times"]
+    for index, side in enumerate(sides[1:], 1):
+        ratios = [row[index] / row[0] for row in times]
+        speed = results[sides[0]]["wall_s"] / results[side]["wall_s"]
+        quality = f"{statistics.geometric_mean(ratios):.4f} (worst {max(ratios):.3f})"
+        print(
+            f"{job} {side} against {sides[0]}: {speed:.1f}× as fast; its winners' time over theirs {quality}",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", default=list(SIDES), metavar="JOB[:SIDE,...]", help=f"default: {SIDES}")
+    # So that the side that runs first doesn't pay for reading the libraries from disk.
+    warm_up = "import torch, triton, tilelang; x = torch.randn(64, 64, device='cuda'); print((x @ x).sum().item())"
+    subprocess.run([sys.executable, "-c", warm_up], check=True, capture_output=True)
+    with tempfile.TemporaryDirectory() as root:
+        for wanted in parser.parse_args().jobs:
+            job, _, sides = wanted.partition(":")
+            race(job, sides.split(",") if sides else SIDES[job], Path(root))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import hypothesis
+import pytest
+from servers import Postgres, RayCluster
+
+from tunefleet.workers.identity import may_have_accelerator
+
+ROOT = Path(__file__).resolve().parents[1]
+WORKLOADS = ROOT / "tests" / "workloads"
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    present = {"gpu": os.path.exists("/dev/nvidiactl"), "npu": os.path.exists("/dev/davinci_manager")}
+    for item in items:
+        for mark, there in present.items():
+            if item.get_closest_marker(mark) and not there:
+                item.add_marker(pytest.mark.skip(reason=f"needs a real {mark.upper()}"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch, request):
+    """Each test has its own folder, store and CPU lock."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TUNEFLEET_STORE", str(tmp_path / "store.db"))
+    monkeypatch.setenv(
+        "PYTHONPATH", os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    )
+    for name in ("RAY_ADDRESS", "TUNEFLEET_TABLE", "TUNEFLEET_LOG"):
+        monkeypatch.delenv(name, raising=False)
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("TUNEFLEET_LOCK_DIR", str(tmp_path))
+        if may_have_accelerator() and not request.node.get_closest_marker("npu"):
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@dataclass
+class Ran:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+class Cli:
+    def command(self, line):
+        return [sys.executable, "-m", "tunefleet", *(line.split() if isinstance(line, str) else map(str, line))]
+
+    def __call__(self, line, code=0, env=None):
+        done = subprocess.run(self.command(line), capture_output=True, text=True, env={**os.environ, **(env or {})})
+        assert code is None or done.returncode == code, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+        return Ran(done.returncode, done.stdout, done.stderr)
+
+    def json(self, line, code=0, env=None):
+        return self(f"{line} --json", code, env).json
+
+    def start(self, line, **options):
+        return subprocess.Popen(
+            self.command(line), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+        )
+
+
+@pytest.fixture
+def cli():
+    return Cli()
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(text, name="work.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(textwrap.dedent(text))
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def workloads(tmp_path):
+    """Copies of the files in tests/workloads, which a test may edit."""
+    shutil.copytree(WORKLOADS, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+    return tmp_path
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def store(request, tmp_path, monkeypatch):
+    address = str(tmp_path / "store.db")
+    if request.param == "postgresql":
+        address = request.getfixturevalue("postgres").new_database()
+    monkeypatch.setenv("TUNEFLEET_STORE", address)
+    return address
+
+
+@pytest.fixture
+def ray_cluster(monkeypatch):
+    with RayCluster() as cluster:
+        monkeypatch.setenv("RAY_AUTH_TOKEN", cluster.token)
+        monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        yield cluster

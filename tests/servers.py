@@ -1,0 +1,149 @@
+"""A real PostgreSQL and a real Ray cluster for the tests, both on loopback."""
+
+import contextlib
+import glob
+import itertools
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return value
+
+
+class Postgres:
+    password = "s3cret-pw"
+
+    def __enter__(self):
+        found = shutil.which("initdb") or next(iter(sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb"))), None)
+        if found is None:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL's server programs are not installed")
+        self._bin, self._folder = Path(found).parent, Path(tempfile.mkdtemp(prefix="tunefleet-pg-"))
+        self._user = "nobody" if os.geteuid() == 0 else None  # The server refuses to run as root.
+        self.port, self._names = free_port(), itertools.count()
+        (self._folder / "password").write_text(self.password)
+        if self._user:
+            shutil.chown(self._folder, self._user)
+        self._run("initdb", "-D", "data", "-U", "tuner", "-A", "scram-sha-256", "--pwfile=password", "-E", "UTF8", "-N")
+        self.start()
+        return self
+
+    def _run(self, program, *arguments):
+        environment = {**os.environ, "LC_ALL": "C"}
+        subprocess.run(
+            [self._bin / program, *arguments],
+            cwd=self._folder,
+            user=self._user,
+            env=environment,
+            check=True,
+            stdout=subprocess.DEVNULL,
+        )
+
+    def start(self):
+        options = f"-p {self.port} -h 127.0.0.1 -k {self._folder}"
+        self._run("pg_ctl", "-D", "data", "-o", options, "-l", "log", "-w", "start")
+
+    def stop(self):
+        self._run("pg_ctl", "-D", "data", "-m", "immediate", "-w", "stop")
+
+    def url(self, name):
+        return f"postgresql://tuner:{self.password}@127.0.0.1:{self.port}/{name}"
+
+    def new_database(self):
+        import psycopg
+
+        name = f"store{next(self._names)}"
+        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+    def __exit__(self, *exception):
+        self.stop()
+        shutil.rmtree(self._folder)
+
+
+_KEEPER = """
+import json, os, sys
+from ray.cluster_utils import Cluster
+
+answers = os.fdopen(os.dup(1), "w", buffering=1)
+os.dup2(2, 1)
+cluster, nodes = Cluster(), []
+for line in sys.stdin:
+    action, settings = json.loads(line)
+    if action == "add":
+        before = dict(os.environ)
+        os.environ.update(settings.pop("env"))
+        nodes.append(cluster.add_node(object_store_memory=100 << 20, **settings))
+        os.environ.clear()
+        os.environ.update(before)
+        raylet = nodes[-1].all_processes["raylet"][0].process.pid
+        print(json.dumps([len(nodes) - 1, cluster.address, raylet]), file=answers)
+    else:
+        cluster.remove_node(nodes[settings], allow_graceful=False)
+        print("null", file=answers)
+cluster.shutdown()
+"""
+
+
+class RayCluster:
+    """Lives in a process of its own, with token authentication on. The first node added is the head."""
+
+    def __enter__(self):
+        # With this file in its home, a head doesn't ask cloud metadata addresses where it runs.
+        self._home = Path(tempfile.mkdtemp(prefix="ray-"))
+        (self._home / "ray_bootstrap_config.yaml").write_text("{}")
+        self.token, self.raylets = secrets.token_hex(16), {}
+        quiet = dict(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_AUTH_TOKEN=self.token)
+        path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+        env = {**os.environ, **quiet, "HOME": str(self._home), "RAY_TMPDIR": str(self._home), "PATH": path}
+        env.pop("TUNEFLEET_STORE", None)
+        pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
+        self._keeper = subprocess.Popen([sys.executable, "-c", _KEEPER], env=env, cwd=self._home, **pipes)
+        return self
+
+    def _ask(self, action, settings):
+        print(json.dumps([action, settings]), file=self._keeper.stdin)
+        return json.loads(self._keeper.stdout.readline())
+
+    def add_node(self, env=None, jobs_api=False, **settings):
+        if not self.raylets:
+            port = free_port()
+            self.dashboard = f"http://127.0.0.1:{port}"
+            settings.update(include_dashboard=jobs_api, dashboard_port=port, dashboard_host="127.0.0.1")
+        settings = {"num_cpus": 1, "num_gpus": 0, "dashboard_agent_listen_port": free_port(), **settings}
+        node, self.address, self.raylets[len(self.raylets)] = self._ask("add", {**settings, "env": env or {}})
+        return node
+
+    def kill_node(self, node):
+        self._ask("remove", node)
+
+    def __exit__(self, *exception):
+        started = psutil.Process(self._keeper.pid).children(recursive=True)
+        for process in started:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self._keeper.kill()
+        self._keeper.communicate()
+        shutil.rmtree(self._home, ignore_errors=True)

@@ -1,0 +1,137 @@
+"""Compiles for GPUs that are not here. Each script is a process of its own, as the backends patch their compilers."""
+
+import shutil
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from conftest import ROOT
+
+pytestmark = pytest.mark.backend
+
+PRELUDE = f"""
+import os, pickle, sys
+sys.path.insert(0, {str(ROOT / "benchmarks")!r})
+from tunefleet.backends import cache_files, hooks
+
+class Deferred(BaseException):
+    pass
+
+class Collector:
+    max_shared_bytes = 232448
+    planning = False
+    builds = []
+
+    def compile(self, build, here):
+        self.builds.append(build())
+        raise Deferred
+
+    def launching(self, backend): pass
+    def launched(self, binary): pass
+
+def collect(backend, *calls):
+    hooks.backend(backend).observe()
+    hooks.observer = Collector()
+    for call in calls:
+        try:
+            call()
+        except Deferred:
+            pass
+    return Collector.builds
+"""
+
+
+def run(script, cache, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", f"{cache}/triton")
+    monkeypatch.setenv("TILELANG_CACHE_DIR", f"{cache}/tilelang")
+    done = subprocess.run([sys.executable, "-c", PRELUDE + textwrap.dedent(script)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout.splitlines()
+
+
+KERNELS = """
+import os, torch, triton, triton.language as tl
+import library as itself
+
+# As a library does on import, by looking at the device.
+FACTOR = tl.constexpr(int(os.environ["ONLY_THE_DEVICE_HOST_KNOWS"]))
+
+@triton.jit
+def helper(x):
+    return x * FACTOR
+
+@triton.jit
+def scale(x, ACTIVATION: tl.constexpr, DTYPE: tl.constexpr, BLOCK: tl.constexpr):
+    at = x + tl.arange(0, BLOCK)
+    tl.store(at, ACTIVATION(itself.helper(tl.load(at))).to(DTYPE))
+
+def calls():
+    import race_kernels
+    half = torch.zeros(256, 256).half()
+    greedy = dict(BM=256, BN=256, BK=256, GROUP=8, num_warps=8, num_stages=5)
+    return [
+        lambda: scale[(1,)](torch.zeros(64), helper, tl.float16, 64),
+        lambda: race_kernels.launch(race_kernels.gemm, half, half, **greedy),
+    ]
+"""
+
+
+def test_triton_kernel_compiles_without_its_module_and_moves_to_another_cache(write, tmp_path, monkeypatch):
+    write(KERNELS, "library.py")
+    device_host = """
+        os.environ["ONLY_THE_DEVICE_HOST_KNOWS"] = "3"
+        import library
+        backend = hooks.backend("triton")
+        backend.observe()
+        if os.path.exists("artifact"):
+            build, data = pickle.load(open("artifact", "rb"))
+            backend.install(build, cache_files.unpack(data))
+        backend.compile_only("sm_90", lambda resources: print("hit", resources.compile_s > 0))
+        backend.observe = lambda: None
+        builds = collect("triton", *library.calls())
+        pickle.dump(builds, open("builds", "wb"))
+        print(len(builds), "missed")
+    """
+    assert run(device_host, tmp_path / "device", monkeypatch) == ["2 missed"]
+    compile_host = """
+        def done(build, result):
+            if isinstance(result, Exception):
+                return print(result.status)
+            pickle.dump((build.id, cache_files.pack(result)), open("artifact", "wb"))
+        hooks.backend("triton").compile_builds(pickle.load(open("builds", "rb")), done)
+        print("library" in sys.modules)
+    """
+    assert run(compile_host, tmp_path / "compiler", monkeypatch) == ["out_of_resources", "False"]
+    shutil.rmtree(tmp_path / "compiler")
+    assert run(device_host, tmp_path / "device", monkeypatch) == ["hit True", "1 missed"]
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_kernels_that_share_a_run_of_nvcc_get_the_machine_code_of_their_own(tmp_path, monkeypatch):
+    script = """
+        import re, subprocess, tilelang, triton
+        from race_tilelang_kernel import tl_gemm
+        from tunefleet.backends import nvcc_groups, tilelang_builds as backend
+
+        def machine_code(binary):
+            open("kernel.cubin", "wb").write(binary)
+            tool = os.path.join(os.path.dirname(triton.__file__), "backends/nvidia/bin/cuobjdump")
+            listing = subprocess.run([tool, "-sass", "kernel.cubin"], capture_output=True, text=True).stdout
+            return re.findall(r"0x[0-9a-f]{16}", listing)
+
+        runs, binaries, compile_cuda = [], [], backend._grouped_compile_cuda
+        to_ptx = backend._to_ptx
+        backend._to_ptx = lambda *arguments: runs.append(1) or to_ptx(*arguments)
+        backend._grouped_compile_cuda = lambda *a, **k: binaries.append((a, k, compile_cuda(*a, **k))) or binaries[-1][2]
+        target = {"kind": "cuda", "arch": "sm_90a"}
+        configs = [(64, 128, 64, 3, 128), (256, 256, 64, 4, 256), (128, 128, 32, 2, 256)]
+        builds = collect("tilelang", *(lambda c=c: tilelang.compile(tl_gemm(512, 512, 512, *c), target=target) for c in configs))
+        results = {}
+        backend.compile_builds(builds, lambda build, result: results.update({build.id: result}))
+        first, greedy, last = (results[build.id] for build in builds)
+        arguments, keywords, grouped = binaries[-1]
+        alone = machine_code(backend._compile_cuda(*arguments, **keywords))
+        print(len(runs), greedy.status, cache_files.read_note(first).registers > 0, len(alone) > 500, machine_code(grouped) == alone)
+    """
+    assert run(script, tmp_path, monkeypatch)[-1] == "1 out_of_resources True True True"
