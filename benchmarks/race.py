@@ -58,7 +58,7 @@ def whole_process(command: list[str], folder: Path, **variables: str) -> dict:
     wall_s = time.perf_counter() - started
     if done.returncode:
         sys.exit(f"{command[:2]} failed:\n{done.stderr[-3000:]}")
-    return {**json.loads(done.stdout.splitlines()[-1]), "wall_s": wall_s, "folder": folder}
+    return {**json.loads(done.stdout[done.stdout.rfind("\n{") + 1 :]), "wall_s": wall_s, "folder": folder}
 
 
 def run_side(job: str, side: str, root: Path) -> dict:
@@ -135,16 +135,41 @@ def race(job: str, sides: list[str], root: Path) -> None:
         )
 
 
+def race_library(root: Path) -> None:
+    """Job C. The library tunes itself in its first call, so that call is the peer."""
+    script, cases = str(HERE / "race_fla.py"), json.dumps([dict(T=2048, H=16, D=128)])
+    ours = whole_process(["-c", TUNE, f"{script}:gla", cases, json.dumps(dict(strategy="exhaustive"))], root / "C")
+    print(
+        f"C exhaustive: {ours['wall_s']:.1f} s, {ours['measured']} measured, {len(ours['winners'])} winners", flush=True
+    )
+    table = whole_process(["-m", "tunefleet", "export", "--json", "-o", "tuned.json"], root / "C")["files"][0]
+    table = str(root / "C" / table)
+    served = whole_process([script, cases], root / "C", TUNEFLEET_TABLE=table)
+    print(f"C in a fresh process with the table: {served['benchmarks']} benchmark calls", flush=True)
+    started = time.time()
+    peer = whole_process([script, cases, table], root / "C-peer")
+    peer_s, (stock_us, tuned_us) = peer["first_call_ended"] - started, peer["step_us"]
+    print(
+        f"C peer: {peer_s:.1f} s, {peer['benchmarks']} benchmark calls: ours is {peer_s / ours['wall_s']:.1f}× as fast"
+    )
+    print(
+        f"C forward and backward: {tuned_us:.0f} µs with the table, {stock_us:.0f} µs stock: {tuned_us / stock_us:.3f}"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=list(SIDES), metavar="JOB[:SIDE,...]", help=f"default: {SIDES}")
+    parser.add_argument("jobs", nargs="*", default=list(SIDES), metavar="JOB[:SIDE,...]", help=f"C, or of {SIDES}")
     # So that the side that runs first doesn't pay for reading the libraries from disk.
     warm_up = "import torch, triton, tilelang; x = torch.randn(64, 64, device='cuda'); print((x @ x).sum().item())"
     subprocess.run([sys.executable, "-c", warm_up], check=True, capture_output=True)
     with tempfile.TemporaryDirectory() as root:
         for wanted in parser.parse_args().jobs:
             job, _, sides = wanted.partition(":")
-            race(job, sides.split(",") if sides else SIDES[job], Path(root))
+            if job == "C":
+                race_library(Path(root))
+            else:
+                race(job, sides.split(",") if sides else SIDES[job], Path(root))
 
 
 if __name__ == "__main__":

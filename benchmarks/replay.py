@@ -1,4 +1,4 @@
-"""Drives the product's own strategies over a recorded landscape. Needs no GPU."""
+"""Drives the product's own strategies and lookup over a recorded landscape. Needs no GPU."""
 
 import argparse
 import json
@@ -9,7 +9,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from landscape import Landscape, read
 
-from tunefleet.model import Key, geomean, key_position
+from tunefleet.model import Key, Target, geomean, key_position
+from tunefleet.reports.rules import fit_rules
+from tunefleet.reports.trimming import trimmed
+from tunefleet.runtime import table
+from tunefleet.runtime.lookup import FAILED, Entry, Section, lookup
 from tunefleet.search_spaces.guided import Family, GuidedStrategy
 from tunefleet.search_spaces.space import Listed
 from tunefleet.search_spaces.strategy import Capacity, RandomStrategy, Strategy
@@ -48,8 +52,30 @@ def search(landscape: Landscape, keys: list[Key], trials: int | None, seed: int,
     return results
 
 
+def section_of(landscape: Landscape, keys: list[Key]) -> Section:
+    """What a store holds after an exhaustive job on some shapes."""
+    entries = []
+    for key in keys:
+        times = landscape.times[key]
+        best = min((config for config in times if times[config]), key=times.get)
+        slowdowns = {config.text: time_us / times[best] if time_us else FAILED for config, time_us in times.items()}
+        entries.append(Entry.of(key, best, times[best], True, slowdowns))
+    section = Section.of("replayed", "", Target("recorded", "recorded", Key()), None, entries, {})
+    section.rules = fit_rules(section)
+    return section
+
+
+def unseen(landscape: Landscape, key: Key) -> dict:
+    """Exports a table of all the other shapes, loads it, and looks this one up."""
+    exported = table.dumps([trimmed(section_of(landscape, [other for other in landscape.times if other != key]))])
+    choice = next(lookup(table.loads(exported.encode(), "replayed"), [], key), None)
+    return dict(key=key, config=choice and choice.config, trials=0)
+
+
 def replay(landscape: Landscape, mode: str, trials: int | None, seed: int, strategy: str = "guided") -> list[dict]:
     keys = list(landscape.times)
+    if mode == "unseen":
+        return [unseen(landscape, key) for key in keys]
     jobs = [keys] if mode == "joint" else [[key] for key in keys]
     return [result for job in jobs for result in search(landscape, job, trials, seed, strategy)]
 
@@ -57,7 +83,7 @@ def replay(landscape: Landscape, mode: str, trials: int | None, seed: int, strat
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
-    parser.add_argument("--mode", choices=["cold", "joint"], default="cold")
+    parser.add_argument("--mode", choices=["cold", "joint", "unseen"], default="cold")
     parser.add_argument("--strategy", choices=["guided", "random"], default="guided")
     parser.add_argument("--trials", type=int, help="for each shape; by default the search stops when gains do")
     parser.add_argument("--seed", type=int, default=0)

@@ -79,7 +79,8 @@ class Postgres:
         return self.url(name)
 
     def __exit__(self, *exception):
-        self.stop()
+        with contextlib.suppress(subprocess.CalledProcessError):
+            self.stop()
         shutil.rmtree(self._folder)
 
 
@@ -135,6 +136,9 @@ class RayCluster:
         settings = {"num_cpus": 1, "num_gpus": 0, "dashboard_agent_listen_port": free_port(), **settings}
         node, self.address, self.raylets[len(self.raylets)] = self._ask("add", {**settings, "env": env or {}})
         return node
+
+    def log_files(self):
+        return [path for path in self._home.glob("ray/session_latest/logs/**/*") if path.is_file()]
 
     def kill_node(self, node):
         self._ask("remove", node)

@@ -80,7 +80,7 @@ def test_a_node_with_no_gpu_compiles_for_one_with(cli, ray_cluster, tmp_path):
 def test_repeats_agree_and_match_tritons_timer(cli):
     """Last, because it puts this process on the card."""
     line = "tune triton_gemm M=4096 N=4096 K=4096"
-    winners = [cli.json(f"{line} --seed {seed} --store {seed}.db")["winners"][0] for seed in range(5)]
+    winners = [cli.json(f"{line} --store {repeat}.db")["winners"][0] for repeat in range(5)]
     import torch
     from triton.testing import do_bench
 

@@ -8,11 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from tunefleet.errors import BadInput, NoAnswer, TunefleetError, Unavailable
 from tunefleet.model import VERSION as __version__
+from tunefleet.production import use, use_environment
+from tunefleet.runtime.override import override
 from tunefleet.runtime.tunable import tunable
 from tunefleet.runtime.workload import workload
+from tunefleet.search_spaces.ascend import ascend_space
 from tunefleet.search_spaces.space import grid
 
 if TYPE_CHECKING:
+    from tunefleet.api.exporting import export
     from tunefleet.api.queries import best
     from tunefleet.api.tuning import tune
 
@@ -22,14 +26,20 @@ __all__ = [
     "TunefleetError",
     "Unavailable",
     "__version__",
+    "ascend_space",
     "best",
+    "export",
     "grid",
+    "override",
     "tunable",
     "tune",
+    "use",
     "workload",
 ]
 
-_ON_FIRST_USE = {"best": "tunefleet.api.queries", "tune": "tunefleet.api.tuning"}
+_ON_FIRST_USE = {"best": "tunefleet.api.queries", "export": "tunefleet.api.exporting", "tune": "tunefleet.api.tuning"}
+
+use_environment()
 
 
 def __getattr__(name: str) -> Any:

@@ -85,7 +85,7 @@ def _answers_for(
 ) -> Iterator[Answer]:
     keys = _completions(list(own.keys), wanted) if own else []
     keys = _in_order(keys or _completions(list({key: None for other in others for key in other.keys}), wanted))
-    exact = {stored.key: stored for stored in own.winners([key for key in keys if key in own.keys])} if own else {}
+    exact = {stored.key: stored for stored in own.stored([key for key in keys if key in own.keys])} if own else {}
     for key in keys:
         if key in exact:
             yield exact[key].answer()
@@ -192,6 +192,15 @@ def trials(
     check_fields(name or "any kernel", list(described.values()), wanted)
     fits = {pair for pair, fields in described.items() if has_fields(fields, wanted)}
     return [t for t in found if (t.key, t.case) in fits and (arch is None or t.target.matches(arch))]
+
+
+def trials_of_searches(searches: Sequence[int], store: Store, failed: bool = False) -> list[trial_rows.Trial]:
+    def ask(connection: Any) -> list[trial_rows.Trial]:
+        chunks = (searches[start : start + 500] for start in range(0, len(searches), 500))
+        return [trial for ids in chunks for trial in trial_rows.find_trials(connection, searches=ids, failed=failed)]
+
+    with Database(store) as database:
+        return database.read(ask, [])
 
 
 def jobs(*, store: Store = None) -> list[job_rows.Job]:

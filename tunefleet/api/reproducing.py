@@ -87,7 +87,7 @@ def repro(
     generated = {name: text for launch in studio.last_launches for name, text in launch.sources().items()}
     if dump is not None:
         _write(dump, generated)
-    time_us = outcome.timing and outcome.timing.time_us
+    time_us = outcome.timing.time_us if outcome.timing else None
     return Reproduced(
         id, trial.kernel, trial.config, outcome.status.value, trial.status, outcome.message, time_us, generated
     )

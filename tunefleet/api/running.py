@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import shlex
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from tunefleet.api import results
 from tunefleet.api.results import JobResult
+from tunefleet.db import sections
 from tunefleet.db.database import Database
 from tunefleet.db.jobs import Finding
 from tunefleet.errors import Unavailable
 from tunefleet.model import Case
+from tunefleet.reports.rules import fit_rules
+from tunefleet.runtime.lookup import Rule
 from tunefleet.scheduler.contest import Contest
 from tunefleet.scheduler.driver import Driver, Watcher
 from tunefleet.scheduler.options import Options
@@ -64,6 +69,7 @@ def run(job: Job, watcher: Watcher) -> JobResult:
         findings = results.findings_of(ending, "failed" if nightly else "mistake")
         if job.review is not None and not job.dry_run:
             findings += job.review(planner, ending.contests)
+        _refit_rules(database, options.tag, ending.contests)
         result = JobResult(
             recorder.job,
             recorder.measured,
@@ -75,11 +81,26 @@ def run(job: Job, watcher: Watcher) -> JobResult:
             findings,
             results.plan_of(ending.contests) if job.dry_run else [],
             [heat.id for contest in ending.contests for heat in contest.heats],
+            results.cases_of(ending, database.address.with_password),
         )
         recorder.finish(
             "done" if result.exit_code in (0, 4) else "failed", findings[0].message if findings else "", findings
         )
     return result
+
+
+def _refit_rules(database: Database, tag: str, contests: Sequence[Contest]) -> None:
+    """Done when winners change, so that `best` need not, and so that it answers as an exported table does."""
+    changed = {(c.site.kernel, c.heats[0].search.target) for c in contests if c.decided_now and c.strategy is not None}
+
+    def fit(connection: Any) -> dict[int, dict[str, Rule]]:
+        found = (
+            s for kernel, target in changed for s in sections.sections(connection, tag, kernel) if s.target == target
+        )
+        return {section.head.version: fit_rules(section) for section in found}
+
+    for version, rules in database.read(fit, {}).items():
+        database.write(functools.partial(sections.save_rules, tag=tag, version=version, rules=rules))
 
 
 def _where_results_go(database: Database) -> str:

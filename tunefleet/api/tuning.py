@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import pkgutil
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -46,9 +48,17 @@ def tune(
     checked = Options.of(**options)
     sources = Sources()
     address = add_workload(sources, workload)
-    listed = [{}] if cases is None else [cases] if isinstance(cases, Mapping) else list(cases)
+    listed: list[Any] = [{}] if cases is None else [cases] if isinstance(cases, Mapping) else list(cases)
     if not 0 < len(listed) <= MAX_CASES:
         raise BadInput(f"a job takes 1 to {MAX_CASES:,} cases, not {len(listed):,}")
     unique = list(dict.fromkeys(make_case(address, params) for params in listed))
     job = running.Job("tune", shown_name(address), sources, unique, checked, store, dry_run)
-    return running.run(job, watcher or Watcher())
+    result = running.run(job, watcher or Watcher())
+
+    def function() -> Any:
+        if not isinstance(workload, str):
+            return workload.function
+        sys.path += [path for path in sources.paths if path not in sys.path]
+        return pkgutil.resolve_name(address).function
+
+    return dataclasses.replace(result, cases=[dataclasses.replace(case, _function=function) for case in result.cases])

@@ -11,8 +11,8 @@ from typing import Any
 from tunefleet.errors import BadInput, suggest
 from tunefleet.kernels import BUILT_INS
 from tunefleet.model import Case, Fields, plain
+from tunefleet.naming import module_of_file
 from tunefleet.runtime.fingerprint import is_installed
-from tunefleet.runtime.naming import module_of_file
 from tunefleet.runtime.workload import Workload
 from tunefleet.workers.sources import Sources, project_roots
 
@@ -62,8 +62,8 @@ def _add_object(sources: Sources, workload: Workload) -> str:
     name = next((name for name, value in vars(module).items() if value is workload), None) if module else None
     if module is None or path is None or not os.path.isfile(path):
         raise BadInput(
-            f"workers import a workload from its file, and {workload.build.__name__} has none. In a notebook, write its "
-            'cell to a file with "%%writefile work.py", then call tunefleet.tune("work.py:NAME", ...).'
+            f"workers import a workload from its file, and {workload.build.__name__} has none. In a notebook, write "
+            'its cell to a file with "%%writefile work.py", then call tunefleet.tune("work.py:NAME", ...).'
         )
     if name is None:
         raise BadInput(f"workers can't import {workload.name}: define it at the top level of {path}")

@@ -3,36 +3,82 @@
 from __future__ import annotations
 
 import abc
+import functools
 import importlib
-import importlib.abc
 import importlib.machinery
 import importlib.util
+import re
 import sys
 import types
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tunefleet.model import Config, Resources, Status, Target
+from tunefleet.model import Config, Key, Resources, Status, Target
+from tunefleet.naming import qualified_name
 
 COMPILERS = ("triton", "tilelang")
+
+
+@dataclass(frozen=True)
+class OwnReference:
+    """A reference that a kernel brings with it."""
+
+    function: Callable[..., Any]
+    run: Callable[[], Any]  # stands in for the call
+    rtol: float | None
+    atol: float | None
 
 
 class KernelCall(abc.ABC):
     """One call of something that has a config: a tunable function, or a library's autotuned kernel."""
 
-    kernel: str
-    code: tuple[Any, ...]  # what the kernel's fingerprint covers
+    owner: Any  # the tunable or the autotuner
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
+    travels = True  # a config that it allows may be used on a shape that it was not validated on
+
+    @property
+    @abc.abstractmethod
+    def function(self) -> Any: ...
+
+    @property
+    def kernel(self) -> str:
+        return qualified_name(self.function)
+
+    @property
+    @abc.abstractmethod
+    def code(self) -> tuple[Any, ...]:
+        """What the kernel's fingerprint covers."""
 
     @abc.abstractmethod
     def key_parts(self) -> tuple[Mapping[str, Any], Mapping[str, Any] | None]:
         """The arguments by name, and the kernel's own key fields if it has any."""
 
+    def key_values(self) -> Hashable:
+        """Quickly, something that tells the kernel's own key fields apart. None if it has none."""
+        fields = self.key_parts()[1]
+        return None if fields is None else tuple(fields.items())
+
     @abc.abstractmethod
-    def space(self, target: Target | None) -> Any:
-        """A grid or a list of configs for these arguments."""
+    def space(self, target: Target | None, more: Iterable[Config] = ()) -> Any:
+        """A grid or a list of configs for these arguments, with whichever of ``more`` a library's pruning lets by."""
+
+    def own_choice(self, names: Iterable[str]) -> Config | None:
+        """What a launch with no autotuner was given for these parameters."""
+        return None
+
+    def fallback(self, key: Key, target: Target) -> Config | None:
+        """The config to serve where the table has none. None leaves the choice to the kernel."""
+        return None
+
+    @abc.abstractmethod
+    def untuned(self) -> Any:
+        """Runs as it would with no tunefleet."""
+
+    def reference(self) -> OwnReference | None:
+        return None
 
     def allows(self, config: Config, target: Target | None) -> bool:
         return True
@@ -87,6 +133,8 @@ class Observer(Protocol):
     def compile(self, build: Callable[[], Build | None], here: Callable[[], Any]) -> Any:
         """Called on a cache miss. Returns ``here()``, or raises to have ``build()`` compiled elsewhere."""
 
+    def note(self, message: str) -> None: ...
+
     def launching(self, backend: str) -> None: ...
 
     def launched(self, binary: Binary) -> None: ...
@@ -95,6 +143,32 @@ class Observer(Protocol):
 # Process-wide, because backward passes run on other threads.
 intercept: Callable[[KernelCall], Any] | None = None
 observer: Observer | None = None
+server: Any = None  # what `tunefleet.use` has set up
+
+
+def route(call: KernelCall, wrap: Callable[[KernelCall], KernelCall] | None) -> Any:
+    """Runs a library's call under the tuner, or under a table, or else as it is."""
+    chooser = intercept or server
+    return call.untuned() if chooser is None else chooser(wrap(call) if wrap else call)
+
+
+def calls(name: str) -> Any:
+    """The module that routes a compiler's autotuned kernels, which it does from now on."""
+    module = importlib.import_module(f"tunefleet.backends.{name}_calls")
+    module.install()
+    return module
+
+
+@functools.cache
+def route_libraries() -> None:
+    for name in COMPILERS:
+        when_imported(name, functools.partial(calls, name))
+
+
+def check_version(name: str, version: str, known: tuple[str, ...]) -> None:
+    if not any(re.match(rf"{re.escape(release)}(?!\d)", version) for release in known):
+        message = f"tunefleet is tested with {name} {known[0]} to {known[-1]}, and this is {version}"
+        (observer.note if observer else warnings.warn)(message)
 
 
 def backend(name: str) -> Any:
@@ -102,8 +176,8 @@ def backend(name: str) -> Any:
     return importlib.import_module(f"tunefleet.backends.{name}_builds")
 
 
-class _AfterImport(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
+class _AfterImport:
+    def __init__(self, name: str, action: Callable[[], Any]) -> None:
         self._name, self._action, self._busy = name, action, False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
@@ -126,7 +200,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         return spec
 
 
-def when_imported(name: str, action: Callable[[], None]) -> None:
+def when_imported(name: str, action: Callable[[], Any]) -> None:
     """Runs ``action`` now if the module is loaded, and otherwise right after it is."""
     if name in sys.modules:
         action()

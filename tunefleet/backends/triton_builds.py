@@ -46,6 +46,20 @@ def observe() -> None:
     """Routes this process's compiles and launches through ``hooks.observer``."""
     triton.compiler.compile = _observed_compile
     JITFunction.run = _observed_run
+    hooks.when_imported("triton.runtime.interpreter", _observe_interpreter)
+
+
+def _observe_interpreter() -> None:
+    from triton.runtime.interpreter import InterpretedFunction
+
+    interpret = InterpretedFunction.run
+
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if hooks.observer is not None:
+            hooks.observer.launching("interpreter")
+        return interpret(self, *args, **kwargs)
+
+    InterpretedFunction.run = run
 
 
 def _observed_run(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,7 @@ from triton.runtime.jit import JITCallable
 # Caches and launch-time hooks, which a compile doesn't need. The kernel's hash travels with it: Triton's depends on
 # the order in which a process met its kernels, so it can't be worked out again elsewhere.
 _LEFT_OUT = {"fn", "__globals__", "_hash_lock", "device_caches", "compile", "CompiledKernel", "ASTSource", "run"}
+_LEFT_OUT |= {"used_global_vals", "_tunefleet_override"}
 _EVERYWHERE = ("triton", "torch", *sys.stdlib_module_names)
 _RESET: dict[str, Any] = {"kernel": None, "launch_metadata": None, "pre_run_hooks": ()}
 
@@ -55,11 +56,7 @@ class _Pickler(cloudpickle.Pickler):
         members = sorted({node.attr for node in nodes if isinstance(node, ast.Attribute)})
         known = sorted((names | {"__name__"}) & value.__globals__.keys())
         scope = {name: _detached(value.__globals__[name], members) for name in known}
-        attributes = {
-            name: _RESET.get(name, item)
-            for name, item in vars(value).items()
-            if name not in _LEFT_OUT and name != "used_global_vals"
-        }
+        attributes = {name: _RESET.get(name, item) for name, item in vars(value).items() if name not in _LEFT_OUT}
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
         state = (attributes, function.__code__, scope, function.__defaults__, cells)
         return _blank, (type(value),), state, None, None, _fill

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tunefleet.cli import queries, tuning
+from tunefleet.cli import fleet, queries, tuning
 from tunefleet.errors import TunefleetError
 from tunefleet.model import VERSION
 
@@ -22,6 +22,7 @@ for _command in (
     tuning.tune,
     queries.best,
     queries.trials,
+    queries.export,
     tuning.check,
     tuning.repro,
     queries.jobs,
@@ -29,6 +30,8 @@ for _command in (
     tuning.devices,
 ):
     app.command()(_command)
+app.command(context_settings={"ignore_unknown_options": True})(fleet.submit)
+app.add_typer(fleet.db, name="db")
 
 
 def _show_version(wanted: bool) -> None:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import typer
 
+from tunefleet.api import queries
 from tunefleet.api.results import JobResult
 from tunefleet.cli import output
 from tunefleet.cli.output import count, micros, short_key
-from tunefleet.db import trials
-from tunefleet.db.database import Database
 
 _FINDINGS_SHOWN = 20
 
@@ -29,20 +28,12 @@ def finish(result: JobResult, store: str | None, as_json: bool) -> None:
             f"{operation.workload} {operation.case} as a whole: {micros(operation.time_us)} ({operation.timer}){gains}"
         )
     if result.job is not None:
-        with Database(store) as database:
-            chunks = (result.searches[start : start + 500] for start in range(0, len(result.searches), 500))
-            failed = [
-                t
-                for ids in chunks
-                for t in database.read(lambda c, ids=ids: trials.find_trials(c, searches=ids, failed=True), [])
-            ]  # type: ignore[misc]
+        failed = queries.trials_of_searches(result.searches, store, failed=True)
         for line in output.failure_lines(failed):
             tell(line)
         misses = f", {count(result.cache_misses, 'compile')} on a device's own process" if result.cache_misses else ""
-        took = output.duration(result.duration_s)
-        tell(
-            f"Job {result.job}: {count(result.measured, 'trial')} measured, {result.reused:,} reused{misses}, in {took}."
-        )
+        counts = f"{count(result.measured, 'trial')} measured, {result.reused:,} reused{misses}"
+        tell(f"Job {result.job}: {counts}, in {output.duration(result.duration_s)}.")
     for finding in result.findings[:_FINDINGS_SHOWN]:
         about = " ".join(
             filter(None, [finding.kernel, short_key(finding.key), finding.device and f"on {finding.device}"])

@@ -92,7 +92,7 @@ def show_answers(answers: Sequence[Answer], explain: bool = False) -> None:
     """One table. What all its rows share goes above it."""
     if not answers:
         return
-    shared = {
+    shared: dict[str, list[Any]] = {
         "kernel": [answer.kernel for answer in answers],
         "device": [f"{answer.target.device} ({answer.target.arch})" for answer in answers],
         "timer": [answer.timer and f"timer: {answer.timer}" for answer in answers],

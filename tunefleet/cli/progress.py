@@ -21,7 +21,8 @@ def _status(progress: Progress) -> str:
     parts += [f"{progress.reused} reused"] * bool(progress.reused)
     parts += [f"{progress.compiling} to compile"] * bool(progress.compiling)
     parts += [f"{progress.decided}/{progress.contests} decided", count(progress.devices, "device")]
-    return ", ".join(parts + [f"about {duration(progress.left_s)} left"] if progress.left_s is not None else parts)
+    parts += [] if progress.left_s is None else [f"about {duration(progress.left_s)} left"]
+    return ", ".join(parts)
 
 
 class _Lines(Watcher):
@@ -53,7 +54,7 @@ class _Live(Watcher):
         top.add_row(bar, duration(progress.elapsed_s), Text(_status(progress)))
         leaders = Table.grid(padding=(0, 2))
         for justify in ("left", "right", "left"):
-            leaders.add_column(justify=justify, no_wrap=justify == "right")  # type: ignore[arg-type]
+            leaders.add_column(justify=justify, no_wrap=justify == "right")
         for site, _, time_us, config in progress.leaders:
             name = printable(f"{site.kernel.rpartition(':')[2]} {short_key(site.key)}")
             leaders.add_row(Text(name), Text(micros(time_us), "bold"), Text(printable(str(config)), "dim"))

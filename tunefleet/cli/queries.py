@@ -8,7 +8,7 @@ import typer
 
 from tunefleet.cli import arguments as a
 from tunefleet.cli import output
-from tunefleet.errors import NoAnswer
+from tunefleet.errors import BadInput, NoAnswer
 from tunefleet.kernels import BUILT_INS
 
 
@@ -90,6 +90,50 @@ def trials(
     for line in output.failure_lines(found):
         output.show(line)
     return None
+
+
+def export(
+    kernels: Annotated[
+        list[str] | None, typer.Argument(metavar="[KERNEL]...", help="By default, every kernel.")
+    ] = None,
+    path: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="PATH", help="A file, or a folder. Default: stdout.")
+    ] = None,
+    format: Annotated[str, typer.Option(metavar="NAME", help="json, python, csv, vllm, sglang or t4.")] = "json",
+    max_configs: Annotated[
+        int | None, typer.Option(metavar="K", help="Keep the K configs that cover all shapes best.")
+    ] = None,
+    arch: a.Arch = None,
+    tag: a.Tag = "default",
+    store: a.Store = None,
+    as_json: a.Json = False,
+) -> None:
+    """Write the winners as a table for tunefleet.use, or in another tool's format."""
+    from tunefleet.api import exporting
+
+    if as_json and path is None and format != "json":
+        raise BadInput(f"--json needs stdout for itself: name a file for the {format} with -o")
+    with _empty_without_answer(as_json):
+        done = exporting.export(
+            path, kernels or (), format=format, arch=arch, max_configs=max_configs, tag=tag, store=store
+        )
+    tell = output.say if as_json or path is None else output.show
+    for cover in done.covers:
+        cost = (
+            f"{cover.mean_slowdown - 1:.1%} slower on average, {cover.worst_slowdown - 1:.1%} at worst"
+            if cover.mean_slowdown and cover.worst_slowdown
+            else ""
+        )
+        untried = f"; {output.count(cover.untried_keys, 'key')} got a config that was not validated there" * bool(
+            cover.untried_keys
+        )
+        tell(f"{cover.kernel} on {cover.device}: {output.count(len(cover.configs), 'config')}, {cost}{untried}")
+    if path is None:
+        print(done.text, end="")
+    elif as_json:
+        output.show_json(done)
+    else:
+        tell(f"Wrote {output.count(done.entries, 'winner')} of {output.count(len(done.kernels), 'kernel')} to {path}.")
 
 
 def jobs(store: a.Store = None, as_json: a.Json = False) -> None:

@@ -104,9 +104,8 @@ def repro(
         output.say("No Triton or TileLang kernel was launched, so there is no generated source.")
     if as_json:
         output.show_json(result)
-    tell(
-        f"Trial {trial} is {result.status} now, and was {result.stored_status}. {output.micros(result.time_us)}{result.message}"
-    )
+    found = output.micros(result.time_us) + result.message
+    tell(f"Trial {trial} is {result.status} now, and was {result.stored_status}. {found}")
     raise typer.Exit(result.status != "ok")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.resources
 import os
 import re
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ import sqlalchemy as sa
 from tunefleet.errors import BadInput
 
 VARIABLE = "TUNEFLEET_STORE"
+# Stands for the address that `tunefleet submit` has shipped with the job, in a package of this name.
+SHIPPED_PACKAGE = "tunefleet_submitted_store"
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Address:
     @classmethod
     def parse(cls, given: str | os.PathLike[str] | None) -> Address:
         text = os.fspath(given) if given else os.environ.get(VARIABLE)
+        if text == SHIPPED_PACKAGE:
+            text = (importlib.resources.files(SHIPPED_PACKAGE) / "address").read_text()
         if not text:
             import platformdirs
 

@@ -7,7 +7,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import sqlalchemy as sa
 
@@ -49,7 +49,7 @@ def find_or_add(connection: sa.Connection, table: sa.Table, digest: str, values:
         row = {name: clean(value) if isinstance(value, str) else value for name, value in values.items()}
         connection.execute(insert(connection, table).on_conflict_do_nothing(), {**row, "digest": digest})
         found = connection.scalar(find)
-    return int(found)  # type: ignore[arg-type]
+    return int(found)
 
 
 class Database:
@@ -110,12 +110,19 @@ class Database:
         if read_only or not os.access(folder, os.W_OK):
             raise BadInput(f"can't write the store {path}: permission denied. Choose another --store.")
 
-    def read(self, work: Callable[[sa.Connection], Result], empty: Result) -> Result:
+    def read(self, work: Callable[[sa.Connection], Result], empty: Any, snapshot: bool = False) -> Result:
+        """Gives ``empty`` for a store that has no tables yet. With ``snapshot``, all reads see one moment."""
         if self.revision is None:
-            return empty
+            return cast(Result, empty)
         if self.revision != REVISIONS[-1]:
             self.prepare()
-        return self._run(work, write=False)
+
+        def isolated(connection: sa.Connection) -> Result:
+            if snapshot and self.address.path is None:
+                connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            return work(connection)
+
+        return self._run(isolated, write=False)
 
     def write(self, work: Callable[[sa.Connection], Result]) -> Result:
         """``work`` may run more than once, also after it has committed, so it must be idempotent."""

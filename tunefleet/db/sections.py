@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import sqlalchemy as sa
 
 from tunefleet.db import bans, winners
 from tunefleet.db import tables as t
-from tunefleet.model import Config, Key, geomean
+from tunefleet.db.database import clean
+from tunefleet.model import Config, Key, canonical, geomean
 from tunefleet.runtime.lookup import FAILED, Entry, Rule, Section
 
 
@@ -21,15 +23,12 @@ class StoredSection(Section):
     def __init__(self, connection: sa.Connection, tag: str, head: winners.Head) -> None:
         self._connection, self._tag, self.head = connection, tag, head
         self._bans = bans.bans_of(connection, tag, head.kernel)
-        rules = {
-            name: Rule(rule["neighbours"], rule["power"], tuple(rule["scales"]))
-            for name, rule in json.loads(head.rules or "{}").items()
-        }
+        rules = {name: Rule.from_json(rule) for name, rule in json.loads(head.rules or "{}").items()}
         keys = winners.current_keys(connection, tag, head.version)
         super().__init__(head.kernel, head.fingerprint, head.target, head.default, keys, self._entries, rules)
         self._loaded: dict[Key, Entry] = {}
 
-    def winners(self, keys: Sequence[Key]) -> list[winners.StoredWinner]:
+    def stored(self, keys: Sequence[Key]) -> list[winners.StoredWinner]:
         wanted = None if len(keys) > 500 else keys
         found = winners.find_winners(self._connection, self._tag, version=self.head.version, keys=wanted)
         by_key = {stored.key: stored for stored in found}
@@ -51,15 +50,15 @@ class StoredSection(Section):
         )
 
     def _entries(self, keys: Sequence[Key]) -> list[Entry]:
-        for stored in self.winners([key for key in keys if key not in self._loaded]):
+        for stored in self.stored([key for key in keys if key not in self._loaded]):
             first = stored.winner.times[0].timing
-            entry = Entry(
+            entry = Entry.of(
                 stored.key, stored.winner.config, first.time_us, stored.winner.verified, self._slowdowns(stored)
             )
             self._loaded[stored.key] = entry
         return [self._loaded[key] for key in keys]
 
-    def _slowdowns(self, stored: winners.StoredWinner) -> dict[Config, float]:
+    def _slowdowns(self, stored: winners.StoredWinner) -> dict[str, float]:
         """Only times taken by the winner's own method are compared."""
         c = t.trials.c
         by_config: dict[str, list[float]] = defaultdict(list)
@@ -71,10 +70,17 @@ class StoredSection(Section):
             for config, time_us, method in rows:
                 if time_us is None or method == timer:
                     by_config[config].append(time_us / best_us if time_us else FAILED)
-        slowdowns = {Config.parse(text): v[0] if len(v) == 1 else geomean(v) for text, v in by_config.items()}
-        for config in slowdowns if self._bans else ():
-            slowdowns[config] = FAILED if self.is_banned(config, stored.key) else slowdowns[config]
+        slowdowns = {text: v[0] if len(v) == 1 else geomean(v) for text, v in by_config.items()}
+        for text in slowdowns if self._bans else ():
+            slowdowns[text] = FAILED if self.is_banned(Config.parse(text), stored.key) else slowdowns[text]
         return slowdowns
+
+
+def save_rules(connection: sa.Connection, tag: str, version: int, rules: Mapping[str, Rule]) -> None:
+    text = canonical({name: dataclasses.asdict(rule) for name, rule in rules.items()})
+    connection.execute(
+        sa.update(t.heads).where(t.heads.c.tag == clean(tag), t.heads.c.version_id == version).values(rules=text)
+    )
 
 
 def sections(connection: sa.Connection, tag: str, kernel: str | None = None) -> list[StoredSection]:

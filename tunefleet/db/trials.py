@@ -134,10 +134,6 @@ def searches_of(connection: sa.Connection, kernel: str) -> list[SearchRow]:
     ]
 
 
-def count_trials(connection: sa.Connection, search: int) -> int:
-    return connection.execute(sa.select(sa.func.count()).where(t.trials.c.search_id == search)).scalar_one()
-
-
 def history(connection: sa.Connection, search: int) -> dict[Config, Known]:
     c = t.trials.c
     query = sa.select(c.config, c.status, c.time_us, c.timer, c.timeout_s, c.compile_s, c.device_s).where(
@@ -184,19 +180,16 @@ def save(connection: sa.Connection, rows: Sequence[dict[str, Any]]) -> None:
     # One statement may not touch a row twice, and all writers must take their locks in one order.
     latest = {(row["search_id"], row["config_digest"]): row for row in rows}
     connection.execute(upsert, [latest[key] for key in sorted(latest)])
-    _dethrone(connection, [row for row in rows if row["status"] != "ok"])
+    if failed := {row["search_id"] for row in rows if row["status"] != "ok"}:
+        dethrone_failed(connection, failed)
 
 
-def _dethrone(connection: sa.Connection, failed: list[dict[str, Any]]) -> None:
-    """A winner that fails the very check that it won by stops being one at once, under every tag."""
-    if not failed:
-        return
-    times, w = t.winner_times.c, t.winners.c
-    failures = {(row["search_id"], row["config"]) for row in failed}
-    query = sa.select(w.id, times.search_id, w.config).join_from(t.winner_times, t.winners).where(w.current)
-    rows = connection.execute(query.where(times.search_id.in_({search for search, _ in failures})))
-    fallen = [winner for winner, search, config in rows if (search, config) in failures]
-    if fallen:
+def dethrone_failed(connection: sa.Connection, searches: set[int] | None = None) -> None:
+    """A winner that has failed the very check that it won by stops being one, under every tag."""
+    c, times, w = t.trials.c, t.winner_times.c, t.winners.c
+    its_trial = (c.search_id == times.search_id) & (c.config == w.config) & (c.status != "ok")
+    query = sa.select(w.id).select_from(t.winner_times.join(t.winners).join(t.trials, its_trial)).where(w.current)
+    if fallen := connection.scalars(query.where(*([times.search_id.in_(searches)] if searches else []))).all():
         connection.execute(sa.update(t.winners).where(w.id.in_(fallen)).values(current=None))
 
 

@@ -1,4 +1,4 @@
-"""C = A @ B.T in TileLang, on a GPU or a CPU. B is [N, K], as the weights of a linear layer are."""
+"""C = A @ B.T in TileLang, on a GPU, an NPU or a CPU. B is [N, K], as the weights of a linear layer are."""
 
 from typing import Any
 
@@ -53,7 +53,17 @@ def _cpu_kernel(M: int, N: int, K: int, dtype: str, BM: int, BN: int, BK: int) -
     return gemm
 
 
-def _space(target: Any, M: int) -> Any:
+def _npu_kernel(*args: Any, **config: Any) -> Any:
+    from tunefleet.kernels.tilelang_gemm_ascend import kernel
+
+    return kernel(*args, **config)
+
+
+def _space(target: Any, M: int, N: int, K: int, dtype: str) -> Any:
+    if target.arch.startswith("Ascend"):
+        from tunefleet.kernels.tilelang_gemm_ascend import space
+
+        return space(target.arch, M, N, K, dtype)
     if target.arch == "cpu":
         return tunefleet.grid(BM=[32, 64], BN=[16, 32, 64, 128], BK=[16, 32, 64])
     tiles = tunefleet.grid(BM=[64, 128, 256], BN=[64, 128, 256], BK=[32, 64], stages=[2, 3, 4], threads=[128, 256])
@@ -69,7 +79,7 @@ def _space(target: Any, M: int) -> Any:
 def gemm(a: torch.Tensor, b: torch.Tensor, *, config: Any) -> torch.Tensor:
     (M, K), N = a.shape, b.shape[0]
     c = a.new_empty(M, N)
-    kernel = _cpu_kernel if a.device.type == "cpu" else _gpu_kernel
+    kernel = {"cpu": _cpu_kernel, "npu": _npu_kernel}.get(a.device.type, _gpu_kernel)
     kernel(M, N, K, str(a.dtype).removeprefix("torch."), **config)(a.contiguous(), b.contiguous(), c)
     return c
 

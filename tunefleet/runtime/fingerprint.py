@@ -71,6 +71,7 @@ class Walk:
         self._seen: dict[int, tuple[int, Any]] = {}
         self._spelt: set[tuple[int, str]] = set()
         self._packages: set[str] = set()
+        self.libraries: set[str] = set()  # the top-level packages of all that it met
         self.reached: list[Any] = []  # every wrapper met on the way, such as a tunable or an autotuner
         for root in roots:
             self._value(root, own=True)
@@ -97,6 +98,9 @@ class Walk:
         if id(value) in self._seen:
             return self._add(f"seen {self._seen[id(value)][0]}")
         self._seen[id(value)] = (len(self._seen), value)
+        named = isinstance(value, types.FunctionType | type)
+        home = value.__name__ if isinstance(value, types.ModuleType) else (value if named else type(value)).__module__
+        self.libraries.add(str(home).partition(".")[0])
         if isinstance(value, list | set):
             self._value(frozenset(value) if isinstance(value, set) else tuple(value))
         elif isinstance(value, dict):
@@ -205,7 +209,8 @@ class Walk:
     def _imports(self, nodes: list[ast.AST], scope: Mapping[str, Any]) -> dict[str, Any]:
         """What the code imports from the project inside its own body."""
         names = {}
-        for node in nodes:
+        # An installed library may import optional parts this way, which must not be loaded for a fingerprint's sake.
+        for node in () if is_installed(scope.get("__file__") or "") else nodes:
             if not isinstance(node, ast.Import | ast.ImportFrom):
                 continue
             for alias in node.names:

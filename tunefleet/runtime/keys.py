@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tunefleet.errors import BadInput
@@ -33,6 +33,45 @@ def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _flatten(f"{name}_{part}", item)
     else:
         yield name, value
+
+
+def first_device(arguments: Mapping[str, Any]) -> Any:
+    """Where the first tensor that is on an accelerator lives, or else the first of any."""
+    devices = [v.device for _, v in _flatten("", dict(arguments)) if is_tensor(v) and hasattr(v, "stride")]
+    return next((device for device in devices if device.type != "cpu"), devices[0] if devices else None)
+
+
+def marks(args: Iterable[Any], kwargs: Mapping[str, Any], sized: bool) -> tuple[Any, ...]:
+    """Quickly, all that ``make_key`` and ``first_device`` would see in some arguments. Sizes count only if ``sized``."""
+    found: list[Any] = [*kwargs]
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        kind = type(value)
+        if kind in _tensor_types:
+            found += (value.dtype, value.device, value.is_contiguous() or layout_class(value), sized and value.shape)
+        elif kind is int:
+            found.append(sized and (value,))
+        elif kind is float:
+            found.append(kind)
+        elif value is None or kind is bool or kind is str:
+            found += (kind, value)
+        else:
+            found.append(_slow_mark(value, sized))
+    return tuple(found)
+
+
+_tensor_types: set[type] = set()
+
+
+def _slow_mark(value: Any, sized: bool) -> Any:
+    if hasattr(value, "block_shape"):  # a TMA descriptor
+        return marks([value.base], {}, sized)
+    if is_tensor(value) and hasattr(value, "is_contiguous"):
+        _tensor_types.add(type(value))
+        return marks([value], {}, sized)
+    if isinstance(value, list | tuple | dict):
+        tensors = {name: item for name, item in _flatten("", value) if is_tensor(item)}
+        return sized and len(value), marks((), tensors, sized)
+    return callable(value) or make_key({"": value}, None if sized else {}).text
 
 
 def make_key(arguments: Mapping[str, Any], fields: Any = None) -> Key:

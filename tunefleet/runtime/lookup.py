@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from tunefleet.model import Config, Key, Target, is_size, key_family, key_position
 from tunefleet.runtime.nearest import PointIndex
 
 FAILED = math.inf
+LEADERS = 16  # Each tuned key puts forward this many of its configs for the shapes around it.
 
 
 @dataclass(frozen=True)
@@ -19,9 +21,23 @@ class Entry:
 
     key: Key
     config: Config
-    time_us: float
+    time_us: float | None
     verified: bool
-    slowdowns: Mapping[Config, float] = field(default_factory=dict)  # over the key's best; FAILED for a failure
+    slowdowns: Mapping[str, float]  # by config text, the least first; FAILED for a failure
+    untried: float  # the slowdown to expect of a config that is not listed
+
+    @classmethod
+    def of(cls, key: Key, config: Config, time_us: float, verified: bool, slowdowns: Mapping[str, float]) -> Entry:
+        rounded = {text: slowdown if slowdown == FAILED else round(slowdown, 3) for text, slowdown in slowdowns.items()}
+        ranked = sorted(
+            {**rounded, config.text: 1.0}.items(), key=lambda item: (item[1], item[0] != config.text, item[0])
+        )
+        passed = [slowdown for _, slowdown in ranked if slowdown < FAILED]
+        # A search leaves out what looks poor, so an untried config is taken to be well down the list.
+        return cls(key, config, time_us, verified, dict(ranked), max(passed[len(passed) * 3 // 4], 1.1))
+
+    def leaders(self) -> list[str]:
+        return [text for text, slowdown in itertools.islice(self.slowdowns.items(), LEADERS) if slowdown < FAILED]
 
 
 @dataclass(frozen=True)
@@ -31,6 +47,12 @@ class Rule:
     neighbours: int = 4
     power: float = 2.0  # A neighbour's weight is its distance to the minus this.
     scales: tuple[float, ...] = ()  # for the key's sizes, in the order of their names; all 1 if empty
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Rule:
+        return cls(
+            max(1, int(data["neighbours"])), min(abs(float(data["power"])), 16), tuple(map(float, data["scales"]))
+        )
 
     def place(self, key: Key) -> tuple[float, ...]:
         position = key_position(key)
@@ -65,19 +87,14 @@ def family_name(key: Key) -> str:
     return " ".join(f"{name}={value}" if value else name for name, value in key_family(key))
 
 
-def ranked(neighbours: Sequence[tuple[Entry, float]]) -> list[tuple[float, Config]]:
-    """Configs by their weighted mean log slowdown. One that has failed on any of the neighbours comes last."""
-    scores: dict[Config, float] = {}
-    base = 0.0
+def ranked(neighbours: Sequence[tuple[Entry, float]]) -> list[tuple[float, str]]:
+    """The neighbours' leaders by their weighted mean log slowdown. One that has failed on any of them is left out."""
+    texts = list({text for entry, _ in neighbours for text in entry.leaders()})
+    scores = [0.0] * len(texts)
     for entry, weight in neighbours:
-        slowdowns = {**entry.slowdowns, entry.config: 1.0}
-        passed = sorted(slowdown for slowdown in slowdowns.values() if slowdown < FAILED)
-        # A config that a search did not try, or an export did not keep, is taken to be well down its list.
-        unknown = math.log(max(passed[len(passed) * 3 // 4], 1.1))
-        base += weight * unknown
-        for config, slowdown in slowdowns.items():
-            scores[config] = scores.get(config, 0.0) + weight * (math.log(slowdown) - unknown)
-    return sorted(((base + score, config) for config, score in scores.items()), key=lambda s: (s[0], s[1].text))
+        known, untried, log = entry.slowdowns.get, entry.untried, math.log
+        scores = [score + weight * log(known(text, untried)) for score, text in zip(scores, texts, strict=True)]
+    return sorted(pair for pair in zip(scores, texts, strict=True) if pair[0] < FAILED)
 
 
 class Section:
@@ -95,18 +112,38 @@ class Section:
     ) -> None:
         """``entries`` fetches some keys' entries, so that a query of a store need not read them all."""
         self.kernel, self.fingerprint, self.target, self.default = kernel, fingerprint, target, default
-        self.keys, self.entries, self.rules = dict.fromkeys(sorted(keys, key=lambda key: key.text)), entries, rules
+        self.keys, self.entries, self.rules = dict.fromkeys(keys), entries, rules
         self._indexes: dict[Any, tuple[list[Key], Rule, PointIndex]] | None = None
+
+    @staticmethod
+    def of(
+        kernel: str,
+        fingerprint: str,
+        target: Target,
+        default: Config | None,
+        entries: Sequence[Entry],
+        rules: Mapping[str, Rule],
+    ) -> Section:
+        by_key = {entry.key: entry for entry in entries}
+        return Section(
+            kernel, fingerprint, target, default, list(by_key), lambda keys: [by_key[key] for key in keys], rules
+        )
+
+    def families(self) -> list[list[Key]]:
+        """The keys that differ only in their sizes, in order."""
+        families: dict[Any, list[Key]] = {}
+        for key in self.keys:
+            families.setdefault(key_family(key), []).append(key)
+        return [sorted(families[family], key=lambda key: (key_position(key), key.text)) for family in sorted(families)]
+
+    def sorted_keys(self) -> list[Key]:
+        return [key for family in self.families() for key in family]
 
     def index(self) -> dict[Any, tuple[list[Key], Rule, PointIndex]]:
         if self._indexes is None:
-            families: dict[Any, list[Key]] = {}
-            for key in self.keys:
-                families.setdefault(key_family(key), []).append(key)
-            rules = {family: self.rules.get(family_name(keys[0]), Rule()) for family, keys in families.items()}
+            rules = ((keys, self.rules.get(family_name(keys[0]), Rule())) for keys in self.families())
             self._indexes = {
-                family: (keys, rules[family], PointIndex([rules[family].place(key) for key in keys]))
-                for family, keys in families.items()
+                key_family(keys[0]): (keys, rule, PointIndex(list(map(rule.place, keys)))) for keys, rule in rules
             }
         return self._indexes
 
@@ -119,16 +156,17 @@ class Section:
         if family is None:
             return
         keys, rule, index = family
-        near = index.nearest(rule.place(key), rule.neighbours)
-        entries = self.entries([keys[position] for _, position in near])
-        neighbours = list(zip(entries, rule.weights([distance for distance, _ in near]), strict=True))
-        for score, config in ranked(neighbours):
-            if score < FAILED:
-                yield Choice(config, "nearest", self, neighbours, math.exp(score))
-        # Every config has failed on some neighbour. Each winner is at least right on its own.
-        for entry, _ in neighbours:
-            if not any(other.key == key and other.slowdowns.get(entry.config) == FAILED for other, _ in neighbours):
-                yield Choice(entry.config, "nearest", self, [(entry, 1.0)])
+        # Should the caller refuse all that the nearest shapes put forward, those further off get a say.
+        for count in (rule.neighbours, 4 * rule.neighbours):
+            near = index.nearest(rule.place(key), count)
+            entries = self.entries([keys[position] for _, position in near])
+            neighbours = list(zip(entries, rule.weights([distance for distance, _ in near]), strict=True))
+            for score, text in ranked(neighbours):
+                yield Choice(Config.parse(text), "nearest", self, neighbours, math.exp(score))
+            # What has failed on a further shape may still do here, as long as it is right on the nearest.
+            for entry in entries:
+                if entries[0].slowdowns.get(entry.config.text) != FAILED:
+                    yield Choice(entry.config, "nearest", self, [(entry, 1.0)])
 
 
 def lookup(own: Sequence[Section], others: Sequence[Section], key: Key) -> Iterator[Choice]:

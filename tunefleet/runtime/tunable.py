@@ -5,24 +5,27 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tunefleet.backends import hooks
 from tunefleet.errors import BadInput, NoAnswer, suggest
 from tunefleet.model import Config, Key, Target
-from tunefleet.runtime.keys import make_key
-from tunefleet.runtime.naming import qualified_name
+from tunefleet.naming import qualified_name
+from tunefleet.runtime.hardware import target_of
+from tunefleet.runtime.keys import first_device, make_key, marks
 from tunefleet.search_spaces.space import Space, as_config, as_space
 
 
 class KeyFunction:
     """A function of the user's that names the key fields it wants as parameters, and perhaps ``target``."""
 
-    def __init__(self, role: str, function: Callable[..., Any], positional: int = 0) -> None:
+    def __init__(
+        self, role: str, function: Callable[..., Any], positional: int = 0, among: str = "a key field"
+    ) -> None:
         if not callable(function):
             raise BadInput(f"{role} must be a function, not {function!r}")
-        self._role, self._function = role, function
+        self._role, self._function, self._among = role, function, among
         parameters = list(inspect.signature(function).parameters.values())[positional:]
         self._wants_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
@@ -32,7 +35,7 @@ class KeyFunction:
         for parameter in self._named:
             if parameter.name not in known and parameter.default is parameter.empty:
                 hint = suggest(parameter.name, known)
-                raise BadInput(f"{self._role} asks for {parameter.name}, which is not a key field. {hint}")
+                raise BadInput(f"{self._role} asks for {parameter.name}, which is not {self._among}. {hint}")
         named = {p.name: known[p.name] for p in self._named if p.name in known}
         return functools.partial(self._function, **({**key, **named} if self._wants_all else named))
 
@@ -62,15 +65,19 @@ class Tunable:
         self.default = None if default is None else as_config(default)
         self._space = KeyFunction("space", space) if callable(space) else as_space(space)
         self._where = None if where is None else KeyFunction("where", where, positional=1)
+        self.has_where = where is not None
 
     def __call__(self, *args: Any, config: Any = None, **kwargs: Any) -> Any:
         if config is not None:
             return self.function(*args, config=as_config(config), **kwargs)
         if hooks.intercept is not None:
             return hooks.intercept(TunableCall(self, args, kwargs))
-        if self.default is None:
-            raise NoAnswer(f"{self.name} has no config here: pass config={{...}} or give it a default")
-        return self.function(*args, config=self.default, **kwargs)
+        server = hooks.server
+        if server is None:
+            return TunableCall(self, args, kwargs).untuned()
+        key = self.key
+        token = (self, key and tuple(key(*args, **kwargs).items()), marks(args, kwargs, key is None))
+        return self.function(*args, config=server.config_for(token, lambda: TunableCall(self, args, kwargs)), **kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -84,7 +91,7 @@ class Tunable:
     def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        named = {}
+        named: dict[str, Any] = {}
         for name, value in bound.arguments.items():
             spread = self._signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
             named.update(dict(sorted(value.items())) if spread else {name: value})
@@ -99,10 +106,21 @@ class Tunable:
 
 class TunableCall(hooks.KernelCall):
     def __init__(self, tunable: Tunable, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        self.tunable, self.args, self.kwargs = tunable, args, kwargs
-        self.kernel = tunable.name
-        self.code = (tunable.function, tunable.key)
+        self.tunable = self.owner = tunable
+        self.args, self.kwargs = args, kwargs
         self._filter: Callable[[Config], Any] | None = None
+
+    @property
+    def function(self) -> Any:
+        return self.tunable.function
+
+    @property
+    def kernel(self) -> str:
+        return self.tunable.name
+
+    @property
+    def code(self) -> tuple[Any, ...]:
+        return self.tunable.function, self.tunable.key
 
     def key_parts(self) -> tuple[Mapping[str, Any], Mapping[str, Any] | None]:
         arguments = self.tunable.arguments(self.args, self.kwargs)
@@ -117,7 +135,7 @@ class TunableCall(hooks.KernelCall):
     def key(self) -> Key:
         return make_key(*self.key_parts())
 
-    def space(self, target: Target | None) -> Space:
+    def space(self, target: Target | None, more: Iterable[Config] = ()) -> Space:
         return self.tunable.space_for(self.key, target)
 
     def allows(self, config: Config, target: Target | None) -> bool:
@@ -127,6 +145,25 @@ class TunableCall(hooks.KernelCall):
 
     def default(self) -> Config | None:
         return self.tunable.default
+
+    def fallback(self, key: Key, target: Target) -> Config:
+        default = self.tunable.default
+        if default is None or not self.allows(default, target):
+            cause = "it has no default" if default is None else "`where` refuses its default"
+            raise NoAnswer(
+                f"{self.kernel} has no tuned config for {key} on {target.device}, and {cause}: tune this key"
+            )
+        return default
+
+    def untuned(self) -> Any:
+        tunable = self.tunable
+        if tunable.default is None:
+            raise NoAnswer(
+                f"{self.kernel} has no config: call tunefleet.use(...), pass config={{...}} or give it a default"
+            )
+        if not tunable.has_where:
+            return self.run(tunable.default)
+        return self.run(self.fallback(self.key, target_of(first_device(tunable.arguments(self.args, self.kwargs)))))
 
     def run(self, config: Config) -> Any:
         return self.tunable.function(*self.args, config=config, **self.kwargs)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunefleet.errors import BadInput
-from tunefleet.runtime.naming import qualified_name
+from tunefleet.naming import qualified_name
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Workload:
     """A function to tune, with its input builder. Calling it builds the inputs."""
 

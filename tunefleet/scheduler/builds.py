@@ -94,7 +94,7 @@ class Builds:
         size = min(head.group_size, math.ceil((len(self._queue) + coming) / idle))
         if len(self._queue) < size and coming:
             return ()  # A group is worth a short wait.
-        taken = []
+        taken: list[Build] = []
         while self._queue and len(taken) < size and self._queue[0].backend == head.backend:
             entry = self._queue.popleft()
             assert entry.build is not None

@@ -137,7 +137,7 @@ class Contest:
 
     def revise(self, heat: Heat, config: Config, outcome: Outcome) -> None:
         timing = outcome.timing
-        heat.note(config, Known(outcome.status, timing and timing.time_us, timing and timing.timer))
+        heat.note(config, Known(outcome.status, timing.time_us if timing else None, timing.timer if timing else None))
 
     def drop(self, config: Config, counts: bool = False) -> None:
         for ticket in self.tickets.pop(config, ()):
@@ -182,7 +182,7 @@ class Contest:
             tuple(heat.scene for heat in self.heats),
             self.site,
             tuple(finalists),
-            self.incumbent and self.incumbent.config,
+            self.incumbent.config if self.incumbent else None,
             self.margin,
             self.default if self.default in eligible else None,
             {config: self.elsewhere[config] for config in finalists if config in self.elsewhere},
@@ -196,10 +196,12 @@ class Contest:
             default = round_.timings.get(self.default) if self.default is not None else None
             default_us = default.time_us if default and default.timer == timing.timer else None
             times.append(
-                CaseTime(heat.id, timing, round_.baseline and round_.baseline.time_us, default_us, round_.control_us)
+                CaseTime(
+                    heat.id, timing, round_.baseline.time_us if round_.baseline else None, default_us, round_.control_us
+                )
             )
         if self.strategy is None:
-            signature = self.incumbent and self.incumbent.signature
+            signature = self.incumbent.signature if self.incumbent else None
         else:
             signature = None if self.cut_short else self.signatures[self.strategy.complete]
         flags = decided.flags + (("partial: the budget ended the search",) if self.cut_short else ())

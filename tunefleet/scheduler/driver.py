@@ -138,9 +138,14 @@ class Driver:
         if now_s - self._shown_at >= _PROGRESS_S:
             self._shown_at = now_s
             self._watcher.progress(self._progress(now_s))
-            for worker in self._pool.problems.keys() - self._told:
-                self._told.add(worker)
-                self._watcher.note(f"not using {worker}: {self._pool.problems[worker]}")
+        pool = self._pool
+        if len(pool.problems) + len(pool.notes) > len(self._told - {"waiting"}):
+            for note in {
+                *pool.notes,
+                *(f"not using {name}: {why}" for name, why in pool.problems.items()),
+            } - self._told:
+                self._told.add(note)
+                self._watcher.note(note)
 
     def _perform(self, instruction: e.Instruction) -> list[e.Instruction]:
         match instruction:

@@ -33,7 +33,8 @@ class TicketQueue:
     def take(self, count: int, unless_doubted_by: str | None, rotate: bool = True) -> list[Ticket]:
         for group in list(itertools.islice(self._by_heat, 64)):
             queue = self._by_heat[group]
-            taken, passed = [], []
+            taken: list[Ticket] = []
+            passed: list[Ticket] = []
             while queue and len(taken) < count:
                 ticket = queue.popleft()
                 self.size -= 1
@@ -132,7 +133,7 @@ class Lane:
             sharing = min(max(self.searching, 1), _CONTESTS_AT_ONCE)
             compile_s = self.builds.busy_s / self.builds.done if self.builds.done else 0.0
             cost = max(self.trial_s / self.trials * sharing / devices, compile_s / compilers)
-        return Capacity(max(8, math.ceil(slots / min(max(self.searching, 1), _CONTESTS_AT_ONCE))), cost)
+        return Capacity(max(16, math.ceil(slots / min(max(self.searching, 1), _CONTESTS_AT_ONCE))), cost)
 
     def refill(self) -> None:
         """Asks strategies until the queue is long enough, and sends contests that are done to their finals."""
@@ -178,8 +179,20 @@ class Lane:
                 contest.stop()
                 self.end_search(contest)
 
+    def stop_one(self) -> bool:
+        """Ends the search that has least to gain, unless one has ended already. False if there is none to end."""
+        if self.searching == self.unclosed:
+            answered = [contest for contest in self.contests if contest.phase is Phase.SEARCH and contest.best]
+            if not answered:
+                return False
+            contest = max(answered, key=self._priority)
+            contest.stop()
+            self.wake(contest)  # It comes to rest there, so that its family doesn't wait for it.
+            self.end_search(contest)
+        return True
+
     def finals_need_s(self) -> float:
         """How long the finals still to come will take."""
         trial_s = self.trial_s / self.trials if self.trials else 0.0
-        each_s = 1.3 * self.final_s / self.finals_done if self.finals_done else 0.5 + min(20 * trial_s, 2 + 8 * trial_s)
+        each_s = 1.2 * self.final_s / self.finals_done if self.finals_done else 0.5 + min(20 * trial_s, 2 + 8 * trial_s)
         return self.unclosed * each_s / max(1, min(len(self.devices), self.unclosed))

@@ -307,8 +307,11 @@ class Machine:
                 lane.to_describe.clear()
                 self._one_described(lane, count)
             return
-        unanswered = left_s > 0 and any(c.best is None and c.phase is Phase.SEARCH for c in lane.contests[:64])
-        if not lane.stopping and left_s <= lane.finals_need_s() * (0.5 if unanswered else 1.0):
+        if lane.stopping or left_s > lane.finals_need_s():
+            return
+        if left_s > 0 and not lane.finals_done and lane.unclosed > 1 and lane.stop_one():
+            return  # Its final will show how long the others' take.
+        if left_s <= 0 or any(contest.best for contest in lane.contests) or not lane.searching:
             lane.stop()
             for worker in self._workers.values():
                 if worker.lane is lane and isinstance(worker.task, p.Measure | p.Compile):
@@ -320,13 +323,13 @@ class Machine:
         for lane in self.lanes.values():
             if not lane.compilers:
                 lane.ready.add(lane.builds.give_up())
-            lane.refill()
-        compilers = []
-        for worker in list(self._idle.values()):
-            if worker.hello.target is None:
-                compilers.append(worker)
-            elif worker.lane is not None and not worker.lane.finished:
-                self._feed_device(worker, worker.lane)
+        sent = self._feed_devices()
+        # Asking a strategy can take a while, so it waits for a moment when no instruction waits on it.
+        if not sent or any(worker.hello.target for worker in self._idle.values()):
+            for lane in self.lanes.values():
+                lane.refill()
+            self._feed_devices()
+        compilers = [worker for worker in self._idle.values() if worker.hello.target is None]
         for index, worker in enumerate(compilers):
             lanes = [lane for lane in self.lanes.values() if lane.builds.queued and worker.name in lane.compilers]
             for lane in sorted(lanes, key=lambda lane: lane.builds.running):
@@ -336,6 +339,13 @@ class Machine:
                     ship = any(count and cache != worker.hello.cache for cache, count in lane.caches.items())
                     self._send(worker, p.Compile(builds, ship))
                     break
+
+    def _feed_devices(self) -> bool:
+        before = self._number
+        for worker in list(self._idle.values()):
+            if worker.hello.target is not None and worker.lane is not None and not worker.lane.finished:
+                self._feed_device(worker, worker.lane)
+        return self._number > before
 
     def _send(self, worker: _Worker, task: p.Task, contest: Contest | None = None) -> None:
         self._number += 1
@@ -379,7 +389,6 @@ class Machine:
             lane.builds.artifacts_for(needed, worker.hello.cache),
         )
         self._send(worker, task, first.contest)
-        lane.refill()
         return True
 
     def _send_final(self, worker: _Worker, lane: Lane) -> bool:

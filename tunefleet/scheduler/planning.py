@@ -118,7 +118,7 @@ class Planner:
                 return contest
         else:
             hints = [*(stored.winner.config for stored in reversed(earlier)), *filter(None, [info.default])]
-            hints = [*filter(None, [incumbent and incumbent.config]), *hints, *info.hints]
+            hints = [*filter(None, [incumbent.config if incumbent else None]), *hints, *info.hints]
             contest.search_with(self._strategy(heats, space, hints))
         self._weigh_siblings(contest)
         return contest

@@ -19,6 +19,7 @@ class Pool(abc.ABC):
         self._options = options
         self.seen: dict[str, p.Hello] = {}  # every worker that has answered, used or not
         self.problems: dict[str, str] = {}
+        self.notes: set[str] = set()
         self._used: dict[Target, set[str]] = collections.defaultdict(set)
         self._wants_cpu = any(name.lower() == "cpu" for name in options.arch)
         self._wants_accelerators = not options.arch or any(name.lower() != "cpu" for name in options.arch)
@@ -68,6 +69,9 @@ class Pool(abc.ABC):
         if isinstance(reply, p.Fault) and reply.fatal and not number:
             self.retire(worker, reply.message)
             return [e.Lost(worker, reply.message)]
+        if isinstance(reply, p.Note):
+            self.notes.add(reply.message)
+            return []
         if not isinstance(reply, p.Hello):
             return [e.Replied(worker, number, reply)]
         self.seen[worker] = reply

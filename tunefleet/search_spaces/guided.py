@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from tunefleet.model import Config, canonical
+from tunefleet.model import Config, canonical, is_size
 from tunefleet.search_spaces.space import Grid, Space
 from tunefleet.search_spaces.strategy import Capacity, Strategy, shuffled
 from tunefleet.search_spaces.surrogate import Encoder, Surrogate, warp
@@ -160,7 +160,9 @@ class GuidedStrategy(Strategy):
             patience = max(self._patience * (1 if self._best_us < math.inf else 8), capacity.window * (not self._stale))
             count = min(count, patience - self._stale - len(self.pending), self._left)
         informed = sum(len(member.times) for member in (self._member, *self._neighbours)) >= 8
-        if count > 0 and informed and self._model.encoder.axes:
+        if count <= 0 and not self._capped and not self.pending:
+            yield from itertools.islice(filter(self.is_new, self._beside_leaders()), max(self._left, 0))
+        elif count > 0 and informed and self._model.encoder.axes:
             yield from self._modelled(count)
         elif count > 0:
             # The first configs of a family's searches are the same ones, so they share their compiles.
@@ -168,6 +170,15 @@ class GuidedStrategy(Strategy):
             self._rng.shuffle(shared)
             fresh = filter(self.is_new, itertools.chain(self._in_space(shared[: count // 2]), self._opening()))
             yield from itertools.islice(fresh, count)
+
+    def _beside_leaders(self) -> Iterator[Config]:
+        """Before it stops, a search makes sure that no single step from its best configs does better."""
+        for leader in self._member.leaders(1 if self._neighbours else 3):
+            for name, values in self._model.axes.items():
+                if all(map(is_size, values)) and name in leader:
+                    below, above = [v for v in values if v < leader[name]], [v for v in values if v > leader[name]]
+                    values = sorted(below)[-1:] + sorted(above)[:1]
+                yield from self._in_space(Config({**leader, name: value}) for value in values[:8])
 
     def _opening(self) -> Iterator[Config]:
         """Random configs, drawn toward the middle of the space: people build a grid around what they expect to work."""

@@ -26,9 +26,11 @@ class Checked:
 
 
 class Bench:
-    def __init__(self, context: Context, case: Case, stand_in: Callable[[], Function], seed: int = 0) -> None:
-        """``stand_in`` gives what to compare with, should the workload have no reference."""
-        self._context, self._stand_in, self._seed = context, stand_in, seed
+    def __init__(
+        self, context: Context, case: Case, stand_in: Callable[[], Function], seed: int, limits: tuple[Any, Any]
+    ) -> None:
+        """``stand_in`` gives what to compare with, should the workload have no reference, and ``limits`` its tolerance."""
+        self._context, self._stand_in, self.seed, self._limits = context, stand_in, seed, limits
         with context.staged("import"):
             self.workload = loading.load_workload(case.workload)
         self.params = loading.bind_params(self.workload, case)
@@ -79,12 +81,13 @@ class Bench:
             copies = Arguments(self.arguments.original)
             call = copies.fresh()
             if workload.reference is None:
-                loading.seed_everything(self._seed)
-                with self._context.deferring(False), Poison().active():
+                loading.seed_everything(self.seed)
+                blame = loading.blaming(f"what {workload.name} is compared with failed")
+                with self._context.deferring(False), blame, Poison().active():
                     result, gradients = self.run(self._stand_in(), call)
             else:
                 with self._context.staged("reference"), self._context.deferring(False):
-                    loading.seed_everything(self._seed)
+                    loading.seed_everything(self.seed)
                     with loading.blaming(f"the reference of {workload.name} failed"):
                         result, gradients = self.run(workload.reference, call)
                         device.synchronize()
@@ -95,7 +98,10 @@ class Bench:
             rows = [compare.precision(getattr(leaf, "dtype", "")) for _, leaf in trees.leaves(call)]
             # Products of fp8 values are exact in the accumulator, but tensor cores add them with fewer bits.
             inputs = compare.coarsest(*("float16" if row and "float8" in row else row for row in rows), None)
-            tolerance = compare.Tolerance(workload.rtol, workload.atol, inputs, device.has_tf32)
+            rtol, atol = (
+                self._limits if workload.rtol is None and workload.atol is None else (workload.rtol, workload.atol)
+            )
+            tolerance = compare.Tolerance(rtol, atol, inputs, device.has_tf32)
             self._expected = compare.Expected(want, tolerance)
             self._checksum = memory.checksum((self.arguments.original, want))
             self._want_bytes = sum(map(len, memory.blocks_of(want).values()))

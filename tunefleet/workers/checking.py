@@ -1,4 +1,4 @@
-"""``tunefleet check`` in the child: one run of each kernel, on the device, in Triton's interpreter, or compiled only."""
+"""``tunefleet check`` in the child: each kernel once, on the device, in Triton's interpreter, or compiled only."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tunefleet.workers.steering import steered, visiting
 
 def check(studio: Studio, task: p.Check) -> Iterator[p.Checked]:
     studio.context.interpreting = True
-    return _compile_only(studio, task) if task.arch else _run_once(studio, task)
+    return _compile_only(studio, task, task.arch) if task.arch else _run_once(studio, task)
 
 
 def _run_once(studio: Studio, task: p.Check) -> Iterator[p.Checked]:
@@ -34,14 +34,15 @@ def _run_once(studio: Studio, task: p.Check) -> Iterator[p.Checked]:
         yield p.Checked(info.site, info.space.size, config, outcome, described.basis.verified)
 
 
-def _compile_only(studio: Studio, task: p.Check) -> Iterator[p.Checked]:
+def _compile_only(studio: Studio, task: p.Check, arch: str) -> Iterator[p.Checked]:
     """No kernel runs, so the results are garbage and are not compared."""
     context = studio.context
     context.case = task.case
     compiled: list[Resources] = []
     found: dict[p.Site, p.Checked] = {}
-    hooks.when_imported("triton", functools.partial(_stop_launching, task.arch, compiled))
+    # Imported first: a library that saw a GPU driver would go on to ask torch about the card.
     bench = studio.new_bench(p.Scene(task.case))
+    hooks.when_imported("triton", functools.partial(_stop_launching, arch, compiled))
 
     def visit(call: KernelCall, site: p.Site) -> Any:
         size = allowed_configs(studio, call, site).size

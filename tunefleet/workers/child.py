@@ -34,6 +34,7 @@ def open_studio(setup: p.Setup, device: int, send: Callable[[Any], None]) -> Stu
     hooks.observer = context
     for name in hooks.COMPILERS:
         hooks.when_imported(name, functools.partial(_observe, name))
+    hooks.route_libraries()
     return Studio(context)
 
 

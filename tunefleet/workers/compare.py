@@ -204,7 +204,8 @@ class _Bound:
         return f"{int(bad.sum())} of {math.prod(bad.shape)} values are wrong; worst {self._place(got, badness)}"
 
     def _place(self, got: Any, badness: Any) -> str:
-        flat, index = int(badness.argmax()), []
+        flat = int(badness.argmax())
+        index: list[int] = []
         for extent in reversed(got.shape):
             flat, position = divmod(flat, extent)
             index.insert(0, position)

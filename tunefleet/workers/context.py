@@ -132,7 +132,12 @@ class Context:
                 self.compile_error = error
                 raise
 
+    def note(self, message: str) -> None:
+        self.send(p.Note(message))
+
     def launching(self, backend: str) -> None:
+        if backend == "interpreter" and not self.interpreting:
+            raise Unavailable("the times of Triton's interpreter mean nothing: don't set TRITON_INTERPRET while tuning")
         if self.device.torch_device == "cpu" and not self.interpreting:
             hint = {
                 "triton": "Triton kernels need a GPU or an NPU, and the times of its interpreter mean nothing",

@@ -28,8 +28,15 @@ from tunefleet.workers.steering import site_of, steered, visiting
 LISTED_UP_TO = 50_000  # A larger grid stays a grid, and `where` is applied as its configs are drawn.
 _ATTEMPTS = 24
 
-# A fingerprint is taken once, before running the code can change anything that it covers.
-_fingerprint = functools.cache(fingerprint)
+_fingerprints: dict[tuple[Any, ...], tuple[str, Any]] = {}
+
+
+def _fingerprint(*roots: Any) -> str:
+    """Taken once, before running the code can change anything that it covers."""
+    known = tuple(root if isinstance(root, tuple) else id(root) for root in roots)
+    if known not in _fingerprints:
+        _fingerprints[known] = fingerprint(*roots), roots
+    return _fingerprints[known][0]
 
 
 @functools.cache
@@ -96,7 +103,8 @@ class _Discovery:
                 self._mistake = error
                 raise
             # The first config is about to be compiled here.
-            if not isinstance(call, TunableCall) and self.infos[site].space.size <= self._task.prefetch:
+            # A library's author has chosen its few configs, so all are likely to be tried.
+            if not isinstance(call, TunableCall) and self.infos[site].space.size <= 4 * self._task.prefetch:
                 _prefetch(studio, call, list(studio.spaces.starters(call, site))[1:])
         if site not in self.pins:
             starters = list(itertools.islice(studio.spaces.starters(call, site), self._skipped[site] + 1))
@@ -172,7 +180,9 @@ def describe(studio: Studio, task: p.Describe) -> p.Described:
     inputs = _fingerprint(workload.build)
     function = "" if direct else _fingerprint(workload.function)
     reference = None if workload.reference is None else _fingerprint(workload.reference)
-    tolerance = dict(rtol=workload.rtol, atol=workload.atol, check=workload.check and _fingerprint(workload.check))
+    tolerance: dict[str, Any] = dict(
+        rtol=workload.rtol, atol=workload.atol, check=workload.check and _fingerprint(workload.check)
+    )
     tolerance.update(backward=workload.backward, version=COMPARISON_VERSION)
 
     scene = p.Scene(task.case, direct=direct)
@@ -201,7 +211,16 @@ def describe(studio: Studio, task: p.Describe) -> p.Described:
             dataclasses.replace(discovery.infos[at], time_whole=direct or discovery.calls[at].steers_others())
             for at in discovery.pins
         ]
-        if workload.reference is None:
+        own = [discovery.calls[at].reference() for at in discovery.pins] if workload.reference is None else [None]
+        if all(own):
+            references = list(filter(None, own))
+            reference = _fingerprint(*(found.function for found in references))
+            limits = [
+                max(filter(None, (getattr(r, name) for r in references)), default=None) for name in ("rtol", "atol")
+            ]
+            tolerance["own"] = limits
+            scene = dataclasses.replace(scene, own_references=True, tolerance=(limits[0], limits[1]))
+        elif workload.reference is None:
             tolerance["against"] = digest(sorted(config.text for config in scene.pins.values()))
     if workload.reference is not None:
         studio.keep(task.case, bench)

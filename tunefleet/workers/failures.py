@@ -28,6 +28,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|\b207001\b", r
 _TOO_LARGE = re.compile(
     r"out of resource|too much shared|allowed dynamic shared memory|too many resources requested|OUT_OF_RESOURCES"
     r"|Insufficient registers|Register allocation failed|overflow, requires|Z3 loop scheduling failed|coreDim"
+    r"|grid should be less than 65536"
 )
 _COMPILER_ERRORS = {"CompilationError", "MLIRCompilationError", "PTXASError"}
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.metadata
 import os
 import platform
 import re
@@ -16,6 +15,7 @@ import uuid
 from pathlib import Path
 
 from tunefleet.model import Fields, digest
+from tunefleet.runtime.hardware import cpu_model, installed_version
 from tunefleet.workers.protocol import Hello
 
 DEVICE_VARIABLE = "TUNEFLEET_DEVICE"
@@ -33,18 +33,6 @@ def needs_torch() -> bool:
     return DEVICE_VARIABLE not in os.environ
 
 
-def cpu_model() -> str:
-    with contextlib.suppress(OSError):
-        text = Path("/proc/cpuinfo").read_text()
-        found = dict(reversed(re.findall(r"^(model name|cpu family|model)\s*:\s*(.+)$", text, re.MULTILINE)))
-        name = " ".join(found.get("model name", "").split())
-        # A virtual machine may give one name to several generations.
-        vague = not re.search(r"\d{3}", name) and "model" in found
-        if name:
-            return f"{name} (family {found.get('cpu family')}, model {found['model']})" if vague else name
-    return platform.processor() or platform.machine()
-
-
 def _program_version(candidates: list[str | None], pattern: str) -> str | None:
     path = next(filter(None, (shutil.which(name) for name in candidates if name)), None)
     with contextlib.suppress(OSError, subprocess.SubprocessError):
@@ -58,9 +46,8 @@ def toolchain() -> Fields:
     """The version of everything here that builds or runs kernels."""
     versions: dict[str, str | None] = {"python": ".".join(platform.python_version_tuple()[:2])}
     for package in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    if "tilelang" in versions:
+        versions[package] = installed_version(package)
+    if versions["tilelang"]:
         home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
         nvcc = [home and f"{home}/bin/nvcc", "nvcc", "/usr/local/cuda/bin/nvcc"]
         versions["nvcc"] = _program_version(nvcc, r"V(\d+\.\d+\.\d+)")

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import tunefleet
+from tunefleet.backends import hooks
 from tunefleet.errors import BadInput, TunefleetError, suggest
 from tunefleet.model import Case, dtype_name
 from tunefleet.runtime.workload import Workload
@@ -68,6 +69,7 @@ def _import(name: str) -> Mapping[str, Any]:
         return scope
     finally:
         importing = False
+        hooks.server = None  # The file may call tunefleet.use, but here the tuner chooses.
 
 
 @functools.cache

@@ -37,6 +37,8 @@ class Scene:
     pins: Mapping[Site, Config] = field(default_factory=dict)
     direct: bool = True  # the workload's function is the one kernel
     time_whole: bool = True  # time the workload's function, and not only the kernel's calls
+    own_references: bool = False  # the workload has no reference, but each of its kernels has
+    tolerance: tuple[float | None, float | None] = (None, None)  # their rtol and atol
 
 
 @dataclass(frozen=True)
@@ -216,11 +218,18 @@ class Fault:
 
 
 @dataclass(frozen=True)
+class Note:
+    """Something to tell the user."""
+
+    message: str
+
+
+@dataclass(frozen=True)
 class Done:
     """The last reply to every task."""
 
 
-Reply = Hello | Described | Needs | Measured | Decided | Confirmed | Checked | Built | Mistake | Fault | Done
+Reply = Hello | Described | Needs | Measured | Decided | Confirmed | Checked | Built | Mistake | Fault | Note | Done
 
 
 # Between a supervisor and its child

@@ -9,7 +9,7 @@ from typing import Any
 
 from tunefleet.backends import hooks
 from tunefleet.backends.hooks import KernelCall
-from tunefleet.errors import Unavailable
+from tunefleet.errors import BadInput, Unavailable
 from tunefleet.model import Case, Config, Outcome, Status, Timing
 from tunefleet.runtime.tunable import TunableCall
 from tunefleet.workers import failures, memory
@@ -47,10 +47,12 @@ class Studio:
 
     def new_bench(self, scene: Scene, seed: int = 0) -> Bench:
         def stand_in() -> Function:
+            if scene.own_references:
+                return steered(bench.workload.function, lambda call, site: call.reference().run())  # type: ignore[union-attr]
             return self.operation(bench, scene, scene.pins)
 
         with visiting(None):
-            bench = Bench(self.context, scene.case, stand_in, seed)
+            bench = Bench(self.context, scene.case, stand_in, seed, scene.tolerance)
         return bench
 
     def bench(self, scene: Scene) -> Bench:
@@ -86,6 +88,7 @@ class Studio:
         pins = {**scene.pins, site: config}
         pinned = self.spaces.pinned(pins)
         launches = self.last_launches = []
+        met_it = [True] * scene.direct
 
         def require_allowed(call: KernelCall) -> None:
             if not call.allows(self.spaces.live(call, site, config), target):
@@ -95,6 +98,9 @@ class Studio:
             if met != site:
                 return pinned(call, met)
             require_allowed(call)
+            met_it.append(True)
+            if scene.time_whole:
+                return pinned(call, met)
             context.launches = launches
             try:
                 return pinned(call, met)
@@ -108,12 +114,19 @@ class Studio:
             try:
                 if scene.direct:
                     require_allowed(TunableCall(bench.workload.function, *bench.arguments.original))  # type: ignore[arg-type]
-                    context.launches = launches
+                context.launches = launches if scene.time_whole else None
                 checked = bench.check(self.operation(bench, scene, pins, visit), poison)
             except (Exception, SystemExit, KeyboardInterrupt) as error:
                 return self.failure(error)
             finally:
                 context.launches = None
+        if not met_it and bench.seed:
+            raise Refused  # These inputs lead to another key.
+        if not met_it:
+            raise BadInput(
+                f"{scene.case} called {site.kernel} with {site.key} once, but not when it was run again. "
+                "If it keeps the compiled kernel, have it ask for the kernel on every call."
+            )
         self._on_device[scene.case] = checked.on_device
         status = Status.WRONG if checked.problem else Status.OK
         return Outcome(status, checked.problem or "", resources=combined(launches))

@@ -12,6 +12,7 @@ from tunefleet.backends.hooks import KernelCall
 from tunefleet.errors import BadInput
 from tunefleet.model import Config, Target
 from tunefleet.runtime.keys import make_key
+from tunefleet.runtime.tunable import Tunable, TunableCall
 from tunefleet.search_spaces.space import Space, as_space
 from tunefleet.workers.protocol import Site
 
@@ -39,6 +40,21 @@ def steered(function: Callable[..., Any], visit: Visit) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         hooks.intercept = lambda call: visit(call, site_of(call))
         return function(*args, **kwargs)
+
+    return run
+
+
+def pinned_function(function: Callable[..., Any], pins: Mapping[Site, Config], target: Target) -> Callable[..., Any]:
+    """For the caller's own process. Unless the function is the one kernel, pins hold process-wide while it runs."""
+    visit = Spaces(target).pinned(pins)
+    hooks.route_libraries()
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(function, Tunable) and len(pins) == 1:
+            call = TunableCall(function, args, kwargs)
+            return visit(call, site_of(call))
+        with visiting(visit):
+            return function(*args, **kwargs)
 
     return run
 

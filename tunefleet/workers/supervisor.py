@@ -52,7 +52,7 @@ class Supervisor:
             death = self._attempt(p.Identify(), heard.append)
         except (OSError, _Over) as error:
             return p.Fault(str(error), fatal=True)
-        return p.Fault(death.cause, fatal=True) if death else heard[0]
+        return p.Fault(death.cause, fatal=True) if death else heard[-1]
 
     def run(self, task: p.Task) -> None:
         handlers: dict[type, Callable[[Any], None]] = {

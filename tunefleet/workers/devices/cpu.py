@@ -5,8 +5,8 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
+from tunefleet.runtime.hardware import cpu_model
 from tunefleet.workers.devices.base import Device
-from tunefleet.workers.identity import cpu_model
 from tunefleet.workers.process import memory_limit_bytes
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tunefleet.errors import Unavailable
+from tunefleet.runtime.hardware import cuda_arch
 from tunefleet.workers.devices.base import Accelerator
 
 # NVML's reasons for lowered clocks. The power cap is left out: any large GEMM meets it.
@@ -19,7 +20,7 @@ _THROTTLES = {0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power
 
 class CudaDevice(Accelerator):
     torch_device = "cuda"
-    foreign_tools = ("c++", "python", "torch-npu", "triton-ascend")
+    foreign_tools: tuple[str, ...] = ("c++", "python", "torch-npu", "triton-ascend")
 
     def __init__(self, index: int) -> None:
         self.api = torch.cuda
@@ -31,13 +32,12 @@ class CudaDevice(Accelerator):
         self._show_only("HIP_VISIBLE_DEVICES" if by_hip else "CUDA_VISIBLE_DEVICES", index)
         card = torch.cuda.get_device_properties(0)
         self.name, self.id, self.memory_bytes = card.name, str(card.uuid), card.total_memory
+        self.arch = cuda_arch(card)
         if self._rocm:
-            self.arch = card.gcnArchName.partition(":")[0]
             self.foreign_tools = (*self.foreign_tools, "nvcc")
             # The 256 MB Infinity Cache sits behind the L2 that torch reports.
             self.flush_bytes = 512 << 20
         else:
-            self.arch = f"sm_{card.major}{card.minor}"
             self.max_shared_bytes = getattr(card, "shared_memory_per_block_optin", None)
             self.flush_bytes = max(256 << 20, 4 * card.L2_cache_size)
             # Each is a few times what any card does, for fp8 and for a warm L2.

@@ -1,0 +1,175 @@
+"""Triton's autotuned kernels, and overridden launches, as calls whose config tunefleet can choose."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+import triton
+from triton.runtime.autotuner import Autotuner
+
+from tunefleet.backends import hooks
+from tunefleet.model import Config, Target
+
+_OPTIONS = [name for name in inspect.signature(triton.Config).parameters if name not in ("kwargs", "pre_hook")]
+_LAUNCH_DEFAULTS = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "maxnreg": None}
+
+
+def _function_of(kernel: Any) -> Any:
+    while not inspect.isfunction(kernel):
+        kernel = kernel.fn
+    return kernel
+
+
+class _TritonCall(hooks.KernelCall):
+    def __init__(
+        self, owner: Any, launch: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> None:
+        self.owner, self._launch, self.args, self.kwargs = owner, launch, args, kwargs
+
+    @property
+    def function(self) -> Any:
+        return _function_of(self.owner)
+
+    def arguments(self) -> dict[str, Any]:
+        given = {**dict(zip(self.owner.arg_names, self.args, strict=False)), **self.kwargs}
+        # A TMA descriptor counts as the tensor that it describes.
+        return {n: v.base if hasattr(v := given[n], "block_shape") else v for n in self.owner.arg_names if n in given}
+
+    def untuned(self) -> Any:
+        return self._launch(self.owner, *self.args, **self.kwargs)
+
+
+class AutotunerCall(_TritonCall):
+    @property
+    def code(self) -> tuple[Any, ...]:
+        pre_hooks = dict.fromkeys(config.pre_hook for config in self.owner.configs)
+        return (self.owner, tuple(self.owner.keys), *pre_hooks)
+
+    def key_parts(self) -> tuple[Mapping[str, Any], Mapping[str, Any] | None]:
+        arguments = self.arguments()
+        fields = {name: arguments[name] for name in self.owner.keys if name in arguments}
+        return arguments, {name: str(tuple(v.shape)) if hasattr(v, "stride") else v for name, v in fields.items()}
+
+    def key_values(self) -> Hashable:
+        owner, args = self.owner, self.args
+        positional = dict(zip(owner.arg_names, args, strict=False)) if args else self.kwargs
+        values = (self.kwargs.get(name, positional.get(name)) for name in owner.keys)
+        return tuple([value.shape if hasattr(value, "stride") else value for value in values])
+
+    def _live(self, config: Config) -> Any:
+        """The library's own object, which may hold a hook. A config that it lacks gets the hook of its first."""
+        own = (live for live in self.owner.configs if Config(live.all_kwargs()) == config)
+        options = {name: config[name] for name in _OPTIONS if name in config}
+        kwargs = {name: value for name, value in config.items() if name not in options}
+        return next(own, None) or triton.Config(kwargs, pre_hook=self.owner.configs[0].pre_hook, **options)
+
+    def _with_configs(self, configs: list[Any]) -> Any:
+        tuner = copy.copy(self.owner)
+        vars(tuner).update(configs=configs, cache={}, _tunefleet_copy=True)
+        return tuner
+
+    def space(self, target: Target | None, more: Iterable[Config] = ()) -> list[Config]:
+        tuner = self._with_configs([*self.owner.configs, *map(self._live, more)])
+        tuner.nargs = dict(zip(tuner.arg_names, self.args, strict=False))
+        return [Config(config.all_kwargs()) for config in tuner.prune_configs(dict(self.kwargs))]
+
+    def run(self, config: Config) -> Any:
+        # An autotuner with one config launches it with its hook and benchmarks nothing, whatever its subclass adds.
+        pinned = vars(self.owner).setdefault("_tunefleet_pinned", {})
+        tuner = pinned.get(config.text) or pinned.setdefault(config.text, self._with_configs([self._live(config)]))
+        self.owner.best_config = tuner.configs[0]
+        if tuner.configs[0].pre_hook is not None:
+            tuner = copy.copy(tuner)  # It keeps the arguments for the hook on itself, and threads share it.
+        return self._launch(tuner, *self.args, **self.kwargs)
+
+    def steers_others(self) -> bool:
+        return "_tunefleet_read" in vars(self.owner)
+
+
+class LaunchCall(_TritonCall):
+    """A kernel with no autotuner. It has a space only through an override."""
+
+    @property
+    def code(self) -> tuple[Any, ...]:
+        return (self.owner,)
+
+    def key_parts(self) -> tuple[Mapping[str, Any], Mapping[str, Any] | None]:
+        return self.arguments(), None
+
+    def space(self, target: Target | None, more: Iterable[Config] = ()) -> list[Config]:
+        return list(more)
+
+    def own_choice(self, names: Iterable[str]) -> Config | None:
+        parameters = inspect.signature(self.function).parameters.values()
+        defaults = {
+            parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty
+        }
+        given = {**_LAUNCH_DEFAULTS, **defaults, **self.kwargs, **self.arguments()}
+        return Config({name: given[name] for name in names}) if all(name in given for name in names) else None
+
+    def run(self, config: Config) -> Any:
+        positional = self.owner.arg_names[: len(self.args)]
+        args = [config.get(name, value) for name, value in zip(positional, self.args, strict=True)]
+        return self._launch(
+            self.owner, *args, **{**self.kwargs, **{n: v for n, v in config.items() if n not in positional}}
+        )
+
+
+def _route_autotuner(kind: type) -> None:
+    launch = vars(kind).get("run")
+    if launch is None:
+        return
+
+    @functools.wraps(launch)
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        state = vars(self)
+        has_choice = len(self.configs) > 1 or "_tunefleet_override" in state
+        # Only the outermost `run` routes the call. Its own call to super().run comes back through here.
+        outermost = type(self) is kind or next(base for base in type(self).__mro__ if "run" in vars(base)) is kind
+        if not has_choice or not outermost or "_tunefleet_copy" in state or kwargs.get("warmup"):
+            return launch(self, *args, **kwargs)
+        return hooks.route(AutotunerCall(self, launch, args, kwargs), state.get("_tunefleet_override"))
+
+    kind.run = run  # type: ignore[attr-defined]
+
+
+def _with_subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))
+
+
+@functools.cache
+def install() -> None:
+    hooks.check_version("Triton", triton.__version__, ("3.6", "3.7", "3.8", "3.9"))
+    for kind in _with_subclasses(Autotuner):
+        _route_autotuner(kind)
+    Autotuner.__init_subclass__ = classmethod(_route_autotuner)
+    if hooks.observer is not None:
+        Autotuner.best_config = property(_read_best_config, lambda self, config: vars(self).update(best_config=config))
+
+
+def _read_best_config(self: Any) -> Any:
+    if "best_config" not in vars(self):
+        raise AttributeError("best_config")
+    vars(self)["_tunefleet_read"] = True
+    return vars(self)["best_config"]
+
+
+def override(kernel: Any, wrap: Callable[[hooks.KernelCall], hooks.KernelCall]) -> bool:
+    """False if this is not a Triton kernel."""
+    if not isinstance(kernel, triton.runtime.KernelInterface):
+        return False
+    while not isinstance(kernel, Autotuner) and not inspect.isfunction(kernel.fn):
+        kernel = kernel.fn
+    kernel._tunefleet_override = wrap
+    if not isinstance(kernel, Autotuner):
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            call = LaunchCall(kernel, type(kernel).run, args, kwargs)
+            return call.untuned() if kwargs.get("warmup") else hooks.route(call, wrap)
+
+        kernel.run = run
+    return True

@@ -1,0 +1,78 @@
+"""``tunefleet.use``."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tunefleet.backends import hooks
+from tunefleet.errors import BadInput
+
+if TYPE_CHECKING:
+    from tunefleet.runtime.lookup import Section
+
+Source = str | os.PathLike[str]
+
+
+def _read(sources: Sequence[Source], tag: str) -> list[Section]:
+    from tunefleet.runtime import table
+
+    sections = []
+    for source in map(os.fspath, sources):
+        content = None
+        if "://" not in source:
+            try:
+                with open(os.path.expanduser(source), "rb") as file:
+                    start = file.read(16)
+                    content = None if start.startswith(b"SQLite format 3") else start + file.read()
+            except OSError as error:
+                raise BadInput(f"can't read the table {source}: {error.strerror}") from None
+        if content is None:
+            from tunefleet.api.exporting import read_sections
+
+            sections += read_sections(source, tag)
+        else:
+            sections += table.loads(content, source)
+    return sections
+
+
+def use(
+    *sources: Source | None,
+    misses: Source | None = None,
+    allow_stale: bool = False,
+    device: str | None = None,
+    tag: str = "default",
+) -> None:
+    """Makes tunables and autotuned kernels in this process run with tuned configs. A later call replaces this one.
+
+    Args:
+        sources: tables from ``tunefleet export``, or in development a store's path or URL. None turns serving off.
+        misses: a JSON Lines file in which to count the keys that were not tuned.
+        allow_stale: also use entries for a kernel or a compiler that has changed since.
+        device: answer as for this device model or architecture, rather than for the tensors' own.
+        tag: which of a store's tags to read.
+    """
+    from tunefleet.runtime.server import Server
+
+    given = [source for source in sources if source is not None]
+    server = None
+    if given or misses:
+        server = Server(
+            functools.partial(_read, given, tag), os.fspath(misses) if misses else None, allow_stale, device
+        )
+        server.tables()
+        hooks.route_libraries()
+    hooks.server = server
+
+
+def use_environment() -> None:
+    """The table is read at the first call, so that a bad one can't stop a command that doesn't need it."""
+    if path := os.environ.get("TUNEFLEET_TABLE"):
+        from tunefleet.runtime.server import Server
+
+        hooks.server = Server(
+            functools.partial(_read, [os.path.abspath(path) if "://" not in path else path], "default")
+        )
+        hooks.route_libraries()

@@ -1,0 +1,1 @@
+"""A store's contents in forms for people and for other tools."""

@@ -1,0 +1,79 @@
+"""A log of the keys that were not tuned, with counts. Any number of processes may share the file."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import threading
+import warnings
+from typing import Any
+
+from tunefleet.model import Key, canonical
+
+MAX_KEYS = 5000
+_FLUSH_S = 2.0
+
+
+class MissLog:
+    """Counting costs a dict update. A thread does the writing, and writes once more when the program ends."""
+
+    def __init__(self, path: str) -> None:
+        self._path = os.path.abspath(path)
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._counts: dict[str, int] = {}
+        self._lock = threading.Lock()
+        self._writer: threading.Thread | None = None
+
+    @staticmethod
+    def name(kernel: str, key: Key, device: str, arch: str) -> str:
+        return canonical(dict(kernel=kernel, key=key, device=device, arch=arch))
+
+    def count(self, name: str) -> None:
+        with self._lock:
+            if name in self._counts or len(self._counts) < MAX_KEYS:
+                self._counts[name] = self._counts.get(name, 0) + 1
+            if self._writer is None:
+                self._writer = threading.Thread(target=self._write_soon, name="tunefleet-misses", daemon=False)
+                with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
+                    self._writer.start()
+
+    def _write_soon(self) -> None:
+        threading.main_thread().join(_FLUSH_S)
+        self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            counts, self._counts, self._writer = self._counts, {}, None
+        try:
+            if counts:
+                self._merge(counts)
+        except OSError as error:
+            warnings.warn(f"tunefleet can't write {self._path}: {error.strerror}", stacklevel=1)
+
+    def _merge(self, counts: dict[str, int]) -> None:
+        with open(f"{self._path}.lock", "a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            for miss in read_misses(self._path):
+                count = miss.pop("count")
+                counts[canonical(miss)] = counts.get(canonical(miss), 0) + count
+            commonest = sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:MAX_KEYS]
+            with open(f"{self._path}.part", "w", encoding="utf-8") as file:
+                file.writelines(json.dumps({**json.loads(name), "count": count}) + "\n" for name, count in commonest)
+            os.replace(f"{self._path}.part", self._path)
+
+
+def read_misses(path: str) -> list[dict[str, Any]]:
+    """Lines that are not misses are passed over."""
+    misses = []
+    with contextlib.suppress(FileNotFoundError), open(path, encoding="utf-8-sig", errors="replace") as file:
+        for line in file:
+            with contextlib.suppress(ValueError, TypeError, KeyError):
+                miss = json.loads(line)
+                if isinstance(miss["kernel"], str) and isinstance(miss["key"], dict) and type(miss["count"]) is int:
+                    misses.append(miss)
+    return misses

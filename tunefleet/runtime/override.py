@@ -1,0 +1,117 @@
+"""``override``: a space for someone else's kernel, with no change to its code."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from tunefleet.backends import hooks
+from tunefleet.errors import BadInput, suggest
+from tunefleet.model import Config, Key, Target
+from tunefleet.runtime.keys import make_key
+from tunefleet.runtime.tunable import KeyFunction
+from tunefleet.search_spaces.space import as_space
+
+
+class _Override:
+    def __init__(
+        self, space: Any, key: Callable[..., Any] | Sequence[str] | None, where: Callable[..., bool] | None
+    ) -> None:
+        if isinstance(key, str) or not (key is None or callable(key) or isinstance(key, Sequence)):
+            raise BadInput(f"key must be a list of the kernel's argument names, or a function of them, not {key!r}")
+        self.space = KeyFunction("space", space) if callable(space) else as_space(space)
+        self.key = key
+        self.key_function = KeyFunction("key", key, among="an argument of the kernel") if callable(key) else None
+        self.where = None if where is None else KeyFunction("where", where, positional=1)
+        self.names: set[str] = set()  # what the space sets
+
+
+class _OverriddenCall(hooks.KernelCall):
+    def __init__(self, override: _Override, inner: hooks.KernelCall) -> None:
+        self._override, self._inner = override, inner
+        self.owner, self.args, self.kwargs = inner.owner, inner.args, inner.kwargs
+        # A launch argument that was right for one shape may be wrong for another, as a block shorter than the row is.
+        self.travels = override.where is not None or inner.own_choice(()) is None
+
+    @property
+    def function(self) -> Any:
+        return self._inner.function
+
+    @property
+    def code(self) -> tuple[Any, ...]:
+        return (*self._inner.code, self._override.key)
+
+    def key_parts(self) -> tuple[Mapping[str, Any], Mapping[str, Any] | None]:
+        override = self._override
+        arguments, fields = self._inner.key_parts()
+        if override.key_function is not None:
+            fields = override.key_function.bind(arguments, None)()
+        elif isinstance(override.key, Sequence):
+            for name in set(override.key) - arguments.keys():
+                raise BadInput(f"{self.kernel} was not given an argument {name}. {suggest(name, arguments)}")
+            fields = {name: arguments[name] for name in override.key}
+        return arguments, fields
+
+    @functools.cached_property
+    def _key(self) -> Key:
+        return make_key(*self.key_parts())
+
+    def _added(self, target: Target | None) -> list[Config]:
+        space = self._override.space
+        added = list(as_space(space.bind(self._key, target)()) if isinstance(space, KeyFunction) else space)
+        self._override.names.update(name for config in added for name in config)
+        return added
+
+    def space(self, target: Target | None, more: Iterable[Config] = ()) -> list[Config]:
+        added = self._added(target)
+        return list(self._inner.space(target, [*filter(None, [self.default()]), *added]))
+
+    def allows(self, config: Config, target: Target | None) -> bool:
+        where = self._override.where
+        return where is None or config == self.default() or bool(where.bind(self._key, target)(config))
+
+    def default(self) -> Config | None:
+        return self._inner.own_choice(sorted(self._override.names)) or None
+
+    def run(self, config: Config) -> Any:
+        return self._inner.run(config)
+
+    def untuned(self) -> Any:
+        return self._inner.untuned()
+
+    def steers_others(self) -> bool:
+        return self._inner.steers_others()
+
+    def reference(self) -> hooks.OwnReference | None:
+        return self._inner.reference()
+
+
+def override(
+    kernel: Any,
+    space: Any,
+    *,
+    key: Callable[..., Mapping[str, Any]] | Sequence[str] | None = None,
+    where: Callable[..., bool] | None = None,
+) -> None:
+    """Adds configs to an autotuned kernel, or tunes launch arguments of a Triton kernel that has no autotuner.
+
+    Call it where the workload is defined, and again wherever the results are served.
+
+    Args:
+        kernel: ``"module:name"``, or the kernel itself.
+        space: as for ``tunable``. The library's own configs stay, and its pruning applies to all.
+        key: names of the kernel's arguments, or a function of some of them that returns the key's fields.
+        where: as for ``tunable``. Without it, launch arguments are served only for the very keys that were tuned.
+    """
+    found = kernel
+    if isinstance(kernel, str):
+        try:
+            found = pkgutil.resolve_name(kernel)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise BadInput(f"can't find the kernel {kernel}, which should be module:name: {error}") from None
+    wrap = functools.partial(_OverriddenCall, _Override(space, key, where))
+    if not any(hooks.calls(name).override(found, wrap) for name in hooks.COMPILERS if name in sys.modules):
+        raise BadInput(f"{kernel} is neither a Triton kernel nor an autotuned TileLang kernel")
