@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= 2
 
-.PHONY: demo test lint
+.PHONY: demo test test-oldest lint
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -15,6 +15,11 @@ demo: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest -q -n $(JOBS) -m "not gpu and not npu"
+
+# The tests that touch the compilers' internals, on the oldest versions that tunefleet supports.
+test-oldest: .venv/installed
+	test -d .venv/oldest || $(BIN)/pip install -q --no-deps --target .venv/oldest -r tests/oldest.txt
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n $(JOBS) -m "backend and not gpu and not npu"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -116,14 +116,14 @@ def judge(job: str, cases: list[dict], sides: list[list[dict]]) -> list[list[flo
 
 def race(job: str, sides: list[str], root: Path) -> None:
     results = {}
-    for side in sides:
+    for side in [*sides[1:], sides[0]]:  # The slow side goes last, so that a failure costs little.
         results[side] = result = run_side(job, side, root)
         counts = "".join(f", {result[name]} {name}" for name in ("measured", "cache_misses") if name in result)
         print(f"{job} {side}: {result['wall_s']:.1f} s{counts}", flush=True)
     if len(results) < 2:
         return
     code = "import json, sys, race; print(json.dumps(dict(times=race.judge(*json.loads(sys.argv[1])))))"
-    request = json.dumps([job, CASES[job], [result["winners"] for result in results.values()]])
+    request = json.dumps([job, CASES[job], [results[side]["winners"] for side in sides]])
     times = whole_process(["-c", code, request], results.get("exhaustive", result)["folder"])["times"]
     for index, side in enumerate(sides[1:], 1):
         ratios = [row[index] / row[0] for row in times]

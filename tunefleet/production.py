@@ -20,7 +20,7 @@ def _read(sources: Sequence[Source], tag: str) -> list[Section]:
     from tunefleet.runtime import table
 
     sections = []
-    for source in map(os.fspath, sources):
+    for source in [os.fspath(source) for source in sources]:
         content = None
         if "://" not in source:
             try:

@@ -144,6 +144,12 @@ def fused_moe(sections: Sequence[Section], consumer: str) -> dict[str, str]:
         raise BadInput(
             f"{consumer} files need a kernel with the key fields M, E and N, and {', '.join(_MOE_TILES)} in its configs"
         )
+    for name, down in files.items():
+        up = files.get(name.replace("_down.json", ".json"), {})
+        if any(up[tokens][1]["BLOCK_SIZE_M"] != down[tokens][1]["BLOCK_SIZE_M"] for tokens in up.keys() & down.keys()):
+            raise BadInput(
+                f"sglang needs the same BLOCK_SIZE_M for both GEMMs, and {name} differs: tune them as one kernel"
+            )
     # Of two token counts that are equally near, the loaders take the earlier.
     bodies = {
         name: {str(tokens): plain(by_tokens[tokens][1]) for tokens in sorted(by_tokens)}

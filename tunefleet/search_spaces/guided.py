@@ -153,7 +153,6 @@ class GuidedStrategy(Strategy):
             yield self._hints.popleft()
         yield from self._untried_values()
         before = len(self.pending)
-        # Trying the neighbours' best also gives the lookup what it needs for shapes that were never tuned.
         yield from self._in_space(c for member in self._neighbours[:4] for c in member.leaders(1))
         count -= len(self.pending) - before
         if not self._capped:
@@ -172,7 +171,16 @@ class GuidedStrategy(Strategy):
             yield from itertools.islice(fresh, count)
 
     def _beside_leaders(self) -> Iterator[Config]:
-        """Before it stops, a search makes sure that no single step from its best configs does better."""
+        """Before it stops, a search makes sure that no single step from its best configs does better.
+
+        It also times whichever configs may win on the shapes nearby, which is what the lookup goes by between them.
+        """
+        for member in self._neighbours[:4]:
+            leaders = member.leaders(6)
+            reach_us = 1.05 * (member.times[leaders[0]] or 0) if leaders else 0
+            yield from self._in_space(
+                c for rank, c in enumerate(leaders) if rank < 2 or (member.times[c] or 0) <= reach_us
+            )
         for leader in self._member.leaders(1 if self._neighbours else 3):
             for name, values in self._model.axes.items():
                 if all(map(is_size, values)) and name in leader:

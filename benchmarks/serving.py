@@ -1,0 +1,92 @@
+"""What the serving runtime and the queries cost. Needs no GPU."""
+
+import itertools
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from pathlib import Path
+
+ROOT = str(Path(__file__).resolve().parents[1])
+sys.path.insert(0, ROOT)
+
+import torch  # noqa: E402
+from simulation import simulate  # noqa: E402
+
+import tunefleet  # noqa: E402
+from tunefleet.model import Config, Fields, Key, Target  # noqa: E402
+from tunefleet.runtime import hardware, table  # noqa: E402
+from tunefleet.runtime.fingerprint import fingerprint  # noqa: E402
+from tunefleet.runtime.lookup import Entry, Section  # noqa: E402
+
+SPACE = tunefleet.grid(BM=[16, 32, 64, 128], BN=[32, 64, 128, 256], BK=[32, 64], num_warps=[4, 8])
+
+
+@tunefleet.tunable(
+    SPACE, key=lambda a, b: dict(M=a.shape[0], N=b.shape[1], K=a.shape[1]), where=lambda c, K: c["BK"] <= K
+)
+def matmul(a, b, *, config):
+    return config
+
+
+def write_table(path: str) -> None:
+    rng, entries = random.Random(0), []
+    for M, N, K in itertools.product(range(16, 1616, 16), range(256, 2816, 256), range(256, 2816, 256)):
+        slowdowns = {config.text: 1 + rng.random() for config in SPACE}
+        key = Key(M=M, N=N, K=K, dtype="float32", layout="contiguous")
+        entries.append(Entry.of(key, Config.parse(min(slowdowns, key=slowdowns.get)), 10.0, True, slowdowns))
+    target = Target(hardware.cpu_model(), "cpu", Fields())
+    Path(path).write_text(
+        table.dumps([Section.of(matmul.name, fingerprint(matmul.function, matmul.key), target, None, entries, {})])
+    )
+
+
+def per_call_us(call) -> float:
+    return min(timeit.repeat(call, number=20_000, repeat=15)) / 20_000 * 1e6
+
+
+def process_ms(*arguments: str) -> float:
+    def once() -> None:
+        subprocess.run(
+            [sys.executable, *arguments], check=True, capture_output=True, env={**os.environ, "PYTHONPATH": ROOT}
+        )
+
+    return 1e3 * statistics.median(timeit.repeat(once, number=1, repeat=11))
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        write_table(f"{folder}/tuned.json")
+        started = time.perf_counter()
+        tunefleet.use(f"{folder}/tuned.json")
+        print(f"loading a table of 10,000 entries: {time.perf_counter() - started:.2f} s")
+        a, b = torch.empty(16, 256), torch.empty(256, 256)
+        config = matmul(a, b)
+        bare_us = per_call_us(lambda: (matmul.key(a, b), matmul.function(a, b, config=config)))
+        print(
+            f"a repeated call adds {per_call_us(lambda: matmul(a, b)) - bare_us:.2f} µs to the key and the function ({bare_us:.2f} µs)"
+        )
+        firsts = []
+        for M in range(17, 1600, 8):
+            a, b = torch.empty(M, 300 + M), torch.empty(300 + M, 2000 - M)
+            firsts.append(timeit.timeit(lambda a=a, b=b: matmul(a, b), number=1) * 1e3)
+        print(
+            f"first sight of a shape: median {statistics.median(firsts):.2f} ms, 95th percentile {statistics.quantiles(firsts, n=20)[-1]:.2f} ms"
+        )
+        python_ms = process_ms("-c", "pass")
+        print(
+            f"import tunefleet adds {process_ms('-c', 'import tunefleet') - python_ms:.0f} ms to Python's {python_ms:.0f} ms"
+        )
+        simulate(f"{folder}/store.db", 8, configs=100)
+        print(f"tunefleet --help: {process_ms('-m', 'tunefleet', '--help'):.0f} ms")
+        print(
+            f"tunefleet best: {process_ms('-m', 'tunefleet', 'best', 'kernel', 'N=20', '--store', f'{folder}/store.db'):.0f} ms"
+        )
+
+
+if __name__ == "__main__":
+    main()
