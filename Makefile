@@ -7,6 +7,7 @@ JOBS ?= 2
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m compileall -q tunefleet
 	touch $@
 
 demo: .venv/installed

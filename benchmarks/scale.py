@@ -39,17 +39,15 @@ def main() -> None:
         print(
             f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB, simulated workers included"
         )
-        for match, offset in (("exact", 0), ("nearest", 3)):
-            times = []
-            for index in range(1, min(shapes, 40)):
-                started = time.perf_counter()
-                with Database(store) as database:
-                    (answer,) = best_in(
-                        database, "kernel", dict(N=16 * index * (shapes // 40 or 1) + offset), None, "default"
-                    )
-                times.append(time.perf_counter() - started)
-                assert answer.match == match
-            print(f"best, {match}: median {1e3 * statistics.median(times):.1f} ms, opening the store included")
+        with Database(store) as database:
+            for match, offset in (("exact", 0), ("nearest", 3)):
+                times = []
+                for index in range(1, shapes, max(1, shapes // 40)):
+                    started = time.perf_counter()
+                    (answer,) = best_in(database, "kernel", dict(N=16 * index + offset), None, "default")
+                    times.append(time.perf_counter() - started)
+                    assert answer.match == match
+                print(f"best on an open store, {match}: median {1e3 * statistics.median(times):.1f} ms")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What the serving runtime and the queries cost. Needs no GPU."""
 
+import compileall
 import itertools
 import os
 import random
@@ -77,6 +78,7 @@ def main() -> None:
         print(
             f"first sight of a shape: median {statistics.median(firsts):.2f} ms, 95th percentile {statistics.quantiles(firsts, n=20)[-1]:.2f} ms"
         )
+        compileall.compile_dir(f"{ROOT}/tunefleet", quiet=1)  # as installing does
         python_ms = process_ms("-c", "pass")
         print(
             f"import tunefleet adds {process_ms('-c', 'import tunefleet') - python_ms:.0f} ms to Python's {python_ms:.0f} ms"

@@ -89,7 +89,7 @@ def test_fingerprint(edited, old, new, same):
 
 def test_name_and_fingerprint_are_the_same_run_or_imported_used_or_not_and_on_every_python(edited):
     edited()
-    expected = "work:kernel 1:e4ecaf366756379eaab15749\n"
+    expected = "work:kernel 1:3bd8bbd186e874eee4c1e8aa\n"
     assert fingerprint() == fingerprint(f"import work; work.kernel(5); {PRINT}") == expected
     edited("    return (X + 0,)\n", f"    return (X + 0,)\nimport __main__ as work; {PRINT}\n")
     assert subprocess.run([sys.executable, "work.py"], capture_output=True, text=True).stdout == expected
@@ -150,3 +150,24 @@ def test_keys():
         "strided",
         "transposed",
     ]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "R = {}\ndef register(f): R[f.__name__] = f\n@register\ndef one(): return VALUE\ndef root(): return R['one']()",
+        "S = 0\ndef init():\n    global S\n    S = VALUE\ninit()\ndef root(): return S",
+        "class K: V = 0\nK.V = VALUE\ndef root(): return K.V",
+        "import numpy\nroot = (lambda a: lambda: a)(numpy.array([0, VALUE]))",
+        "class K:\n    __slots__ = ('_v',)\n    def __init__(self, v): self._v = v\nroot = (lambda k: lambda: k)(K(VALUE))",
+        "import functools\n@functools.singledispatch\ndef f(x): pass\n@f.register\ndef _(x: int): return VALUE\ndef root(): return f(1)",
+    ],
+)
+def test_values_that_reach_a_kernel_indirectly_count(write, code):
+    found = set()
+    for value in "12":
+        write(code.replace("VALUE", value))
+        found.add(
+            fingerprint("import work; from tunefleet.runtime.fingerprint import fingerprint as f; print(f(work.root))")
+        )
+    assert len(found) == 2

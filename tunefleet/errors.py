@@ -1,6 +1,5 @@
 """Mistakes that a user can fix. Each carries the exit code that the command line gives for it."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -30,6 +29,8 @@ class Unavailable(TunefleetError, RuntimeError):
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that points from a misspelt word to the nearest choice, or lists the choices."""
+    import difflib
+
     by_case = {choice.lower(): choice for choice in choices}
     if word.lower() in by_case:
         return f"Did you mean {by_case[word.lower()]}?"

@@ -5,11 +5,10 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-import hashlib
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -50,6 +49,10 @@ def dtype_name(dtype: object) -> str:
     return _DTYPE_ALIASES.get(name, name)
 
 
+# Follows a function's name in a config, so that editing the function makes it another config. The runtime sets it.
+code_mark: Callable[[Any], str] = lambda function: ""  # noqa: E731
+
+
 def plain(value: Any) -> Any:
     """The strict JSON form of a value. Dtypes, enums and functions become their names."""
     if value is None or type(value) in (bool, int, str):
@@ -73,9 +76,11 @@ def plain(value: Any) -> Any:
         return plain(value.item())
     if isinstance(value, int):
         return int(value)
+    if isinstance(value, type) and value.__module__ == "numpy":
+        return value.__name__
     name = getattr(value, "__qualname__", None)
     if isinstance(name, str) and "<lambda>" not in name:
-        return name
+        return name + code_mark(value)
     text = repr(value)
     if " at 0x" in text or hasattr(value, "shape"):
         raise BadInput(
@@ -105,6 +110,8 @@ def canonical(value: Any) -> str:
 
 
 def digest(*parts: Any) -> str:
+    import hashlib  # Serving has no need of it until a table is loaded.
+
     return hashlib.sha256(canonical(parts).encode()).hexdigest()[:32]
 
 

@@ -73,7 +73,8 @@ def _completions(keys: Sequence[Key], wanted: Key) -> list[Key]:
     options = {name: value for name, value in wanted.items() if not is_size(value)}
     sizes = {name: value for name, value in wanted.items() if is_size(value)}
     related = (key for key in keys if has_fields(key, options) and all(is_size(key.get(name)) for name in sizes))
-    return list(dict.fromkeys(Key({**key, **sizes}) for key in related))
+    remainders = {repr([item for item in key.items() if item[0] not in sizes]): key for key in related}
+    return [Key({**key, **sizes}) for key in remainders.values()]
 
 
 def _in_order(keys: Sequence[Key]) -> list[Key]:
@@ -105,7 +106,10 @@ def _answers_for(
 
 def _default_answer(section: StoredSection, target: Target, wanted: Key, why: str) -> Iterator[Answer]:
     default = section.default
-    if default is not None and not section.default_has_failed and not section.is_banned(default, wanted):
+    keys = [key for key in section.failures if has_fields(key, wanted)] or [wanted]
+    if default is not None and not any(
+        section.refuses_default(default, k) or section.is_banned(default, k) for k in keys
+    ):
         yield Answer(section.kernel, wanted, default, "default", False, None, target, why=why)
 
 

@@ -76,9 +76,7 @@ def repro(
         if info.fingerprint != trial.fingerprint:
             note("The kernel has changed since this trial.")
         if studio.context.hello.target != trial.target:
-            note(
-                f"The trial ran on {trial.target.device} with {trial.target.toolchain}, which is not what this host has."
-            )
+            note(f"The trial ran on {trial.target.device} with {trial.target.toolchain}. This host differs.")
         scene = p.Scene(case, described.scene.pins, described.scene.direct, info.time_whole)
         try:
             outcome = measure.trial(studio, scene, site, trial.config, None)

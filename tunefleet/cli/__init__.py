@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that queries start quickly."""
 
+import gc
 import os
 import signal
 import sys
@@ -55,6 +56,7 @@ def _terminate(number: int, frame: Any) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
+    gc.set_threshold(50_000)  # Most of a query's time is imports, which leave no garbage to collect.
     try:
         app(prog_name="tunefleet")
     except TunefleetError as error:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import sqlalchemy as sa
 
 from tunefleet.db import bans, winners
 from tunefleet.db import tables as t
 from tunefleet.db.database import clean
-from tunefleet.model import Config, Key, canonical, geomean
+from tunefleet.model import Config, Key, canonical
 from tunefleet.runtime.lookup import FAILED, Entry, Rule, Section
 
 
@@ -38,16 +39,26 @@ class StoredSection(Section):
         return any(ban.covers(config) and ban.applies(key, self.target) for ban in self._bans)
 
     @functools.cached_property
-    def default_has_failed(self) -> bool:
-        c = t.trials.c
-        mine = (t.searches.c.version_id == self.head.version, c.status != "ok")
-        query = sa.select(c.id).join_from(t.searches, t.trials).where(*mine)
+    def failures(self) -> Mapping[Key, Collection[str]]:
+        s, c, w = t.searches.c, t.trials.c, t.winners.c
+        won = sa.select(w.key_digest).where(w.version_id == self.head.version, w.tag == clean(self._tag), w.current)
+        unwon = sa.select(s.id).where(s.version_id == self.head.version, s.key_digest.not_in(won))
+        query = (
+            sa.select(s.key, c.config).join_from(t.searches, t.trials).where(c.search_id.in_(unwon), c.status != "ok")
+        )
+        failures = defaultdict(set)
+        for key, config in self._connection.execute(query):
+            failures[Key.parse(key)].add(config)
+        return dict(failures)
+
+    @functools.cached_property
+    def default_is_wrong(self) -> bool:
         if self.default is None:
             return False
-        return (
-            self._connection.scalar(query.where(c.config_digest == winners.text_digest(self.default.text)).limit(1))
-            is not None
-        )
+        c = t.trials.c
+        mine = (t.searches.c.version_id == self.head.version, c.config_digest == winners.text_digest(self.default.text))
+        query = sa.select(c.id).join_from(t.searches, t.trials).where(*mine, c.status.in_(["wrong", "crashed"]))
+        return self._connection.scalar(query.limit(1)) is not None
 
     def _entries(self, keys: Sequence[Key]) -> list[Entry]:
         for stored in self.stored([key for key in keys if key not in self._loaded]):
@@ -61,16 +72,24 @@ class StoredSection(Section):
     def _slowdowns(self, stored: winners.StoredWinner) -> dict[str, float]:
         """Only times taken by the winner's own method are compared."""
         c = t.trials.c
-        by_config: dict[str, list[float]] = defaultdict(list)
+        slowdowns: dict[str, float] = {}
+        counts: dict[str, int] = {}
+        winner = stored.winner.config.text
         for case in stored.winner.times:
-            query = sa.select(c.config, c.time_us, c.timer).where(c.search_id == case.search)
-            rows = self._connection.execute(query).all()
-            timer = next((timer for config, _, timer in rows if config == stored.winner.config.text), None)
-            best_us = min((time_us for _, time_us, method in rows if time_us and method == timer), default=1.0)
-            for config, time_us, method in rows:
-                if time_us is None or method == timer:
-                    by_config[config].append(time_us / best_us if time_us else FAILED)
-        slowdowns = {text: v[0] if len(v) == 1 else geomean(v) for text, v in by_config.items()}
+            rows = self._connection.execute(
+                sa.select(c.config, c.time_us, c.timer).where(c.search_id == case.search)
+            ).all()
+            timer = next((timer for config, _, timer in rows if config == winner), None)
+            times = {
+                config: time_us or FAILED for config, time_us, method in rows if time_us is None or method == timer
+            }
+            best_us = min(filter(math.isfinite, times.values()), default=1.0)
+            for config in times.keys() & slowdowns.keys():  # The geometric mean over the key's cases.
+                counts[config] = count = counts.get(config, 1) + 1
+                times[config] = (
+                    best_us * slowdowns[config] ** (1 - 1 / count) * (times[config] / best_us) ** (1 / count)
+                )
+            slowdowns.update((config, time_us / best_us) for config, time_us in times.items())
         for text in slowdowns if self._bans else ():
             slowdowns[text] = FAILED if self.is_banned(Config.parse(text), stored.key) else slowdowns[text]
         return slowdowns

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from tunefleet.db import tables as t
 from tunefleet.db.database import clean, find_or_add, insert, now
 from tunefleet.db.trials import add_version, target_of, text_digest
-from tunefleet.model import Answer, CaseTime, Config, Key, Search, Target, Timing, Winner, canonical
+from tunefleet.model import Answer, CaseTime, Config, Key, Search, Status, Target, Timing, Winner, canonical
 
 
 @dataclass(frozen=True)
@@ -118,6 +118,30 @@ def withdraw(connection: sa.Connection, tag: str, version: int, key: Key) -> Non
     w = t.winners.c
     mine = (w.version_id == version, w.tag == clean(tag), w.key_digest == text_digest(key.text), w.current)
     connection.execute(sa.update(t.winners).where(*mine).values(current=None))
+
+
+def withdraw_failed(connection: sa.Connection, tag: str, searches: set[int]) -> None:
+    """A winner that has failed on any case of its key stops being one under this tag, even if the job ends there."""
+    s, c, w = t.searches.c, t.trials.c, t.winners.c
+    same_key = (w.version_id == s.version_id) & (w.key_digest == s.key_digest) & (w.tag == clean(tag)) & w.current
+    joined = t.searches.join(t.winners, same_key).join(t.trials, (c.search_id == s.id) & (c.config == w.config))
+    failed = c.status.in_([Status.WRONG.value, Status.CRASHED.value])
+    if fallen := connection.scalars(sa.select(w.id).select_from(joined).where(s.id.in_(searches), failed)).all():
+        connection.execute(sa.update(t.winners).where(w.id.in_(fallen)).values(current=None))
+
+
+def doubt_older(connection: sa.Connection, tag: str, version: int, search: Search) -> None:
+    """Winners that a workload checked in another way than it now does stay, but are no longer called verified."""
+    s, w, basis = t.searches.c, t.winners.c, search.basis
+    now_ = (basis.inputs, basis.function, basis.reference or "", basis.tolerance.text)
+    then = sa.tuple_(s.inputs, s.function, sa.func.coalesce(s.reference, ""), s.tolerance)
+    older = sa.select(t.winner_times.c.winner_id).join_from(t.searches, t.winner_times)
+    older = older.where(s.version_id == version, s.workload == search.case.workload, then != now_)
+    doubted = sa.update(t.winners).where(
+        w.version_id == version, w.tag == clean(tag), w.current, w.verified, w.id.in_(older)
+    )
+    flags = canonical(["its workload's inputs or check have changed since"])
+    connection.execute(doubted.values(verified=False, signature=None, flags=flags))
 
 
 def heads(connection: sa.Connection, tag: str, kernel: str | None = None) -> list[Head]:

@@ -102,7 +102,7 @@ def _moe_file(consumer: str, section: Section, key: Key) -> str:
     device, dtype = section.target.device, key.get("quant") or key.get("dtype", "float16")
     if dtype not in (*_MOE_DTYPES[consumer], "float16", "bfloat16"):
         raise BadInput(
-            f"{consumer} has no files for {dtype}: give the key a field quant, one of {', '.join(_MOE_DTYPES[consumer])}"
+            f"{consumer} has no files for {dtype}: give the key a field quant: {', '.join(_MOE_DTYPES[consumer])}"
         )
     if consumer == "vllm":
         device = re.sub(r"[\s/]+", "_", device)

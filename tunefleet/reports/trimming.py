@@ -34,7 +34,7 @@ def trimmed(section: Section) -> Section:
         for entry in family:
             wanted = {text for _, other in index.nearest(rule.place(entry.key), _AROUND) for text in leaders[other]}
             entries.append(_keeping(entry, wanted | {*entry.leaders()}))
-    return Section.of(section.kernel, section.fingerprint, section.target, section.default, entries, section.rules)
+    return section.with_entries(entries)
 
 
 def _keeping(entry: Entry, texts: set[str]) -> Entry:
@@ -90,4 +90,4 @@ def covered(section: Section, count: int) -> tuple[Section, Cover]:
         max(measured, default=None),
         len(entries) - len(measured),
     )
-    return Section.of(section.kernel, section.fingerprint, section.target, section.default, kept, section.rules), cover
+    return section.with_entries(kept), cover

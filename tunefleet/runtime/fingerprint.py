@@ -19,6 +19,7 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tunefleet.runtime.keys import is_tensor
 from tunefleet.runtime.syntax import SourceFile, source_file, spell, walk
 
 # Raise this with any change to what is hashed. Fingerprints of different versions never compare equal.
@@ -27,8 +28,10 @@ FINGERPRINT_VERSION = 1
 _TOOLCHAIN = ("triton", "tilelang", "torch", "tvm", "numpy")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 # Where Triton's, TileLang's and functools' wrappers keep what they wrap.
-_WRAPPED = ("jit_impl", "orig_func", "fn", "func", "__wrapped__", "__func__", "fget")
+_WRAPPED = ("jit_impl", "orig_func", "fn", "func", "__wrapped__", "__func__", "fget", "pyfunc")
+_CONSTANT = int | float | str | bytes | tuple | frozenset
 _WRAPPER_OPTIONS = ("values", "args", "keywords", "out_idx", "pass_configs", "compile_flags", "execution_backend")
+_HASHED_VALUES = 1 << 16  # of a constant array
 _MISSING = object()
 
 
@@ -92,6 +95,8 @@ class Walk:
             return self._add(ascii(value))
         if isinstance(value, tuple | frozenset):
             self._add(f"tuple {len(value)}")
+            if hasattr(value, "_fields"):
+                self._value(type(value))
             for item in sorted(value, key=repr) if isinstance(value, frozenset) else value:
                 self._value(item)
             return None
@@ -121,8 +126,12 @@ class Walk:
         inner = next((attributes[name] for name in _WRAPPED if callable(attributes.get(name))), None)
         if kind.__name__ == "constexpr":
             self._value(value.value)
-        elif "dtype" in kind.__name__.lower() or (kind.__module__ == "numpy" and value.shape == ()):
+        elif "dtype" in kind.__name__.lower() or kind.__name__ == "ufunc" or getattr(value, "shape", None) == ():
             self._add(str(value))
+        elif is_tensor(value):
+            self._add(f"{value.dtype} {tuple(value.shape)} {value.reshape(-1)[:_HASHED_VALUES].tolist()}")
+        elif isinstance(value, types.SimpleNamespace):
+            self._value(dict(attributes))
         elif inner is not None:
             # A kernel counts wherever it is installed.
             self._value(inner, own or kind.__module__.startswith(("triton", "tilelang")))
@@ -134,7 +143,10 @@ class Walk:
         else:
             self._value(kind)
             if self._in_project(kind.__module__, getattr(sys.modules.get(kind.__module__), "__file__", None)):
-                self._value(tuple(item for item in attributes.items() if not item[0].startswith("_")))
+                slots = {name: getattr(value, name, None) for name in getattr(kind, "__slots__", ())}
+                # A private container is likely to be a cache.
+                state = {**slots, **attributes}.items()
+                self._value(tuple((n, v) for n, v in state if not n.startswith("_") or isinstance(v, _CONSTANT)))
 
     def _class(self, kind: type) -> None:
         module = sys.modules.get(kind.__module__)
@@ -143,6 +155,7 @@ class Walk:
         source = source_file(path) if self._in_project(kind.__module__, path) else None
         if source is not None:
             self._code(source.classes.get(kind.__name__, []), vars(module), source)
+            self._code(source.statements_setting(kind.__name__), vars(module), source)
 
     def _function(self, function: types.FunctionType, own: bool) -> None:
         code, scope = function.__code__, function.__globals__
@@ -151,6 +164,8 @@ class Walk:
             self._packages.add(module.partition(".")[0])
         if not self._in_project(module, code.co_filename):
             wrapped = getattr(function, "__wrapped__", None)
+            if isinstance(registry := vars(function).get("registry"), Mapping):  # functools.singledispatch
+                self._value(tuple(registry.values()))
             return self._add(function.__qualname__) if wrapped is None else self._value(wrapped, own)
         cells = {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -236,11 +251,17 @@ class Walk:
         self._spelt.add((id(scope), name))
         value, source = scope[name], source_file(scope.get("__file__"))
         fixed = callable(value) or type(value).__name__ == "constexpr" or "dtype" in type(value).__name__.lower()
-        fixed = fixed or isinstance(value, int | float | str | bytes | tuple | frozenset | types.ModuleType | None)
+        fixed = fixed or isinstance(value, _CONSTANT | types.ModuleType | None)
         if source is not None and (name in source.rebound or not fixed):
             statements = source.statements_setting(name)
             if statements:
-                return self._code(statements, scope, source)
+                members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+                self._code(statements, scope, source)
+                # Other modules may have registered functions in it.
+                registered = [
+                    m for m in members if isinstance(m, types.FunctionType) and "<locals>" not in m.__qualname__
+                ]
+                return self._value(tuple(registered)) if registered else None
         return self._value(value)
 
 

@@ -42,7 +42,7 @@ def first_device(arguments: Mapping[str, Any]) -> Any:
 
 
 def marks(args: Iterable[Any], kwargs: Mapping[str, Any], sized: bool) -> tuple[Any, ...]:
-    """Quickly, all that ``make_key`` and ``first_device`` would see in some arguments. Sizes count only if ``sized``."""
+    """Quickly, all that ``make_key`` and ``first_device`` would see in arguments. Sizes count only if ``sized``."""
     found: list[Any] = [*kwargs]
     for value in (*args, *kwargs.values()) if kwargs else args:
         kind = type(value)
@@ -75,7 +75,7 @@ def _slow_mark(value: Any, sized: bool) -> Any:
 
 
 def make_key(arguments: Mapping[str, Any], fields: Any = None) -> Key:
-    """The user's key fields, or else the sizes, and then all that a config must never be carried across."""
+    """The user's key fields, or else the sizes, and then all that a config is never carried across."""
     key: dict[str, Any] = {}
     if fields is not None:
         if not isinstance(fields, Mapping):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -115,6 +116,24 @@ class Section:
         self.keys, self.entries, self.rules = dict.fromkeys(keys), entries, rules
         self._indexes: dict[Any, tuple[list[Key], Rule, PointIndex]] | None = None
 
+    @functools.cached_property
+    def failures(self) -> Mapping[Key, Collection[str]]:
+        """What has failed on the keys that were tried and have no winner."""
+        return {}
+
+    @functools.cached_property
+    def default_is_wrong(self) -> bool:
+        """Whether the default has given a wrong result, or crashed, on any key."""
+        return False
+
+    def with_entries(self, entries: Sequence[Entry]) -> Section:
+        section = Section.of(self.kernel, self.fingerprint, self.target, self.default, entries, self.rules)
+        section.failures, section.default_is_wrong = self.failures, self.default_is_wrong
+        return section
+
+    def refuses_default(self, config: Config, key: Key) -> bool:
+        return config.text in self.failures.get(key, ()) or (config == self.default and self.default_is_wrong)
+
     @staticmethod
     def of(
         kernel: str,
@@ -172,7 +191,11 @@ class Section:
 def lookup(own: Sequence[Section], others: Sequence[Section], key: Key) -> Iterator[Choice]:
     """From the device model's own sections, and then from those of other models of its architecture."""
     for section in own:
-        yield from section.choices(key)
+        yield from (
+            c for c in section.choices(key) if c.match == "exact" or c.config.text not in section.failures.get(key, ())
+        )
     for section in sorted(others, key=lambda section: (key not in section.keys, section.target.device)):
         for choice in section.choices(key):
+            if any(choice.config.text in other.failures.get(key, ()) for other in (*own, section)):
+                continue
             yield Choice(choice.config, "other-device", section, choice.neighbours, choice.expected)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -108,6 +107,8 @@ def override(
     """
     found = kernel
     if isinstance(kernel, str):
+        import pkgutil
+
         try:
             found = pkgutil.resolve_name(kernel)
         except (ImportError, AttributeError, ValueError) as error:

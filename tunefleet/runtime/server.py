@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from tunefleet.backends.hooks import COMPILERS, KernelCall
+from tunefleet.errors import NoAnswer
 from tunefleet.model import Config, Fields, Target, arch_of
 from tunefleet.runtime import hardware
 from tunefleet.runtime.keys import first_device, make_key, marks
@@ -94,6 +95,8 @@ class Server:
                 break
         else:
             config = call.fallback(key, target)
+            if config is not None and any(section.refuses_default(config, key) for section in (*own, *others)):
+                raise NoAnswer(f"{call.kernel} has no tuned config for {key}, and its default failed in tuning")
         if self._logging:
             self._say_once(
                 f"{call.kernel} {key} on {here.device}: {config or 'its own choice'} ({match}: {why})", warn=False

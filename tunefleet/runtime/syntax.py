@@ -19,6 +19,7 @@ class SourceFile:
         self.tree = ast.parse(text)
         self.functions: dict[tuple[str, int], list[Definition]] = {}
         self.classes: dict[str, list[ast.ClassDef]] = {}
+        self._setting: dict[str, list[ast.stmt]] = {}
         self.rebound: set[str] = set()  # names that some function declares global or nonlocal
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Lambda):
@@ -41,9 +42,35 @@ class SourceFile:
         return found[0] if found else None
 
     def statements_setting(self, name: str) -> list[ast.stmt]:
-        """The top-level statements that bind a name, or change its object in place."""
-        simple = (s for s in self.tree.body if not isinstance(s, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef))
-        return [statement for statement in simple if not _is_main_guard(statement) and name in _changed(statement)]
+        """The top-level statements that bind a name or change its object, themselves or through a function here."""
+        definitions = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+        changers = {s.name for s in self.tree.body if isinstance(s, definitions) and _changes_global(s, name)}
+
+        def sets(statement: ast.stmt) -> bool:
+            parts = statement.decorator_list if isinstance(statement, definitions) else [statement]
+            named = (node.id for part in parts for node in ast.walk(part) if isinstance(node, ast.Name))
+            return not changers.isdisjoint(named) or (parts == [statement] and name in _changed(statement))
+
+        if name not in self._setting:
+            self._setting[name] = [
+                s for s in self.tree.body if not _is_main_guard(s) and not _uses_tuner(s) and sets(s)
+            ]
+        return self._setting[name]
+
+
+def _uses_tuner(statement: ast.stmt) -> bool:
+    """A workload or a call of tunefleet names a kernel without running it."""
+    parts = getattr(statement, "decorator_list", None) or [statement]
+    return any(isinstance(node, ast.Call) and _declares_search(node) for part in parts for node in ast.walk(part))
+
+
+def _changes_global(definition: ast.stmt, name: str) -> bool:
+    nodes = list(ast.walk(definition))
+    declared = any(isinstance(node, ast.Global) and name in node.names for node in nodes)
+    bound = any(
+        getattr(node, "id", None) == name and isinstance(getattr(node, "ctx", None), ast.Store) for node in nodes
+    )
+    return name in _changed(definition) and (declared or not bound)
 
 
 def _holds(node: Any, spot: tuple[int, int]) -> bool:

@@ -31,6 +31,11 @@ def _section_json(section: Section) -> dict[str, Any]:
         "fingerprint": section.fingerprint,
         "target": section.target.to_json(),
         "default": section.default,
+        "default_is_wrong": section.default_is_wrong,
+        "failures": [
+            {"key": json.loads(key.text), "configs": sorted(section.failures[key])}
+            for key in sorted(section.failures, key=lambda key: key.text)
+        ],
         "rules": {
             name: dict(dataclasses.asdict(rule), scales=list(rule.scales))
             for name, rule in sorted(section.rules.items())
@@ -98,7 +103,7 @@ def _read_section(data: Any) -> Section:
         for entry in data["entries"]
     ]
     target = data["target"]
-    return Section.of(
+    section = Section.of(
         _typed(data["kernel"], str),
         _typed(data["fingerprint"], str),
         Target(_typed(target["device"], str), _typed(target["arch"], str), Fields(_typed(target["toolchain"], dict))),
@@ -106,6 +111,9 @@ def _read_section(data: Any) -> Section:
         entries,
         {name: Rule.from_json(rule) for name, rule in data["rules"].items()},
     )
+    section.default_is_wrong = _typed(data["default_is_wrong"], bool)
+    section.failures = {Key(_typed(item["key"], dict)): set(item["configs"]) for item in data["failures"]}
+    return section
 
 
 def loads(content: bytes, name: str) -> list[Section]:
@@ -121,7 +129,7 @@ def loads(content: bytes, name: str) -> list[Section]:
         raise BadInput(f"{name} is not a tunefleet table. {again}")
     if type(data.get("version")) is int and data["version"] > VERSION:
         raise BadInput(
-            f"the table {name} has version {data['version']}, from a newer tunefleet: upgrade, or export it with this one"
+            f"the table {name} has version {data['version']}, from a newer tunefleet: upgrade, or export it again"
         )
     if "checksum" in data and data["checksum"] != _checksum(data.get("kernels")):
         raise BadInput(

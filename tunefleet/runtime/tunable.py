@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from tunefleet import model
 from tunefleet.backends import hooks
 from tunefleet.errors import BadInput, NoAnswer, suggest
 from tunefleet.model import Config, Key, Target
@@ -15,6 +16,19 @@ from tunefleet.naming import qualified_name
 from tunefleet.runtime.hardware import target_of
 from tunefleet.runtime.keys import first_device, make_key, marks
 from tunefleet.search_spaces.space import Space, as_config, as_space
+
+_marks: dict[int, tuple[str, Any]] = {}
+
+
+def _code_mark(function: Any) -> str:
+    from tunefleet.runtime.fingerprint import fingerprint
+
+    if id(function) not in _marks:
+        _marks[id(function)] = f"@{fingerprint(function)[-8:]}", function
+    return _marks[id(function)][0]
+
+
+model.code_mark = _code_mark
 
 
 class KeyFunction:

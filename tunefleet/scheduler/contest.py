@@ -186,6 +186,7 @@ class Contest:
             self.margin,
             self.default if self.default in eligible else None,
             {config: self.elsewhere[config] for config in finalists if config in self.elsewhere},
+            tuple(self.heats[0].witnesses),
         )
 
     def crown(self, decided: p.Decided) -> None:

@@ -176,9 +176,10 @@ class Planner:
         elsewhere = defaultdict(list)
         for history in map(self._histories, latest.values()):
             best_us = min(filter(None, (known.time_us for known in history.values())), default=None)
-            for config, known in history.items() if best_us else ():
-                if known.time_us is None:
+            for config, known in history.items():
+                # A case on which nothing even ran may itself be at fault, but a wrong result is always held against it.
+                if known.time_us is None and (best_us or known.status is Status.WRONG):
                     contest.excluded.add(config)
-                elif best_us:
+                elif best_us and known.time_us:
                     elsewhere[config].append(known.time_us / best_us)
         contest.elsewhere = {config: tuple(slowdowns) for config, slowdowns in elsewhere.items()}

@@ -10,7 +10,7 @@ from typing import Any
 
 from tunefleet.db import jobs, trials, winners
 from tunefleet.db.database import Database
-from tunefleet.model import digest
+from tunefleet.model import Search, digest
 from tunefleet.scheduler import events as e
 from tunefleet.scheduler.contest import Contest
 from tunefleet.scheduler.options import Options
@@ -28,6 +28,7 @@ class Recorder:
         self.device_s = 0.0
         self._rows: list[dict[str, Any]] = []
         self._concluded: list[Contest] = []
+        self._checks: dict[tuple[int, str], tuple[int, Search]] = {}  # how each workload checks each version now
         self._flushed_at = self._beat_at = time.monotonic()
 
     @property
@@ -61,8 +62,12 @@ class Recorder:
         def write(connection: Any) -> None:
             if self._rows:
                 trials.save(connection, self._rows)
+            if failed := {row["search_id"] for row in self._rows if row["status"] != "ok"}:
+                winners.withdraw_failed(connection, self._options.tag, failed)
             for contest in self._concluded:
                 self._write_conclusion(connection, job, contest)
+            for version, search in self._checks.values() if job_state else ():
+                winners.doubt_older(connection, self._options.tag, version, search)
             jobs.update(connection, job, **counts, **job_state)
 
         self.database.write(write)
@@ -74,6 +79,7 @@ class Recorder:
         if winner is None and contest.cut_short:
             return  # Nothing was learnt that would outdate the answers that the store has.
         version = winners.set_head(connection, tag, search, contest.default)
+        self._checks.update({(version, heat.search.case.workload): (version, heat.search) for heat in contest.heats})
         if winner is None:
             winners.withdraw(connection, tag, version, search.key)
         elif contest.decided_now:

@@ -16,14 +16,24 @@ class Grid:
     """The product of some axes. The last axis varies fastest."""
 
     def __init__(self, axes: Mapping[str, Iterable[Any]]) -> None:
-        self.axes: dict[str, dict[str, Any]] = {}
+        self._given: dict[str, list[Any]] = {}
         for name, values in axes.items():
             if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
                 raise BadInput(f"grid axis {name} must be a list of values: write {name}=[{values!r}]")
-            ordered = sorted(values, key=canonical) if isinstance(values, set | frozenset) else values
-            self.axes[name] = {canonical(value): value for value in ordered}
-        self._values = [list(axis.values()) for axis in self.axes.values()]
-        self.size = math.prod(map(len, self._values)) if self.axes else 0
+            self._given[name] = sorted(values, key=canonical) if isinstance(values, set | frozenset) else list(values)
+
+    @functools.cached_property
+    def axes(self) -> dict[str, dict[str, Any]]:
+        """Each axis's values by their texts. Not before it is needed: a function's text covers all that it calls."""
+        return {name: {canonical(value): value for value in values} for name, values in self._given.items()}
+
+    @functools.cached_property
+    def _values(self) -> list[list[Any]]:
+        return [list(axis.values()) for axis in self.axes.values()]
+
+    @functools.cached_property
+    def size(self) -> int:
+        return math.prod(map(len, self._values)) if self.axes else 0
 
     def __len__(self) -> int:
         return self.size
@@ -75,11 +85,19 @@ class Listed:
     """Configs given one by one, in their order and without repeats."""
 
     def __init__(self, configs: Iterable[Config]) -> None:
-        self._members: dict[Config, Config] = {}
-        for config in configs:
-            self._members.setdefault(config, config)
-        self._order = list(self._members)
-        self.size = len(self._order)
+        self._given = list(configs)
+
+    @functools.cached_property
+    def _members(self) -> dict[Config, Config]:
+        return {config: config for config in dict.fromkeys(self._given)}
+
+    @functools.cached_property
+    def _order(self) -> list[Config]:
+        return list(self._members)
+
+    @property
+    def size(self) -> int:
+        return len(self._order)
 
     def __iter__(self) -> Iterator[Config]:
         return iter(self._order)

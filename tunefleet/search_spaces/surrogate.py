@@ -59,7 +59,7 @@ def _places(values: list[Any]) -> dict[str, list[float]]:
 
 
 def warp(times_us: Iterable[float | None]) -> Array:
-    """Scores from 0 for the best. They stretch the differences near the best, and all poor configs and failures score alike."""
+    """Scores from 0 for the best. They stretch differences near the best; poor configs and failures score alike."""
     times = np.array([time_us or np.inf for time_us in times_us])
     if np.isinf(times).all():
         return np.ones(len(times))

@@ -42,10 +42,14 @@ class Arguments:
     def changed_blocks(self) -> list[memory.Block]:
         return [block for block in self._blocks.values() if block.changed()]
 
-    def changed_paths(self, after: Call) -> list[tuple[Any, ...]]:
-        """Where the arguments that ``fresh`` gave now differ from the originals."""
+    def changed_arrays(self) -> list[tuple[Any, ...]]:
         changed = self.changed_blocks()
         dirty = {id(array) for array, block in self._arrays if block in changed}
+        return [path for path, leaf in trees.leaves(self.original) if id(leaf) in dirty]
+
+    def changed_paths(self, after: Call) -> list[tuple[Any, ...]]:
+        """Where the arguments that ``fresh`` gave now differ from the originals."""
+        dirty = self.changed_arrays()
         watched = {id(array) for array, _ in self._arrays}
         paths = []
         for part in (0, 1):
@@ -56,7 +60,7 @@ class Arguments:
                     paths.append((part, name))
                     continue
                 for path, leaf in before.items():
-                    if id(leaf) in dirty or (id(leaf) not in watched and _differs(leaf, new[path])):
+                    if path in dirty or (id(leaf) not in watched and _differs(leaf, new[path])):
                         paths.append(path)
         return paths
 

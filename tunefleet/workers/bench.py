@@ -23,13 +23,14 @@ Function = Callable[..., Any]
 class Checked:
     problem: str | None
     on_device: bool  # some tensor that it took or gave is on the accelerator
+    precision: str = "float64"  # of its coarsest output
 
 
 class Bench:
     def __init__(
         self, context: Context, case: Case, stand_in: Callable[[], Function], seed: int, limits: tuple[Any, Any]
     ) -> None:
-        """``stand_in`` gives what to compare with, should the workload have no reference, and ``limits`` its tolerance."""
+        """``stand_in`` gives what to compare with, and ``limits`` its tolerance, if there is no reference."""
         self._context, self._stand_in, self.seed, self._limits = context, stand_in, seed, limits
         with context.staged("import"):
             self.workload = loading.load_workload(case.workload)
@@ -124,8 +125,14 @@ class Bench:
             return Checked("it wrote past the end of an argument or of a tensor that it allocated", on_device)
         got = self._labelled(result, gradients, call)
         if self.workload.check is None:
-            return Checked(expected.mismatch(got), on_device)
+            dtypes = (getattr(leaf, "dtype", "") for _, leaf in trees.leaves(result))
+            return Checked(expected.mismatch(got), on_device, compare.coarsest(None, *map(compare.precision, dtypes)))
         return Checked(self._users_check(self.workload.check, got, expected.want), on_device)
+
+    def clobbered(self) -> frozenset[str]:
+        """The arguments that the last run changed and the reference does not. Blank ones count as scratch space."""
+        paths = (path for path in self.arguments.changed_arrays() if path not in self._compared)
+        return frozenset(self._name(path) for path in paths if not _is_blank(trees.at(self.arguments.original, path)))
 
     def _users_check(self, check: Callable[[Any, Any], Any], got: dict[str, Any], want: dict[str, Any]) -> str | None:
         """The user's check sees the result, and then each changed argument and each gradient in turn."""
@@ -137,12 +144,22 @@ class Bench:
                     raise
                 return f"{'output 0' if label == 'output' else label}: check raised {message_of(error)}"
             # Someone will pass torch.allclose, which reports by returning.
-            if "bool" in str(getattr(verdict, "dtype", type(verdict))) and not _all(verdict):
+            if not _all(verdict):
                 return f"{'output 0' if label == 'output' else label}: check returned False"
         return None
 
 
+def _is_blank(array: Any) -> bool:
+    flat = array.reshape(-1)
+    return bool(((flat == flat[0]) | (flat != flat)).all())
+
+
 def _all(verdict: Any) -> bool:
+    """False if there is a False anywhere in it."""
+    if isinstance(verdict, list | tuple):
+        return all(map(_all, verdict))
+    if "bool" not in str(getattr(verdict, "dtype", type(verdict))):
+        return True
     return bool(verdict if isinstance(verdict, bool) else verdict.all())
 
 

@@ -81,11 +81,13 @@ def _widened(array: Any, wide: bool) -> Any:
 def _scale(size: Any) -> Any:
     """The typical magnitude around each element: its row's or the whole output's, whichever is larger.
 
-    Each row's largest element is left out, so that one outlier can't excuse errors everywhere.
+    Each row's largest value is left out wherever it occurs, so that an outlier or a mask can't excuse errors elsewhere.
     """
     xp = _library(size)
     rows = size if size.ndim > 1 and size.shape[-1] >= 8 else size.reshape(1, -1)
-    typical = (rows.sum(-1) - xp.amax(rows, -1)) / max(rows.shape[-1] - 1, 1)
+    rest = rows < xp.amax(rows, -1)[..., None]
+    typical = (rows * rest).sum(-1) / (rest.sum(-1) + 1e-9)
+    typical = typical.to(size.dtype) if trees.is_torch(size) else typical.astype(size.dtype)
     return xp.maximum(typical, typical.mean())[..., None] if rows is size else typical[0]
 
 
@@ -143,7 +145,7 @@ class _Bound:
         self.xp = xp = _library(want)
         self.want, self.allowed, self.special, self.rms_limit = want, None, None, None
         explicit = tolerance.rtol is not None or tolerance.atol is not None
-        if not math.prod(want.shape) or (precision(dtype) is None and (precision(want.dtype) is None or not explicit)):
+        if not math.prod(want.shape) or precision(want.dtype) is None or not (precision(dtype) or explicit):
             return
         row = coarsest(precision(dtype), precision(want.dtype))
         row = coarsest(row, tolerance.inputs if tolerance.inputs != "float32" or row != "float64" else None)

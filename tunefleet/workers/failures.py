@@ -14,7 +14,8 @@ _MACHINE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EMF
 _MACHINE = re.compile(
     r"No space left on device|Disk quota exceeded|Read-only file system|Stale file handle|Too many open files"
     r"|Failed to find C compiler|requires a C\+\+ compiler|Cannot find ptxas|libcuda\.so cannot|Python\.h: No such file"
-    r"|CUDA_HOME|Cannot find cuda path|No such file or directory: '[^']*(nvcc|ptxas|g\+\+|gcc|clang)[^']*'"
+    r"|CUDA_HOME\W+(environment variable )?(is )?not (set|found)"
+    r"|Cannot find cuda path|No such file or directory: '[^']*(nvcc|ptxas|g\+\+|gcc|clang)[^']*'"
     r"|ASCEND_HOME_PATH|BISHENG_HOME|driver version is insufficient|CUDA-capable device\(s\) is/are busy"
 )
 _DEVICE_BROKEN = re.compile(

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tunefleet.errors import BadInput
-from tunefleet.model import Config, Outcome, Status, Timing
+from tunefleet.model import Case, Config, Outcome, Status, Timing
 from tunefleet.workers import loading
 from tunefleet.workers import protocol as p
 from tunefleet.workers.bench import Bench
+from tunefleet.workers.compare import coarsest
 from tunefleet.workers.decision import choose
 from tunefleet.workers.failures import message_of
 from tunefleet.workers.measure import validate
@@ -41,7 +41,8 @@ class _Final:
     def __init__(self, studio: Studio, task: p.Final) -> None:
         self._studio, self._task, self._context = studio, task, studio.context
         self._timed = list(dict.fromkeys([*task.finalists, *filter(None, [task.default])]))
-        self._flags: dict[str, None] = {}
+        self._flags = dict.fromkeys([] if task.with_baseline else ["the baseline crashed or hung"])
+        self._habits: dict[Case, dict[Config, tuple[str, frozenset[str]]]] = {}
 
     def run(self) -> p.Decided | None:
         """None if a finalist took the child down with it."""
@@ -54,6 +55,8 @@ class _Final:
                     scene, config = unchecked.pop(0)
                     if config in self._timed:
                         self._require(scene, config, validate(self._studio, scene, task.site, config))
+                for scene in task.scenes if rounds is None else ():
+                    self._require_conformity(scene, finalists)
                 rounds = rounds or [self._round(scene) for scene in task.scenes]
                 winner = choose(finalists, [r.timings for r in rounds], task.incumbent, task.margin, task.elsewhere)
                 for scene in task.scenes:
@@ -71,6 +74,27 @@ class _Final:
     def _require(self, scene: p.Scene, config: Config, outcome: Outcome, when: str = "") -> None:
         if outcome.status is not Status.OK:
             raise _Rejected(scene, config, Outcome(outcome.status, outcome.message + when, resources=outcome.resources))
+
+    def _require_conformity(self, scene: p.Scene, finalists: list[Config]) -> None:
+        """No config may win by giving a coarser dtype than others do, or by overwriting an input that others keep."""
+        studio, habits = self._studio, self._habits.setdefault(scene.case, {})
+        for config in dict.fromkeys([*self._timed, *self._task.peers]) if scene.direct else ():
+            if config not in habits and validate(studio, scene, self._task.site, config).status is Status.OK:
+                habits[config] = (studio.last_precision, studio.bench(scene).clobbered())
+        for config in (config for config in finalists if config in habits):
+            precision, clobbered = habits[config]
+            for peer, (finer, spared) in habits.items():
+                if coarsest(precision, finer) != finer:
+                    self._require(
+                        scene, config, Outcome(Status.WRONG, f"it returns {precision}, and {peer} returns {finer}")
+                    )
+                if spared < clobbered:
+                    names = ", ".join(sorted(clobbered - spared))
+                    self._require(
+                        scene,
+                        config,
+                        Outcome(Status.WRONG, f"it overwrites {names}, which the reference and {peer} keep"),
+                    )
 
     def _round(self, scene: p.Scene) -> p.Round:
         device = self._context.device
@@ -92,7 +116,12 @@ class _Final:
         bench = studio.bench(scene)
         control = context.device.control()
         extras: dict[Any, MakeWatch] = {_CONTROL: lambda timer: Stopwatch(context.device, control, None, timer)}
-        if scene.direct and bench.workload.baseline is not None and self._baseline_runs(bench):
+        if (
+            scene.direct
+            and self._task.with_baseline
+            and bench.workload.baseline is not None
+            and self._baseline_runs(bench)
+        ):
             extras[_BASELINE] = studio.whole_watch(bench, bench.workload.baseline)
 
         def turn(name: Any) -> None:
@@ -120,7 +149,7 @@ class _Final:
             self._context.device.synchronize()
         except Exception as error:
             if self._context.device_lost():
-                raise BadInput(f"the baseline of {bench.workload.name} failed: {message_of(error)}") from None
+                raise SystemExit from None  # The next child leaves the baseline out.
             self._flags[f"the baseline failed: {message_of(error).splitlines()[0]}"] = None
             return False
         return True

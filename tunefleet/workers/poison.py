@@ -49,12 +49,18 @@ class Poison:
             self._watched_bytes += size
         return tensor
 
-    def _numpy_empty(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        array = original(*args, **kwargs)
-        raw = memory.raw_bytes(array) if array.dtype.kind in "fciu" else None
-        if raw is not None:
-            raw[:] = self._byte(array.dtype.kind in "fc")
-        return array
+    def _poisoning(self, numpy: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def empty(*args: Any, **kwargs: Any) -> Any:
+            array = original(*args, **kwargs)
+            # A module that was imported meanwhile may have kept this function.
+            current = getattr(numpy, original.__name__) is empty
+            raw = memory.raw_bytes(array) if current and array.dtype.kind in "fciu" else None
+            if raw is not None:
+                raw[:] = self._byte(array.dtype.kind in "fc")
+            return array
+
+        return empty
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Poison]:
@@ -65,7 +71,7 @@ class Poison:
             for name in ("empty", "empty_like") if numpy else ():
                 original = getattr(numpy, name)
                 stack.callback(setattr, numpy, name, original)
-                setattr(numpy, name, functools.partial(self._numpy_empty, original))
+                setattr(numpy, name, self._poisoning(numpy, original))
             yield self
 
 

@@ -78,6 +78,8 @@ class Final:
     margin: float = 0.01
     default: Config | None = None  # timed for comparison, whether or not it is a finalist
     elsewhere: Mapping[Config, tuple[float, ...]] = field(default_factory=dict)  # slowdowns on the key's other cases
+    peers: tuple[Config, ...] = ()  # other valid configs, which show how the function is meant to behave
+    with_baseline: bool = True
     artifacts: tuple[Artifact, ...] = ()
 
 

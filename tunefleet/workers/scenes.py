@@ -38,6 +38,7 @@ class Studio:
         self.spaces = Spaces(context.hello.target)
         self._benches: collections.OrderedDict[Case, Bench] = collections.OrderedDict()
         self._on_device: dict[Case, bool] = {}
+        self.last_precision = "float64"
         self.last_launches: list[hooks.Binary] = []
         self.on_error: Callable[[BaseException], None] = lambda error: None
 
@@ -127,7 +128,7 @@ class Studio:
                 f"{scene.case} called {site.kernel} with {site.key} once, but not when it was run again. "
                 "If it keeps the compiled kernel, have it ask for the kernel on every call."
             )
-        self._on_device[scene.case] = checked.on_device
+        self._on_device[scene.case], self.last_precision = checked.on_device, checked.precision
         status = Status.WRONG if checked.problem else Status.OK
         return Outcome(status, checked.problem or "", resources=combined(launches))
 

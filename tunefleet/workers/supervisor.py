@@ -174,12 +174,15 @@ class Supervisor:
             if failure is None:
                 return
             # The others ran in that child too. If it passes alone it is only suspect: no verdict, and no crown.
-            alone = replace(task, finalists=(failure.config,), default=None)
+            alone = replace(task, finalists=(failure.config,), default=None, peers=(), with_baseline=False)
             confirmed = self._final_attempt(alone, lambda r: self._emit(r) if isinstance(r, p.Measured) else None)
             if confirmed is not None:
                 self._emit(confirmed)
             rest = tuple(config for config in task.finalists if config != failure.config)
-            task = replace(task, finalists=rest, default=None if task.default == failure.config else task.default)
+            peers = tuple(config for config in task.peers if config != failure.config)
+            task = replace(
+                task, finalists=rest, peers=peers, default=None if task.default == failure.config else task.default
+            )
         self._emit(p.Decided(None))
 
     def _final_attempt(self, task: p.Final, hear: Callable[[Any], None]) -> p.Measured | None:
@@ -195,6 +198,8 @@ class Supervisor:
         self._child.used = True
         if death is None:
             return fatal[0] if fatal else None
+        if death.stage.name == "baseline" and task.with_baseline:
+            return self._final_attempt(replace(task, with_baseline=False), hear)
         case = death.stage.case or task.scenes[0].case
         if death.stage.config is None:
             self._report_setup(death, case)
