@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from tunefleet.workers.device_lock import device_lock
+
 pytestmark = pytest.mark.gpu
 
 
@@ -77,9 +79,10 @@ def test_a_node_with_no_gpu_compiles_for_one_with(cli, ray_cluster, tmp_path):
     assert not list((tmp_path / "gpu").glob("tl/**/cuda-binaries/*"))  # nvcc never ran there
 
 
-def test_repeats_agree_and_match_tritons_timer(cli):
+@pytest.mark.parametrize("strategy", ["auto", "exhaustive"])
+def test_repeats_agree_and_match_tritons_timer(cli, strategy):
     """Last, because it puts this process on the card."""
-    line = "tune triton_gemm M=4096 N=4096 K=4096"
+    line = f"tune triton_gemm M=4096 N=4096 K=4096 --strategy {strategy}"
     winners = [cli.json(f"{line} --store {repeat}.db")["winners"][0] for repeat in range(5)]
     import torch
     from triton.testing import do_bench
@@ -89,8 +92,9 @@ def test_repeats_agree_and_match_tritons_timer(cli):
     with torch.device("cuda"):
         a, b = triton_gemm(4096, 4096, 4096)
     calls = [lambda config=winner["config"]: gemm(a, b, config=config) for winner in winners]
-    alone_us = 1e3 * do_bench(calls[0], return_mode="median")
-    laps = [[do_bench(call, warmup=1, rep=3, return_mode="median") for call in calls] for _ in range(30)]
+    with device_lock(str(torch.cuda.get_device_properties(0).uuid), lambda: None):
+        alone_us = 1e3 * do_bench(calls[0], return_mode="median")
+        laps = [[do_bench(call, warmup=1, rep=3, return_mode="median") for call in calls] for _ in range(30)]
     together = [1e3 * statistics.median(column) for column in zip(*laps, strict=True)]
     print([(list(w["config"].values()), w["time_us"]) for w in winners], "do_bench", alone_us, "together", together)
     assert winners[0]["time_us"] == pytest.approx(alone_us, rel=0.15)

@@ -183,10 +183,26 @@ class GuidedStrategy(Strategy):
             )
         for leader in self._member.leaders(1 if self._neighbours else 3):
             for name, values in self._model.axes.items():
-                if all(map(is_size, values)) and name in leader:
-                    below, above = [v for v in values if v < leader[name]], [v for v in values if v > leader[name]]
-                    values = sorted(below)[-1:] + sorted(above)[:1]
+                if all(map(is_size, values)):
+                    values = [self._step(leader, name, down) for down in (True, False)]
                 yield from self._in_space(Config({**leader, name: value}) for value in values[:8])
+        # Sizes often pay only together, as a tile and its warps do. With other shapes to learn from, those show it.
+        for leader in self._member.leaders(0 if self._neighbours else 1):
+            for down in (True, False):
+                steps = [(name, self._step(leader, name, down)) for name in self._model.axes]
+                pairs = itertools.combinations([(name, value) for name, value in steps if value is not None], 2)
+                yield from self._in_space(Config({**leader, **dict(pair)}) for pair in pairs)
+
+    def _step(self, config: Config, name: str, down: bool) -> Any:
+        """The next value along a numeric axis, if there is one."""
+        values, here = self._model.axes[name], config.get(name)
+        if not is_size(here) or not all(map(is_size, values)):
+            return None
+        return (
+            max((v for v in values if v < here), default=None)
+            if down
+            else min((v for v in values if v > here), default=None)
+        )
 
     def _opening(self) -> Iterator[Config]:
         """Random configs, drawn toward the middle of the space: people build a grid around what they expect to work."""

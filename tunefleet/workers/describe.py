@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import random
 import sys
 from collections import defaultdict
 from typing import Any
@@ -70,6 +71,7 @@ def _info(studio: Studio, call: KernelCall, site: p.Site) -> p.SiteInfo:
 def _prefetch(studio: Studio, call: KernelCall, configs: list[Config]) -> None:
     """Puts the compile workers to work before the trials begin, unless the first config needs no compile."""
     context = studio.context
+    random.Random(0).shuffle(configs)  # Compiles that are done in groups then get groups of even cost.
     for index, config in enumerate(configs):
         context.keep_alive()
         try:
