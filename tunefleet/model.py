@@ -345,7 +345,6 @@ class CaseTime:
     timing: Timing
     baseline_us: float | None = None
     default_us: float | None = None
-    control_us: float | None = None
 
 
 @dataclass(frozen=True)

@@ -91,14 +91,11 @@ def _answers_for(
         if key in exact:
             yield exact[key].answer()
             continue
-        for choice in lookup([own] if own else [], others, key):
+        if choice := next(lookup([own] if own else [], others, key), None):
             section = choice.section
-            assert isinstance(section, StoredSection)
-            if not section.is_banned(choice.config, key):
-                yield Answer(
-                    section.kernel, key, choice.config, choice.match, False, None, section.target, why=choice.why()
-                )
-                break
+            yield Answer(
+                section.kernel, key, choice.config, choice.match, False, None, section.target, why=choice.why()
+            )
     source = own or next(iter(others), None)
     if not keys and source is not None:
         yield from _default_answer(source, target, wanted, _why_not(source, wanted))
@@ -107,9 +104,7 @@ def _answers_for(
 def _default_answer(section: StoredSection, target: Target, wanted: Key, why: str) -> Iterator[Answer]:
     default = section.default
     keys = [key for key in section.failures if has_fields(key, wanted)] or [wanted]
-    if default is not None and not any(
-        section.refuses_default(default, k) or section.is_banned(default, k) for k in keys
-    ):
+    if default is not None and not any(section.refuses_default(default, k) for k in keys):
         yield Answer(section.kernel, wanted, default, "default", False, None, target, why=why)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from tunefleet.api.queries import trials_of_searches
 from tunefleet.api.workloads import shown_name
-from tunefleet.db.jobs import Finding
 from tunefleet.db.trials import Trial
 from tunefleet.db.winners import exact_answer
 from tunefleet.errors import NoAnswer
@@ -19,7 +18,18 @@ from tunefleet.scheduler.driver import Ending
 from tunefleet.workers import protocol as p
 from tunefleet.workers.steering import pinned_function
 
-_EXIT_CODES = {"unavailable": 3, "regression": 4, "wrong": 4, "mistake": 2, "failed": 1, "unanswered": 1}
+_EXIT_CODES = {"unavailable": 3, "mistake": 2, "failed": 1, "unanswered": 1}
+
+
+@dataclass(frozen=True)
+class Finding(Record):
+    """Something in a job that needs attention."""
+
+    kind: str  # one of those that have an exit code, or "unfinished"
+    kernel: str
+    key: Key
+    device: str
+    message: str
 
 
 @dataclass(frozen=True)
@@ -149,13 +159,13 @@ def operations_of(ending: Ending) -> list[Operation]:
     ]
 
 
-def findings_of(ending: Ending, mistakes_are: str) -> list[Finding]:
+def findings_of(ending: Ending) -> list[Finding]:
     found = [Finding("unavailable", "", Key(), "", message) for message in ending.unavailable]
     mistakes = set()
     for report in ending.reports:
         if isinstance(mistake := report.finding, p.Mistake) and mistake.message not in mistakes:
             mistakes.add(mistake.message)
-            kind = "unanswered" if mistake.exit_code == 1 else mistakes_are
+            kind = "unanswered" if mistake.exit_code == 1 else "mistake"
             found.append(
                 Finding(
                     kind, shown_name(report.case.workload), report.case.params, report.target.device, mistake.message

@@ -1,4 +1,4 @@
-"""Runs one job: the part that ``tune`` and ``sweep`` share."""
+"""Runs one job, from opening its pool to closing its row in the store."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import shlex
 import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,6 @@ from tunefleet.api import results
 from tunefleet.api.results import JobResult
 from tunefleet.db import sections
 from tunefleet.db.database import Database
-from tunefleet.db.jobs import Finding
 from tunefleet.errors import Unavailable
 from tunefleet.model import Case
 from tunefleet.reports.rules import fit_rules
@@ -40,8 +39,6 @@ class Job:
     options: Options
     store: str | os.PathLike[str] | None = None
     dry_run: bool = False
-    weights: Mapping[Case, float] = field(default_factory=dict)
-    review: Callable[[Planner, Sequence[Contest]], list[Finding]] | None = None  # a sweep's look at the results
     started: float = field(default_factory=time.monotonic)
 
 
@@ -51,7 +48,7 @@ def with_cluster(options: Options) -> Options:
 
 
 def run(job: Job, watcher: Watcher) -> JobResult:
-    options, nightly = with_cluster(job.options), job.command == "sweep"
+    options = with_cluster(job.options)
     setup = Setup(job.sources, options.timeout, options.timer, options.verbose)
     # The pool comes first, so that its workers import torch while the store opens.
     with open_pool(setup, options) as pool, Database(job.store, writing=not job.dry_run) as database:
@@ -59,16 +56,12 @@ def run(job: Job, watcher: Watcher) -> JobResult:
         if database.address.path is not None and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
             watcher.note(_where_results_go(database))
         recorder = Recorder(database, job.command, job.subject, options, {"paths": job.sources.paths})
-        planner = Planner(database, options, job.weights, recheck=nightly)
-        driver = Driver(
-            pool, job.cases, options, planner, recorder, watcher, not nightly, job.dry_run, started=job.started
-        )
+        planner = Planner(database, options)
+        driver = Driver(pool, job.cases, options, planner, recorder, watcher, job.dry_run, started=job.started)
         ending = driver.run()
         if ending.unavailable and not ending.contests:
             raise Unavailable("\n".join(ending.unavailable))
-        findings = results.findings_of(ending, "failed" if nightly else "mistake")
-        if job.review is not None and not job.dry_run:
-            findings += job.review(planner, ending.contests)
+        findings = results.findings_of(ending)
         _refit_rules(database, options.tag, ending.contests)
         result = JobResult(
             recorder.job,
@@ -83,9 +76,7 @@ def run(job: Job, watcher: Watcher) -> JobResult:
             [heat.id for contest in ending.contests for heat in contest.heats],
             results.cases_of(ending, database.address.with_password),
         )
-        recorder.finish(
-            "done" if result.exit_code in (0, 4) else "failed", findings[0].message if findings else "", findings
-        )
+        recorder.finish("failed" if result.exit_code else "done", findings[0].message if findings else "")
     return result
 
 

@@ -1,4 +1,4 @@
-"""What ``tune`` and ``sweep`` print when they end."""
+"""What a job prints when it ends."""
 
 from __future__ import annotations
 

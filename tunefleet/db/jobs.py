@@ -1,11 +1,11 @@
-"""Jobs, and what they found that needs attention."""
+"""Jobs."""
 
 from __future__ import annotations
 
 import datetime
 import json
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from tunefleet.db import tables as t
 from tunefleet.db.database import clean, find_or_add, now
-from tunefleet.model import Key, Record, canonical, digest
+from tunefleet.model import Record, canonical
 
 HEARTBEAT_S = 5.0
 _SILENCE = datetime.timedelta(seconds=60)
@@ -37,15 +37,6 @@ class Job(Record):
     options: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Finding(Record):
-    kind: str  # regression, wrong, unfinished or broken
-    kernel: str
-    key: Key
-    device: str
-    message: str
-
-
 def begin(connection: sa.Connection, uid: str, command: str, subject: str, tag: str, options: Mapping[str, Any]) -> int:
     values = dict(command=command, subject=subject, tag=tag, options=canonical(options), host=socket.gethostname())
     counts = dict(measured=0, reused=0, cache_misses=0, device_s=0.0)
@@ -56,17 +47,6 @@ def begin(connection: sa.Connection, uid: str, command: str, subject: str, tag: 
 def update(connection: sa.Connection, job: int, **values: Any) -> None:
     values = {name: clean(value) if isinstance(value, str) else value for name, value in values.items()}
     connection.execute(sa.update(t.jobs).where(t.jobs.c.id == job).values(**values, updated_at=now()))
-
-
-def add_findings(connection: sa.Connection, job: int, uid: str, findings: Sequence[Finding]) -> None:
-    for finding in findings:
-        values = {**finding.to_json(), "key": finding.key.text, "job_id": job}
-        find_or_add(connection, t.findings, digest(uid, finding.to_json()), values)
-
-
-def findings_of(connection: sa.Connection, job: int) -> list[Finding]:
-    rows = connection.execute(sa.select(t.findings).where(t.findings.c.job_id == job).order_by(t.findings.c.id))
-    return [Finding(row.kind, row.kernel, Key.parse(row.key), row.device, row.message) for row in rows]
 
 
 def list_jobs(connection: sa.Connection) -> list[Job]:

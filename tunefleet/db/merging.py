@@ -44,8 +44,6 @@ class _Merge:
             t.winner_times,
             t.trials,
             t.heads,
-            t.bans,
-            t.findings,
         ):
             query = sa.select(table).order_by(*table.primary_key).execution_options(yield_per=_CHUNK)
             for rows in self._source.execute(query).partitions():
@@ -54,7 +52,7 @@ class _Merge:
 
     def _by_digest(self, table: sa.Table, rows: Any, connection: sa.Connection) -> None:
         for row in rows:
-            self._ids.get(table.name, {})[row.id] = find_or_add(connection, table, row.digest, self._linked(row))
+            self._ids[table.name][row.id] = find_or_add(connection, table, row.digest, self._linked(row))
 
     def _trials(self, table: sa.Table, rows: Any, connection: sa.Connection) -> None:
         trials.save(connection, [self._linked(row) for row in rows])

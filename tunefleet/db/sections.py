@@ -11,10 +11,10 @@ from collections.abc import Collection, Mapping, Sequence
 
 import sqlalchemy as sa
 
-from tunefleet.db import bans, winners
 from tunefleet.db import tables as t
+from tunefleet.db import winners
 from tunefleet.db.database import clean
-from tunefleet.model import Config, Key, canonical
+from tunefleet.model import Key, canonical
 from tunefleet.runtime.lookup import FAILED, Entry, Rule, Section
 
 
@@ -23,7 +23,6 @@ class StoredSection(Section):
 
     def __init__(self, connection: sa.Connection, tag: str, head: winners.Head) -> None:
         self._connection, self._tag, self.head = connection, tag, head
-        self._bans = bans.bans_of(connection, tag, head.kernel)
         rules = {name: Rule.from_json(rule) for name, rule in json.loads(head.rules or "{}").items()}
         keys = winners.current_keys(connection, tag, head.version)
         super().__init__(head.kernel, head.fingerprint, head.target, head.default, keys, self._entries, rules)
@@ -34,9 +33,6 @@ class StoredSection(Section):
         found = winners.find_winners(self._connection, self._tag, version=self.head.version, keys=wanted)
         by_key = {stored.key: stored for stored in found}
         return [by_key[key] for key in keys if key in by_key]
-
-    def is_banned(self, config: Config, key: Key) -> bool:
-        return any(ban.covers(config) and ban.applies(key, self.target) for ban in self._bans)
 
     @functools.cached_property
     def failures(self) -> Mapping[Key, Collection[str]]:
@@ -90,8 +86,6 @@ class StoredSection(Section):
                     best_us * slowdowns[config] ** (1 - 1 / count) * (times[config] / best_us) ** (1 / count)
                 )
             slowdowns.update((config, time_us / best_us) for config, time_us in times.items())
-        for text in slowdowns if self._bans else ():
-            slowdowns[text] = FAILED if self.is_banned(Config.parse(text), stored.key) else slowdowns[text]
         return slowdowns
 
 

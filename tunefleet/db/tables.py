@@ -137,27 +137,6 @@ winner_times = Table(
     *_required(Double, "time_us", "spread_us"),
     *_required(BigInteger, "samples"),
     *_required(Text, "timer"),
-    *_optional(Double, "baseline_us", "default_us", "control_us"),
+    *_optional(Double, "baseline_us", "default_us"),
     Index("winner_times_by_search", "search_id"),
-)
-
-# Configs that may not win. A ban holds for every config that has its values, on keys that have its fields.
-bans = Table(
-    "bans",
-    metadata,
-    _id(),
-    _digest(),
-    *_required(Text, "tag", "kernel", "config", "key", "reason"),
-    *_optional(Text, "arch"),
-    *_required(DateTime, "created_at"),
-)
-
-# What a job found that needs someone's attention.
-findings = Table(
-    "findings",
-    metadata,
-    _id(),
-    _digest(),
-    _link("job_id", "jobs"),
-    *_required(Text, "kind", "kernel", "key", "device", "message"),
 )

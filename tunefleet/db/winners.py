@@ -107,7 +107,6 @@ def promote(
             timer=case.timing.timer,
             baseline_us=case.baseline_us,
             default_us=case.default_us,
-            control_us=case.control_us,
         )
         for position, case in enumerate(winner.times)
     ]
@@ -194,9 +193,7 @@ def find_winners(
 
 def _stored(rows: list[Any]) -> StoredWinner:
     times = tuple(
-        CaseTime(
-            r.search_id, Timing(r.time_us, r.spread_us, r.samples, r.timer), r.baseline_us, r.default_us, r.control_us
-        )
+        CaseTime(r.search_id, Timing(r.time_us, r.spread_us, r.samples, r.timer), r.baseline_us, r.default_us)
         for r in rows
     )
     row = rows[0]

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import enum
 import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tunefleet.db.bans import Ban
 from tunefleet.model import CaseTime, Config, Known, Outcome, Search, Status, Winner, geomean
 from tunefleet.search_spaces.strategy import Capacity, Strategy
 from tunefleet.workers import protocol as p
@@ -81,8 +80,6 @@ class Contest:
     default: Config | None = None
     signatures: tuple[str, str] = ("", "")  # of this search run to its end, and of the whole space tried
     margin: float = 0.01
-    banned: Sequence[Ban] = ()
-    weight: float = 1.0
     reused: int = 0
     elsewhere: Mapping[Config, tuple[float, ...]] = field(default_factory=dict)
     excluded: set[Config] = field(default_factory=set)  # may not win
@@ -156,7 +153,7 @@ class Contest:
         groups: dict[str | None, list[tuple[float, Config]]] = {}
         for config, known in self.heats[0].known.items():
             _, time_us = score(self.heats, config)
-            if time_us is not None and config not in self.excluded and not any(b.covers(config) for b in self.banned):
+            if time_us is not None and config not in self.excluded:
                 # Other cases of the key, from earlier jobs, weigh as much as this job's.
                 others = self.elsewhere.get(config, ())
                 own = time_us / geomean(heat.best_us or time_us for heat in self.heats)
@@ -169,8 +166,7 @@ class Contest:
         eligible = {config for group in groups.values() for _, config in group}
         if self.incumbent is not None and self.incumbent.config in eligible:
             finalists.append(self.incumbent.config)
-        # A finished search only has its winner checked and timed again, unless that winner has failed.
-        for timer, group in groups.items() if self.strategy is not None or not finalists else ():
+        for timer, group in groups.items():
             leaders = heapq.nsmallest(_FINALISTS, group, key=lambda entry: (entry[0], entry[1].text))
             for rank, (slowdown, config) in enumerate(leaders):
                 reach = (_WALL_REACH if timer == "wall" else _REACH)[rank >= 3]
@@ -196,15 +192,8 @@ class Contest:
             timing = round_.timings[decided.winner]
             default = round_.timings.get(self.default) if self.default is not None else None
             default_us = default.time_us if default and default.timer == timing.timer else None
-            times.append(
-                CaseTime(
-                    heat.id, timing, round_.baseline.time_us if round_.baseline else None, default_us, round_.control_us
-                )
-            )
-        if self.strategy is None:
-            signature = self.incumbent.signature if self.incumbent else None
-        else:
-            signature = None if self.cut_short else self.signatures[self.strategy.complete]
+            times.append(CaseTime(heat.id, timing, round_.baseline.time_us if round_.baseline else None, default_us))
+        signature = None if self.cut_short or not self.strategy else self.signatures[self.strategy.complete]
         flags = decided.flags + (("partial: the budget ended the search",) if self.cut_short else ())
         verified = all(heat.search.basis.verified for heat in self.heats)
         self.winner = Winner(decided.winner, tuple(times), verified, flags, signature)

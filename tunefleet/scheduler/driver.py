@@ -91,14 +91,12 @@ class Driver:
         planner: Planner,
         recorder: Recorder,
         watcher: Watcher,
-        strict: bool = True,
         dry_run: bool = False,
         clock: Callable[[], float] = time.monotonic,
         started: float | None = None,
     ) -> None:
-        """When ``strict``, a case's mistake ends the job. Otherwise it is reported and the other cases go on."""
         self._pool, self._options, self._planner, self._recorder = pool, options, planner, recorder
-        self._watcher, self._strict, self._dry_run, self._clock = watcher, strict, dry_run, clock
+        self._watcher, self._dry_run, self._clock = watcher, dry_run, clock
         # Compiles are started early for a workload's first case, where they are likely to be wanted.
         firsts = set({case.workload: case for case in reversed(cases)}.values())
         limit = _PREFETCHED if options.strategy == "exhaustive" else ALWAYS_EXHAUSTED
@@ -170,7 +168,7 @@ class Driver:
     def _ends_job(self, mistake: p.Mistake) -> bool:
         # On a mixed fleet, what fails on one target may be fine on the others.
         alone = len(self.machine.lanes) == 1 or self._recorder.job is None
-        return self._strict and mistake.exit_code > 1 and alone
+        return mistake.exit_code > 1 and alone
 
     def _open(self, target: Target, described: list[p.Described]) -> list[Contest]:
         if described and not self._dry_run:

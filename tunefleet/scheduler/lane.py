@@ -112,7 +112,7 @@ class Lane:
             return 0, contest.asked
         # The chance that a trial sets a record falls as one over the trials so far, and faster without a recent one.
         tried = len(contest.strategy.times) + len(contest.tickets) if contest.strategy else 0
-        return 1, -contest.weight / (1 + tried + contest.measured - contest.improved_at)
+        return 1, tried + contest.measured - contest.improved_at
 
     def wake(self, contest: Contest) -> None:
         """Something has changed, so its strategy may have more to propose, or be done."""

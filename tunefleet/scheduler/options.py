@@ -1,4 +1,4 @@
-"""A job's options, checked once for the command line, for Python and for sweep files."""
+"""A job's options, checked once for the command line and for Python."""
 
 from __future__ import annotations
 

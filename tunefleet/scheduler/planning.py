@@ -6,12 +6,12 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from tunefleet.db import bans, trials, winners
+from tunefleet.db import trials, winners
 from tunefleet.db.database import Database
-from tunefleet.model import Case, Config, Key, Known, Search, Status, Target, digest, key_family, key_position
+from tunefleet.model import Config, Key, Known, Search, Status, Target, digest, key_family, key_position
 from tunefleet.scheduler.contest import Contest, Heat, Phase, score
 from tunefleet.scheduler.options import Options
 from tunefleet.search_spaces.space import Listed, Space
@@ -39,14 +39,10 @@ def group_by_site(target: Target, described: Sequence[p.Described], timer: str) 
 
 
 class Planner:
-    def __init__(
-        self, database: Database, options: Options, weights: Mapping[Case, float] | None = None, recheck: bool = False
-    ) -> None:
-        """With ``recheck``, a finished search has its winner checked and timed again."""
-        self._database, self._options, self._weights, self._recheck = database, options, weights or {}, recheck
+    def __init__(self, database: Database, options: Options) -> None:
+        self._database, self._options = database, options
         self._families: dict[Any, Any] = {}
         self._histories = functools.lru_cache(maxsize=256)(self._history)
-        self._bans = functools.cache(lambda kernel: database.read(lambda c: bans.bans_of(c, options.tag, kernel), []))
         self._stored = functools.cache(self._searches_by_family)
         self._winners = functools.cache(self._winners_by_key)
 
@@ -65,10 +61,6 @@ class Planner:
             by_key[stored.key].append(stored)
         return by_key
 
-    def earlier_winners(self, search: Search) -> list[winners.StoredWinner]:
-        """The key's winners from before this job, on every version and target. Oldest first."""
-        return self._winners(search.kernel).get(search.key, [])
-
     def plan(self, target: Target, described: Sequence[p.Described], dry_run: bool = False) -> list[Contest]:
         sites = group_by_site(target, described, self._options.timer)
         searches = [search for members in sites.values() for _, _, search in members]
@@ -81,20 +73,20 @@ class Planner:
         numbered = iter(ids)
         return [self._contest(site, members, [next(numbered) for _ in members]) for site, members in sites.items()]
 
-    def _space(self, members: list[Member], banned: list[bans.Ban]) -> Space:
+    def _space(self, members: list[Member]) -> Space:
+        """The configs that every case of the key allows."""
         first, *others = (info.space for _, info, _ in members)
         others = [space for space in others if space is not first and space.digest != first.digest]
-        if not isinstance(first, Listed) or not (others or banned):
+        if not isinstance(first, Listed) or not others:
             return first
-        allowed = (config for config in first if not any(ban.covers(config) for ban in banned))
-        return Listed(config for config in allowed if all(space.find(config) is not None for space in others))
+        return Listed(config for config in first if all(space.find(config) is not None for space in others))
 
     def _contest(self, site: p.Site, members: list[Member], ids: list[int]) -> Contest:
         options = self._options
         _, info, search = members[0]
-        banned = [ban for ban in self._bans(site.kernel) if ban.applies(site.key, search.target)]
-        space = self._space(members, banned)
-        earlier = self.earlier_winners(search)
+        space = self._space(members)
+        # The key's winners from before this job, on every version and target. Oldest first.
+        earlier = self._winners(search.kernel).get(search.key, [])
         same = (w for w in earlier if w.fingerprint == search.fingerprint and w.target == search.target)
         incumbent = next((stored.winner for stored in same), None)
         whole = digest(sorted(trials.search_digest(member) for _, _, member in members), space.digest)
@@ -107,19 +99,15 @@ class Planner:
             known = {config: k for config, k in stored.items() if not self._deserves_more_time(k)}
             retries |= len(known) < len(stored)
             heats.append(Heat(id_, member, dataclasses.replace(case.scene, time_whole=member_info.time_whole), known))
-        contest = Contest(site, heats, None, incumbent, info.default, signatures, options.margin, banned=banned)
-        contest.weight = sum(self._weights.get(heat.scene.case, 1.0) for heat in heats)
+        contest = Contest(site, heats, None, incumbent, info.default, signatures, options.margin)
         contest.reused = sum(len(heat.known) for heat in heats)
         if incumbent is not None and incumbent.signature in signatures and not retries:
-            if not self._recheck:
-                contest.phase, contest.winner = Phase.CLOSED, incumbent
-                for heat in heats:
-                    heat.known.clear()
-                return contest
-        else:
-            hints = [*(stored.winner.config for stored in reversed(earlier)), *filter(None, [info.default])]
-            hints = [*filter(None, [incumbent.config if incumbent else None]), *hints, *info.hints]
-            contest.search_with(self._strategy(heats, space, hints))
+            contest.phase, contest.winner = Phase.CLOSED, incumbent
+            for heat in heats:
+                heat.known.clear()
+            return contest
+        hints = [*([incumbent.config] if incumbent else []), *(stored.winner.config for stored in reversed(earlier))]
+        contest.search_with(self._strategy(heats, space, [*hints, *filter(None, [info.default])]))
         self._weigh_siblings(contest)
         return contest
 

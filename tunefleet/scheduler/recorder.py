@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import time
 import uuid
-from collections.abc import Sequence
 from typing import Any
 
 from tunefleet.db import jobs, trials, winners
@@ -93,8 +92,5 @@ class Recorder:
             uid = digest(self._about[0], trials.search_digest(search))
             winners.promote(connection, uid, job, tag, version, search.key, winner, reason)
 
-    def finish(self, status: str, message: str = "", findings: Sequence[jobs.Finding] = ()) -> None:
-        if (job := self.job) is not None:
-            self.flush(force=True, status=status, message=message)
-            if findings:
-                self.database.write(lambda connection: jobs.add_findings(connection, job, self._about[0], findings))
+    def finish(self, status: str, message: str) -> None:
+        self.flush(force=True, status=status, message=message)

@@ -17,9 +17,8 @@ from tunefleet.workers.measure import validate
 from tunefleet.workers.sampling import interleave
 from tunefleet.workers.scenes import MakeWatch, Refused, Studio
 from tunefleet.workers.steering import visiting
-from tunefleet.workers.timers import Stopwatch
 
-_BASELINE, _CONTROL = "baseline", "control"
+_BASELINE = "baseline"
 # A winner is checked at least this many times, and more for as long as this many seconds last.
 _RECHECKS = ((8, float("inf")), (32, 2.0), (256, 0.03))
 _FRESH_INPUTS = ((1, float("inf")), (3, 0.02))
@@ -105,17 +104,16 @@ class _Final:
             if not disturbances:
                 break
         self._flags.update(dict.fromkeys(disturbances))
-        baseline, control = timings.pop(_BASELINE, None), timings.pop(_CONTROL)
+        baseline = timings.pop(_BASELINE, None)
         if baseline is not None and baseline.timer != timings[self._timed[0]].timer:
             self._flags[f"the baseline needs the {baseline.timer} timer, so its time is left out"] = None
             baseline = None
-        return p.Round(timings, baseline, control.time_us)
+        return p.Round(timings, baseline)
 
     def _time(self, scene: p.Scene) -> dict[Any, Timing]:
         studio, context = self._studio, self._context
         bench = studio.bench(scene)
-        control = context.device.control()
-        extras: dict[Any, MakeWatch] = {_CONTROL: lambda timer: Stopwatch(context.device, control, None, timer)}
+        extras: dict[Any, MakeWatch] = {}
         if (
             scene.direct
             and self._task.with_baseline

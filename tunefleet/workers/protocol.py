@@ -129,7 +129,6 @@ class SiteInfo:
     space: Space
     default: Config | None
     time_whole: bool = True
-    hints: tuple[Config, ...] = ()  # where a search might start
 
 
 @dataclass(frozen=True)
@@ -166,7 +165,6 @@ class Round:
 
     timings: Mapping[Config, Timing]
     baseline: Timing | None = None
-    control_us: float | None = None  # fixed work, which shows how fast the device was at the time
 
 
 @dataclass(frozen=True)

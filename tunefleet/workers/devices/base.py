@@ -29,10 +29,6 @@ class Device(abc.ABC):
     def synchronize(self) -> None:
         """Waits for all queued work. Raises if the device has faulted."""
 
-    @abc.abstractmethod
-    def control(self) -> Callable[[], Any]:
-        """Fixed work, whose time shows how fast the device is running just now."""
-
     def disturbances(self) -> list[str]:
         """What may be bending times at this moment."""
         return []
@@ -92,9 +88,3 @@ class Accelerator(Device):
     @abc.abstractmethod
     def capture(self, work: Callable[[], Any]) -> Callable[[], Any]:
         """Records work as a graph, and returns what replays it."""
-
-    def control(self) -> Callable[[], Any]:
-        import torch
-
-        values = torch.linspace(-1, 1, 1 << 24, device=self.torch_device)
-        return functools.partial(torch.sin, values, out=torch.empty_like(values))

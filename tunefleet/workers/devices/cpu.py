@@ -1,10 +1,5 @@
 """The host's own cores, for TileLang's C target and plain Python."""
 
-import functools
-import hashlib
-from collections.abc import Callable
-from typing import Any
-
 from tunefleet.runtime.hardware import cpu_model
 from tunefleet.workers.devices.base import Device
 from tunefleet.workers.process import memory_limit_bytes
@@ -21,6 +16,3 @@ class CpuDevice(Device):
 
     def synchronize(self) -> None:
         """A call's work is done when it returns."""
-
-    def control(self) -> Callable[[], Any]:
-        return functools.partial(hashlib.blake2b, bytes(1 << 18))

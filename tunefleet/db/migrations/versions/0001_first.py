@@ -11,20 +11,6 @@ ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 def upgrade() -> None:
     op.create_table(
-        "bans",
-        sa.Column("id", ID, nullable=False),
-        sa.Column("digest", sa.Text(), nullable=False),
-        sa.Column("tag", sa.Text(), nullable=False),
-        sa.Column("kernel", sa.Text(), nullable=False),
-        sa.Column("config", sa.Text(), nullable=False),
-        sa.Column("key", sa.Text(), nullable=False),
-        sa.Column("reason", sa.Text(), nullable=False),
-        sa.Column("arch", sa.Text()),
-        sa.Column("created_at", sa.DateTime(), nullable=False),
-        sa.PrimaryKeyConstraint("id"),
-        sa.UniqueConstraint("digest"),
-    )
-    op.create_table(
         "jobs",
         sa.Column("id", ID, nullable=False),
         sa.Column("digest", sa.Text(), nullable=False),
@@ -51,20 +37,6 @@ def upgrade() -> None:
         sa.Column("device", sa.Text(), nullable=False),
         sa.Column("arch", sa.Text(), nullable=False),
         sa.Column("toolchain", sa.Text(), nullable=False),
-        sa.PrimaryKeyConstraint("id"),
-        sa.UniqueConstraint("digest"),
-    )
-    op.create_table(
-        "findings",
-        sa.Column("id", ID, nullable=False),
-        sa.Column("digest", sa.Text(), nullable=False),
-        sa.Column("job_id", ID, nullable=False),
-        sa.Column("kind", sa.Text(), nullable=False),
-        sa.Column("kernel", sa.Text(), nullable=False),
-        sa.Column("key", sa.Text(), nullable=False),
-        sa.Column("device", sa.Text(), nullable=False),
-        sa.Column("message", sa.Text(), nullable=False),
-        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"]),
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("digest"),
     )
@@ -172,7 +144,6 @@ def upgrade() -> None:
         sa.Column("timer", sa.Text(), nullable=False),
         sa.Column("baseline_us", sa.Double()),
         sa.Column("default_us", sa.Double()),
-        sa.Column("control_us", sa.Double()),
         sa.ForeignKeyConstraint(["search_id"], ["searches.id"]),
         sa.ForeignKeyConstraint(["winner_id"], ["winners.id"]),
         sa.PrimaryKeyConstraint("winner_id", "position"),
