@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import statistics
 from collections.abc import Sequence
 
 from tunefleet.model import Key, key_position
@@ -14,8 +15,7 @@ from tunefleet.runtime.nearest import PointIndex
 _SHAPES = 48  # left out, at most
 _AROUND = 24
 _FEWEST = 6  # With fewer shapes, any fit would be luck.
-_COUNTS, _POWERS, _SCALES = (2, 3, 5, 8), (1.0, 2.0, 4.0), (0.5, 1.0, 2.0)
-_WORTH = 0.002  # the gain that justifies another step away from the plain rule
+_COUNTS, _POWERS, _SCALES = (2, 4, 6, 8), (1.0, 3.0), (0.5, 1.0, 2.0)
 
 
 def fit_rules(section: Section) -> dict[str, Rule]:
@@ -32,8 +32,8 @@ def _fit(section: Section, keys: Sequence[Key]) -> Rule:
         offsets = [[a - b for a, b in zip(positions[other], positions[held], strict=True)] for other in around]
         cases.append((entry, others, offsets))
 
-    def loss(rule: Rule) -> float:
-        total = 0.0
+    def losses(rule: Rule) -> list[float]:
+        found = []
         for entry, others, offsets in cases:
             distances = (math.hypot(*map(float.__mul__, offset, rule.scales)) for offset in offsets)
             near = sorted(zip(distances, range(len(others)), strict=True))[: rule.neighbours]
@@ -41,11 +41,11 @@ def _fit(section: Section, keys: Sequence[Key]) -> Rule:
             # The first few picks are all scored, which steadies a loss that rests on few shapes.
             picks = ranked([(others[other], weight) for (_, other), weight in zip(near, weights, strict=True)])[:3]
             slowdowns = [min(entry.slowdowns.get(text, entry.untried), 2.0) for _, text in picks] or [2.0]
-            total += sum(map(math.log, slowdowns)) / len(slowdowns)
-        return total / len(cases)
+            found.append(sum(map(math.log, slowdowns)) / len(slowdowns))
+        return found
 
     best = Rule(scales=(1.0,) * len(positions[0]))
-    least = loss(best)
+    least = losses(best)
     varying = [axis for axis, column in enumerate(zip(*positions, strict=True)) if len(set(column)) > 1]
     for step in (*varying[: 8 * (len(varying) > 1)], None):
         if step is None:
@@ -54,7 +54,9 @@ def _fit(section: Section, keys: Sequence[Key]) -> Rule:
             rules = [
                 dataclasses.replace(best, scales=(*best.scales[:step], s, *best.scales[step + 1 :])) for s in _SCALES
             ]
-        found, rule = min(((loss(rule), rule) for rule in rules), key=lambda pair: pair[0])
-        if found < least - _WORTH:
-            least, best = found, rule
+        trial, rule = min(((losses(rule), rule) for rule in rules), key=lambda pair: sum(pair[0]))
+        gains = [before - after for before, after in zip(least, trial, strict=True)]
+        # The best of several rules gains something by luck alone, so the gain must stand clear of its noise.
+        if statistics.fmean(gains) > 2 * statistics.stdev(gains) / math.sqrt(len(gains)):
+            least, best = trial, rule
     return best

@@ -45,8 +45,8 @@ class Entry:
 class Rule:
     """How much each tuned shape says about one that was not tuned."""
 
-    neighbours: int = 4
-    power: float = 2.0  # A neighbour's weight is its distance to the minus this.
+    neighbours: int = 6
+    power: float = 3.0  # A neighbour's weight is its distance to the minus this.
     scales: tuple[float, ...] = ()  # for the key's sizes, in the order of their names; all 1 if empty
 
     @classmethod

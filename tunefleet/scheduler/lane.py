@@ -69,6 +69,7 @@ class Lane:
         self.finals: collections.deque[Contest] = collections.deque()
         self.confirms: collections.deque[Case] = collections.deque()
         self.confirmed: dict[Case, str | None] = {}  # the failure, if any
+        self.concluded: list[Contest] = []  # closed, and not yet passed on to the store
         self.builds = Builds()
         self.devices: set[str] = set()
         self.compilers: set[str] = set()
@@ -190,6 +191,55 @@ class Lane:
             self.wake(contest)  # It comes to rest there, so that its family doesn't wait for it.
             self.end_search(contest)
         return True
+
+    def abandon(self, contest: Contest, reason: str) -> None:
+        if contest.phase is Phase.CLOSED:
+            return
+        if contest.phase is Phase.SEARCH:
+            contest.stop()
+            self.wake(contest)  # It comes to rest there, so that its family doesn't wait for it.
+            self.searching -= 1
+        contest.failure, contest.winner, contest.cut_short = reason, None, True
+        self._close(contest)
+        self._queue_confirms(contest)
+
+    def on_decided(self, contest: Contest, task: p.Final, decided: p.Decided) -> None:
+        if contest.phase is not Phase.FINAL:
+            return
+        if decided.winner is None:
+            contest.excluded.update(task.finalists)
+            self.finals.appendleft(contest)
+            return
+        self.finals_done += 1
+        self.final_s += decided.device_s
+        contest.crown(decided)
+        self.decide(contest)
+
+    def decide(self, contest: Contest) -> None:
+        contest.phase, contest.decided_now = Phase.DECIDED, True
+        if contest.winner is None or all(heat.scene.direct for heat in contest.heats):
+            self._close(contest)
+        self._queue_confirms(contest)
+
+    def _queue_confirms(self, contest: Contest) -> None:
+        for heat in contest.heats:
+            phases = {other.phase for other in self.by_case[heat.scene.case]}
+            if not heat.scene.direct and Phase.DECIDED in phases and phases <= {Phase.DECIDED, Phase.CLOSED}:
+                self.confirms.append(heat.scene.case)
+
+    def on_confirmed(self, case: Case, failure: str | None) -> None:
+        self.confirmed[case] = failure
+        for contest in self.by_case[case]:
+            cases = [heat.scene.case for heat in contest.heats if not heat.scene.direct]
+            if contest.phase is Phase.DECIDED and failure is not None:
+                contest.winner, contest.failure = None, f"the winners of {case} fail together: {failure}"
+            if contest.phase is Phase.DECIDED and (failure is not None or all(c in self.confirmed for c in cases)):
+                self._close(contest)
+
+    def _close(self, contest: Contest) -> None:
+        contest.phase = Phase.CLOSED
+        self.unclosed -= 1
+        self.concluded.append(contest)
 
     def finals_need_s(self) -> float:
         """How long the finals still to come will take."""

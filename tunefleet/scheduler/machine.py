@@ -74,6 +74,9 @@ class Machine:
                 case e.Opened():
                     self.lanes[event.target].open(event.contests)
         self._dispatch()
+        for lane in self.lanes.values():
+            self._out += map(e.Conclude, lane.concluded)
+            lane.concluded.clear()
         out, self._out = self._out, []
         return out
 
@@ -162,11 +165,11 @@ class Machine:
                 self._on_mistake(worker, lane, reply)
             case p.Decided() if isinstance(task, p.Final) and worker.contest is not None:
                 worker.answered = True
-                self._on_decided(lane, worker.contest, task, reply)
+                lane.on_decided(worker.contest, task, reply)
             case p.Confirmed() if isinstance(task, p.Confirm):
                 worker.answered = True
                 self._out.append(e.Report(lane.target, task.scene.case, reply))
-                self._on_confirmed(lane, task.scene.case, reply.failure)
+                lane.on_confirmed(task.scene.case, reply.failure)
 
     def _one_described(self, lane: Lane, count: int = 1) -> None:
         lane.undescribed -= count
@@ -229,59 +232,8 @@ class Machine:
         if isinstance(worker.task, p.Describe):
             return self._one_described(lane)
         for contest in lane.by_case.get(mistake.case, ()):
-            self._abandon(lane, contest, mistake.message)
+            lane.abandon(contest, mistake.message)
         return None
-
-    def _abandon(self, lane: Lane, contest: Contest, reason: str) -> None:
-        if contest.phase is Phase.CLOSED:
-            return
-        if contest.phase is Phase.SEARCH:
-            contest.stop()
-            lane.wake(contest)  # It comes to rest there, so that its family doesn't wait for it.
-            lane.searching -= 1
-        contest.failure, contest.winner, contest.cut_short = reason, None, True
-        self._close(lane, contest)
-        self._queue_confirms(lane, contest)
-
-    # Finals
-
-    def _on_decided(self, lane: Lane, contest: Contest, task: p.Final, decided: p.Decided) -> None:
-        if contest.phase is not Phase.FINAL:
-            return
-        if decided.winner is None:
-            contest.excluded.update(task.finalists)
-            lane.finals.appendleft(contest)
-            return
-        lane.finals_done += 1
-        lane.final_s += decided.device_s
-        contest.crown(decided)
-        self._decide(lane, contest)
-
-    def _decide(self, lane: Lane, contest: Contest) -> None:
-        contest.phase, contest.decided_now = Phase.DECIDED, True
-        if contest.winner is None or all(heat.scene.direct for heat in contest.heats):
-            self._close(lane, contest)
-        self._queue_confirms(lane, contest)
-
-    def _queue_confirms(self, lane: Lane, contest: Contest) -> None:
-        for heat in contest.heats:
-            phases = {other.phase for other in lane.by_case[heat.scene.case]}
-            if not heat.scene.direct and Phase.DECIDED in phases and phases <= {Phase.DECIDED, Phase.CLOSED}:
-                lane.confirms.append(heat.scene.case)
-
-    def _on_confirmed(self, lane: Lane, case: Case, failure: str | None) -> None:
-        lane.confirmed[case] = failure
-        for contest in lane.by_case[case]:
-            cases = [heat.scene.case for heat in contest.heats if not heat.scene.direct]
-            if contest.phase is Phase.DECIDED and failure is not None:
-                contest.winner, contest.failure = None, f"the winners of {case} fail together: {failure}"
-            if contest.phase is Phase.DECIDED and (failure is not None or all(c in lane.confirmed for c in cases)):
-                self._close(lane, contest)
-
-    def _close(self, lane: Lane, contest: Contest) -> None:
-        contest.phase = Phase.CLOSED
-        lane.unclosed -= 1
-        self._out.append(e.Conclude(contest))
 
     # Time
 
@@ -398,7 +350,7 @@ class Machine:
                 continue
             task = contest.final_task()
             if task is None:
-                self._decide(lane, contest)
+                lane.decide(contest)
                 continue
             needed = (build for config in (*task.finalists, task.default) for build in contest.builds.get(config, ()))  # type: ignore[arg-type]
             artifacts = lane.builds.artifacts_for(needed, worker.hello.cache)

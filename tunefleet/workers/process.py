@@ -81,7 +81,7 @@ class Child:
                 limit_s = max(self._timeout_s * timeouts, _PATIENCE_S.get(stage.name, 0))
                 if time.monotonic() - since > limit_s:
                     self.close()
-                    return Death(stage, f"{stage.name} ran past {limit_s:g} s", late=True)
+                    return Death(stage, f"the {stage.name} stage ran past {limit_s:g} s", late=True)
                 process = psutil.Process(self.pid)
                 if process.status() == psutil.STATUS_ZOMBIE:  # A process that it forked may hold the pipe open.
                     raise EOFError
@@ -91,7 +91,7 @@ class Child:
         except (EOFError, OSError, psutil.Error):
             last_words = self._last_words()
             code = self.close()
-            cause = f"the process died in {stage.name} ({_ending(code)}){last_words}"
+            cause = f"the process died in the {stage.name} stage ({_ending(code)}){last_words}"
             return Death(stage, cause, external=code in (None, -signal.SIGKILL, -signal.SIGTERM))
 
     def _last_words(self) -> str:
