@@ -1,5 +1,7 @@
 """What changes a fingerprint or a key, and what must not."""
 
+import dataclasses
+import enum
 import subprocess
 import sys
 
@@ -9,7 +11,8 @@ import torch
 
 import tunefleet
 from tunefleet.api.queries import trials
-from tunefleet.runtime.keys import make_key
+from tunefleet.model import key_family
+from tunefleet.runtime.keys import make_key, marks
 
 HELPERS = """
 LIMIT = 4
@@ -135,6 +138,20 @@ def test_best_answers_for_the_version_last_tuned_under_its_tag(edited):
         tunefleet.best("kernel")
     edited()
     assert tunefleet.tune("work.py:work").measured == 0 and tunefleet.best("kernel")[0].match == "exact"
+
+
+def test_options_of_every_kind_are_keyed_and_told_apart_quickly():
+    Mode = enum.IntEnum("Mode", "A B")
+    Options = dataclasses.make_dataclass("Options", ["causal", "scale"])
+    pairs = [
+        (Mode.A, Mode.B),
+        (np.False_, np.True_),
+        (Options(True, 0.5), Options(False, 0.5)),
+        ((1, "relu"), (1, "gelu")),
+    ]
+    for one, other in pairs:
+        assert key_family(make_key(dict(x=one), {})) != key_family(make_key(dict(x=other), {}))
+        assert marks([one], {}, False) != marks([other], {}, False)
 
 
 def test_keys():

@@ -118,6 +118,14 @@ def test_entries_for_a_changed_compiler_are_skipped_only_for_kernels_that_use_it
         assert (uses(np.zeros(16))["tile"], tile(16)) == (1, 2)
 
 
+def test_a_stored_config_can_be_pinned_and_typos_are_refused():
+    assert kernel(np.zeros(4), config=dict(tile=2, kind="float32"))["kind"] is np.float32
+    simulate(None, 1, configs=3)
+    for options in (dict(tag="typo"), dict(device="nope")):
+        with pytest.raises(tunefleet.BadInput, match=next(iter(options.values()))):
+            tunefleet.use("store.db", **options)
+
+
 def test_threads_agree_and_the_memo_is_bounded(monkeypatch):
     monkeypatch.setattr(server, "MEMO_SIZE", 20)
     tunefleet.use(save(section()))

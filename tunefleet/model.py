@@ -181,7 +181,7 @@ def key_family(key: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
 def key_position(key: Mapping[str, Any]) -> tuple[float, ...]:
     """A key's sizes on a log scale, in the order of their names."""
     sizes = (key[name] for name in sorted(key) if is_size(key[name]))
-    return tuple(math.copysign(math.log2(1 + abs(size)), size) for size in sizes)
+    return tuple(math.log2(1 + abs(size)) * (-1 if size < 0 else 1) for size in sizes)
 
 
 class Status(enum.StrEnum):

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tunefleet.backends import hooks
-from tunefleet.errors import BadInput
+from tunefleet.errors import BadInput, suggest
+from tunefleet.model import arch_of
 
 if TYPE_CHECKING:
     from tunefleet.runtime.lookup import Section
@@ -57,12 +58,16 @@ def use(
     from tunefleet.runtime.server import Server
 
     given = [source for source in sources if source is not None]
+    if not all(isinstance(source, str | os.PathLike) for source in given):
+        raise BadInput("tunefleet.use takes paths, each as an argument of its own")
     server = None
     if given or misses:
         server = Server(
             functools.partial(_read, given, tag), os.fspath(misses) if misses else None, allow_stale, device
         )
-        server.tables()
+        targets = [section.target for sections in server.tables().values() for section in sections]
+        if device and not arch_of(device) and not any(target.matches(device) for target in targets):
+            raise BadInput(f"the device {device} is unknown. {suggest(device, [target.device for target in targets])}")
         hooks.route_libraries()
     hooks.server = server
 

@@ -34,7 +34,10 @@ def read_sections(store: Store, tag: str) -> list[Section]:
     with Database(store) as database:
         if database.revision is None:
             raise BadInput(f"there is no store at {database.address}")
-        return database.read(lambda c: [trimming.trimmed(s) for s in section_rows.sections(c, tag)], [])
+        found = database.read(lambda c: [trimming.trimmed(s) for s in section_rows.sections(c, tag)], [])
+        if not found:
+            raise BadInput(f"nothing in {database.address} was tuned under the tag {tag}")
+        return found
 
 
 def _render(

@@ -36,6 +36,8 @@ def resolve_kernel(database: Database, name: Any) -> str:
 
 
 def normal_fields(fields: Mapping[str, Any] | None) -> Key:
+    if not isinstance(fields, Mapping | None):
+        raise BadInput(f"key must be a dict such as dict(M=256), not {fields!r}")
     return Key(
         {
             n: dtype_name(v) if n.lower().endswith("dtype") and v is not None else plain(v)

@@ -21,8 +21,15 @@ def _entries(section: Section) -> Sequence[Entry]:
     return section.entries(section.sorted_keys())
 
 
+def _literal(value: Any) -> Any:
+    """With tuples for lists, as keys need and kernels expect."""
+    if isinstance(value, dict):
+        return {name: _literal(item) for name, item in value.items()}
+    return tuple(map(_literal, value)) if isinstance(value, list | tuple) else value
+
+
 def _as_triton(config: Config) -> str:
-    kwargs = {name: value for name, value in plain(config).items() if name not in _TRITON_OPTIONS}
+    kwargs = {name: value for name, value in _literal(config).items() if name not in _TRITON_OPTIONS}
     return f"triton.Config({kwargs!r}{''.join(f', {n}={plain(config[n])!r}' for n in _TRITON_OPTIONS if n in config)})"
 
 
@@ -45,8 +52,8 @@ def python(sections: Sequence[Section]) -> str:
             f"{name} = {{",
         ]
         for entry in entries:
-            key = tuple(canonical(v) if isinstance(v := entry.key.get(field), list | dict) else v for field in fields)
-            lines.append(f"    {key!r}: {plain(entry.config)!r},{'' if entry.verified else '  # unverified'}")
+            key = tuple(canonical(v) if isinstance(v := entry.key.get(f), dict) else _literal(v) for f in fields)
+            lines.append(f"    {key!r}: {_literal(entry.config)!r},{'' if entry.verified else '  # unverified'}")
         lines.append("}")
         if all("num_warps" in entry.config for entry in entries):
             needs_triton = True

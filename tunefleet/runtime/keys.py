@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import enum
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tunefleet.errors import BadInput
 from tunefleet.model import Key, dtype_name, plain
+
+_OPTIONS_IN_A_TUPLE = 8
 
 
 def is_tensor(value: object) -> bool:
@@ -27,17 +31,28 @@ def layout_class(tensor: Any) -> str:
     return "padded" if moving[-1] == 1 else "transposed" if 1 in moving else "strided"
 
 
-def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, list | tuple | dict):
-        for part, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _flatten(f"{name}_{part}", item)
+def _flatten(name: str, value: Any, is_data: bool = False) -> Iterator[tuple[str, Any, bool]]:
+    """Each leaf, and whether it is inside a list or a dict. Plain values there are data, not options."""
+    if hasattr(type(value), "__dataclass_fields__"):
+        parts: Any = ((field, getattr(value, field, None)) for field in value.__dataclass_fields__)
+    elif isinstance(value, list | tuple | dict):
+        parts = value.items() if isinstance(value, dict) else enumerate(value)
+        is_data = is_data or not isinstance(value, tuple) or len(value) > _OPTIONS_IN_A_TUPLE
     else:
-        yield name, value
+        yield name, value, is_data
+        return
+    for part, item in parts:
+        yield from _flatten(f"{name}_{part}", item, is_data)
+
+
+def _is_option(value: Any) -> bool:
+    kind = type(value).__name__.lower()
+    return value is None or isinstance(value, str | enum.Enum) or kind in ("bool", "bool_") or "dtype" in kind
 
 
 def first_device(arguments: Mapping[str, Any]) -> Any:
     """Where the first tensor that is on an accelerator lives, or else the first of any."""
-    devices = [v.device for _, v in _flatten("", dict(arguments)) if is_tensor(v) and hasattr(v, "stride")]
+    devices = [v.device for _, v, _ in _flatten("", dict(arguments)) if is_tensor(v) and hasattr(v, "stride")]
     return next((device for device in devices if device.type != "cpu"), devices[0] if devices else None)
 
 
@@ -68,10 +83,9 @@ def _slow_mark(value: Any, sized: bool) -> Any:
     if is_tensor(value) and hasattr(value, "is_contiguous"):
         _tensor_types.add(type(value))
         return marks([value], {}, sized)
-    if isinstance(value, list | tuple | dict):
-        tensors = {name: item for name, item in _flatten("", value) if is_tensor(item)}
-        return sized and len(value), marks((), tensors, sized)
-    return callable(value) or make_key({"": value}, None if sized else {}).text
+    if inspect.isroutine(value):
+        return True
+    return make_key({"": value}, None if sized else {}).text, first_device({"": value})
 
 
 def make_key(arguments: Mapping[str, Any], fields: Any = None) -> Key:
@@ -83,15 +97,15 @@ def make_key(arguments: Mapping[str, Any], fields: Any = None) -> Key:
         key.update(fields)
     tensors = []
     for parameter, argument in arguments.items():
-        for name, value in _flatten(parameter, argument):
+        for name, value, is_data in _flatten(parameter, argument):
             if is_tensor(value) and (value.shape or hasattr(value, "stride")):
                 tensors.append(value)
                 if fields is None:
                     key.update((f"{name}_{axis}", size) for axis, size in enumerate(value.shape))
-            elif name != parameter:
-                continue  # Plain values inside a container are data, not options.
-            elif value is None or isinstance(value, bool | str) or "dtype" in type(value).__name__.lower():
-                key.setdefault(name, value)
+            elif is_data:
+                continue
+            elif _is_option(value):
+                key.setdefault(name, value.name if isinstance(value, enum.Enum) else value)
             elif fields is None and hasattr(value, "__index__"):
                 key[name] = value.__index__()
             elif fields is None and isinstance(value, bytes):

@@ -83,7 +83,7 @@ class Tunable:
 
     def __call__(self, *args: Any, config: Any = None, **kwargs: Any) -> Any:
         if config is not None:
-            return self.function(*args, config=as_config(config), **kwargs)
+            return self.function(*args, config=self._pinned(as_config(config)), **kwargs)
         if hooks.intercept is not None:
             return hooks.intercept(TunableCall(self, args, kwargs))
         server = hooks.server
@@ -92,6 +92,11 @@ class Tunable:
         key = self.key
         token = (self, key and tuple(key(*args, **kwargs).items()), marks(args, kwargs, key is None))
         return self.function(*args, config=server.config_for(token, lambda: TunableCall(self, args, kwargs)), **kwargs)
+
+    def _pinned(self, config: Config) -> Config:
+        """A config from a store has names and lists where the space has dtypes, functions and tuples."""
+        stored = not isinstance(self._space, KeyFunction) and any(type(v) in (str, list) for v in config.values())
+        return (stored and self._space.find(config)) or config  # type: ignore[union-attr]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -244,5 +244,5 @@ class Lane:
     def finals_need_s(self) -> float:
         """How long the finals still to come will take."""
         trial_s = self.trial_s / self.trials if self.trials else 0.0
-        each_s = 1.2 * self.final_s / self.finals_done if self.finals_done else 0.5 + min(20 * trial_s, 2 + 8 * trial_s)
+        each_s = 1.2 * self.final_s / self.finals_done if self.finals_done else 0.15 + 12 * trial_s
         return self.unclosed * each_s / max(1, min(len(self.devices), self.unclosed))

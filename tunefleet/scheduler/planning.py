@@ -62,7 +62,7 @@ class Planner:
         return by_key
 
     def plan(self, target: Target, described: Sequence[p.Described], dry_run: bool = False) -> list[Contest]:
-        sites = group_by_site(target, described, self._options.timer)
+        sites = group_by_site(target, described, "wall" if target.arch == "cpu" else self._options.timer)
         searches = [search for members in sites.values() for _, _, search in members]
         for kernel in {search.kernel for search in searches}:
             self._stored(kernel)  # Read before this job's own searches are added.

@@ -187,7 +187,7 @@ class GuidedStrategy(Strategy):
                     values = [self._step(leader, name, down) for down in (True, False)]
                 yield from self._in_space(Config({**leader, name: value}) for value in values[:8])
         # Sizes often pay only together, as a tile and its warps do. With other shapes to learn from, those show it.
-        for leader in self._member.leaders(0 if self._neighbours else 1):
+        for leader in self._member.leaders(0 if self._neighbours else 3):
             for down in (True, False):
                 steps = [(name, self._step(leader, name, down)) for name in self._model.axes]
                 pairs = itertools.combinations([(name, value) for name, value in steps if value is not None], 2)
