@@ -50,17 +50,31 @@ def per_call_us(call) -> float:
     return min(timeit.repeat(call, number=20_000, repeat=15)) / 20_000 * 1e6
 
 
-def process_ms(*arguments: str) -> float:
-    def once() -> None:
-        subprocess.run(
-            [sys.executable, *arguments], check=True, capture_output=True, env={**os.environ, "PYTHONPATH": ROOT}
-        )
+def process_ms(arguments: list[str]) -> float:
+    started = time.perf_counter()
+    subprocess.run(
+        [sys.executable, *arguments], check=True, capture_output=True, env={**os.environ, "PYTHONPATH": ROOT}
+    )
+    return 1e3 * (time.perf_counter() - started)
 
-    return 1e3 * statistics.median(timeit.repeat(once, number=1, repeat=11))
+
+def start_up(store: str) -> None:
+    compileall.compile_dir(f"{ROOT}/tunefleet", quiet=1)  # as installing does
+    simulate(store, 8, configs=100)
+    commands = {
+        "python": ["-c", "pass"],
+        "import tunefleet": ["-c", "import tunefleet"],
+        "tunefleet --help": ["-m", "tunefleet", "--help"],
+        "tunefleet best": ["-m", "tunefleet", "best", "kernel", "N=20", "--store", store],
+    }
+    laps = [[process_ms(command) for command in commands.values()] for _ in range(21)]
+    for name, times in zip(commands, zip(*laps, strict=True), strict=True):
+        print(f"{name}, as a whole process: median {statistics.median(times):.0f} ms")
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
+        start_up(f"{folder}/store.db")
         write_table(f"{folder}/tuned.json")
         started = time.perf_counter()
         tunefleet.use(f"{folder}/tuned.json")
@@ -77,16 +91,6 @@ def main() -> None:
             firsts.append(timeit.timeit(lambda a=a, b=b: matmul(a, b), number=1) * 1e3)
         print(
             f"first sight of a shape: median {statistics.median(firsts):.2f} ms, 95th percentile {statistics.quantiles(firsts, n=20)[-1]:.2f} ms"
-        )
-        compileall.compile_dir(f"{ROOT}/tunefleet", quiet=1)  # as installing does
-        python_ms = process_ms("-c", "pass")
-        print(
-            f"import tunefleet adds {process_ms('-c', 'import tunefleet') - python_ms:.0f} ms to Python's {python_ms:.0f} ms"
-        )
-        simulate(f"{folder}/store.db", 8, configs=100)
-        print(f"tunefleet --help: {process_ms('-m', 'tunefleet', '--help'):.0f} ms")
-        print(
-            f"tunefleet best: {process_ms('-m', 'tunefleet', 'best', 'kernel', 'N=20', '--store', f'{folder}/store.db'):.0f} ms"
         )
 
 

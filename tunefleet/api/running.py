@@ -82,7 +82,7 @@ def run(job: Job, watcher: Watcher) -> JobResult:
 
 def _refit_rules(database: Database, tag: str, contests: Sequence[Contest]) -> None:
     """Done when winners change, so that `best` need not, and so that it answers as an exported table does."""
-    changed = {(c.site.kernel, c.heats[0].search.target) for c in contests if c.decided_now and c.strategy is not None}
+    changed = {(c.site.kernel, c.heats[0].search.target) for c in contests if c.decided_now}
 
     def fit(connection: Any) -> dict[int, dict[str, Rule]]:
         found = (

@@ -142,6 +142,12 @@ class Contest:
         if self.strategy is not None:
             self.strategy.drop(config, counts)
 
+    def close(self) -> None:
+        """Lets go of the trials, so that a job's memory follows its open contests and not its length."""
+        self.phase, self.strategy, self.builds = Phase.CLOSED, None, {}
+        for heat in self.heats:
+            heat.known = {}
+
     def stop(self) -> None:
         """Gives up what has not been measured."""
         self.cut_short = bool(self.tickets or self.ask(1, Capacity()))

@@ -82,6 +82,7 @@ class Lane:
         self._askable: list[tuple[tuple[float, ...], int, Contest]] = []
         self._listed: set[Contest] = set()
         self._index: dict[Contest, int] = {}
+        self._family: dict[Contest, Hashable] = {}
         self._families: dict[Hashable, list[Contest]] = {}
         self._awake: dict[Hashable, set[Contest]] = {}
         self._asked_at_rest: dict[Hashable, int] = {}
@@ -99,12 +100,9 @@ class Lane:
             if contest.phase is Phase.SEARCH:
                 self.unclosed += 1
                 self.searching += 1
-                self._families.setdefault(self._family(contest), []).append(contest)
+                self._family[contest] = (contest.strategy and contest.strategy.family) or contest
+                self._families.setdefault(self._family[contest], []).append(contest)
                 self.wake(contest)
-
-    @staticmethod
-    def _family(contest: Contest) -> Hashable:
-        return contest if contest.strategy is None or contest.strategy.family is None else contest.strategy.family
 
     def _priority(self, contest: Contest) -> tuple[float, ...]:
         if not self._budgeted:
@@ -119,7 +117,7 @@ class Lane:
         """Something has changed, so its strategy may have more to propose, or be done."""
         if contest.phase is Phase.SEARCH and contest not in self._listed:
             self._listed.add(contest)
-            self._awake.setdefault(self._family(contest), set()).add(contest)
+            self._awake.setdefault(self._family[contest], set()).add(contest)
             heapq.heappush(self._askable, (self._priority(contest), self._index[contest], contest))
 
     def coming(self) -> int:
@@ -153,7 +151,7 @@ class Lane:
                 self._rest(contest)
 
     def _rest(self, contest: Contest) -> None:
-        family = self._family(contest)
+        family = self._family[contest]
         self._awake[family].discard(contest)
         if self._awake[family]:
             return
@@ -237,7 +235,7 @@ class Lane:
                 self._close(contest)
 
     def _close(self, contest: Contest) -> None:
-        contest.phase = Phase.CLOSED
+        contest.close()
         self.unclosed -= 1
         self.concluded.append(contest)
 

@@ -12,7 +12,7 @@ from typing import Any
 from tunefleet.db import trials, winners
 from tunefleet.db.database import Database
 from tunefleet.model import Config, Key, Known, Search, Status, Target, digest, key_family, key_position
-from tunefleet.scheduler.contest import Contest, Heat, Phase, score
+from tunefleet.scheduler.contest import Contest, Heat, score
 from tunefleet.scheduler.options import Options
 from tunefleet.search_spaces.space import Listed, Space
 from tunefleet.search_spaces.strategy import RandomStrategy, Strategy
@@ -102,9 +102,8 @@ class Planner:
         contest = Contest(site, heats, None, incumbent, info.default, signatures, options.margin)
         contest.reused = sum(len(heat.known) for heat in heats)
         if incumbent is not None and incumbent.signature in signatures and not retries:
-            contest.phase, contest.winner = Phase.CLOSED, incumbent
-            for heat in heats:
-                heat.known.clear()
+            contest.winner = incumbent
+            contest.close()
             return contest
         hints = [*([incumbent.config] if incumbent else []), *(stored.winner.config for stored in reversed(earlier))]
         contest.search_with(self._strategy(heats, space, [*hints, *filter(None, [info.default])]))
