@@ -7,6 +7,7 @@ import json
 import math
 import random
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -169,7 +170,9 @@ def test_a_host_with_only_the_standard_library_serves_and_counts_misses(cli, wor
     assert cli("export").out == cli("export").out and "Wrote 2 winners" in cli("export -o tuned.json").out
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
     source = tmp_path / "source"
-    subprocess.run(["git", "checkout-index", "-a", f"--prefix={source}/"], cwd=ROOT, check=True)
+    shutil.copytree(ROOT / "tunefleet", source / "tunefleet")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
     subprocess.run(
         [sys.executable, "-m", "pip", "--python", "bare/bin/python", "install", "-q", "--no-deps", source], check=True
     )
