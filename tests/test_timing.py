@@ -33,6 +33,8 @@ class Stream(Accelerator):
     def hold(self, duration_us):
         self.queue("hold", duration_us)
 
+    _new_graph = None
+
     def capture(self, work):
         recorded = self.recording = []
         work()

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from tunefleet.db import tables as t
 from tunefleet.db import winners
 from tunefleet.db.database import clean
-from tunefleet.model import Key, canonical
+from tunefleet.model import Key, canonical, geomean
 from tunefleet.runtime.lookup import FAILED, Entry, Rule, Section
 
 
@@ -68,8 +68,7 @@ class StoredSection(Section):
     def _slowdowns(self, stored: winners.StoredWinner) -> dict[str, float]:
         """Only times taken by the winner's own method are compared."""
         c = t.trials.c
-        slowdowns: dict[str, float] = {}
-        counts: dict[str, int] = {}
+        by_case: dict[str, list[float]] = defaultdict(list)
         winner = stored.winner.config.text
         for case in stored.winner.times:
             rows = self._connection.execute(
@@ -80,13 +79,9 @@ class StoredSection(Section):
                 config: time_us or FAILED for config, time_us, method in rows if time_us is None or method == timer
             }
             best_us = min(filter(math.isfinite, times.values()), default=1.0)
-            for config in times.keys() & slowdowns.keys():  # The geometric mean over the key's cases.
-                counts[config] = count = counts.get(config, 1) + 1
-                times[config] = (
-                    best_us * slowdowns[config] ** (1 - 1 / count) * (times[config] / best_us) ** (1 / count)
-                )
-            slowdowns.update((config, time_us / best_us) for config, time_us in times.items())
-        return slowdowns
+            for config, time_us in times.items():
+                by_case[config].append(time_us / best_us)
+        return {config: each[0] if len(each) == 1 else geomean(each) for config, each in by_case.items()}
 
 
 def save_rules(connection: sa.Connection, tag: str, version: int, rules: Mapping[str, Rule]) -> None:

@@ -267,3 +267,14 @@ class Walk:
 
 def fingerprint(*roots: Any) -> str:
     return Walk(*roots).fingerprint
+
+
+_first: dict[tuple[Any, ...], tuple[str, Any]] = {}
+
+
+def first_fingerprint(*roots: Any) -> str:
+    """Taken once, before running the code can change anything that it covers."""
+    known = tuple(root if isinstance(root, tuple) else id(root) for root in roots)
+    if known not in _first:
+        _first[known] = fingerprint(*roots), roots  # The roots are kept alive, because they are known by their ids.
+    return _first[known][0]

@@ -17,15 +17,11 @@ from tunefleet.runtime.hardware import target_of
 from tunefleet.runtime.keys import first_device, make_key, marks
 from tunefleet.search_spaces.space import Space, as_config, as_space
 
-_marks: dict[int, tuple[str, Any]] = {}
-
 
 def _code_mark(function: Any) -> str:
-    from tunefleet.runtime.fingerprint import fingerprint
+    from tunefleet.runtime.fingerprint import first_fingerprint
 
-    if id(function) not in _marks:
-        _marks[id(function)] = f"@{fingerprint(function)[-8:]}", function
-    return _marks[id(function)][0]
+    return f"@{first_fingerprint(function)[-8:]}"
 
 
 model.code_mark = _code_mark

@@ -14,7 +14,7 @@ from typing import Any
 from tunefleet.backends.hooks import COMPILERS, KernelCall, Planned
 from tunefleet.errors import BadInput
 from tunefleet.model import Basis, Config, Fields, Status, digest, plain
-from tunefleet.runtime.fingerprint import Walk, fingerprint
+from tunefleet.runtime.fingerprint import Walk, first_fingerprint
 from tunefleet.runtime.tunable import Tunable, TunableCall
 from tunefleet.runtime.workload import Workload
 from tunefleet.search_spaces.space import Listed, Space
@@ -28,16 +28,6 @@ from tunefleet.workers.steering import site_of, steered, visiting
 
 LISTED_UP_TO = 50_000  # A larger grid stays a grid, and `where` is applied as its configs are drawn.
 _ATTEMPTS = 24
-
-_fingerprints: dict[tuple[Any, ...], tuple[str, Any]] = {}
-
-
-def _fingerprint(*roots: Any) -> str:
-    """Taken once, before running the code can change anything that it covers."""
-    known = tuple(root if isinstance(root, tuple) else id(root) for root in roots)
-    if known not in _fingerprints:
-        _fingerprints[known] = fingerprint(*roots), roots
-    return _fingerprints[known][0]
 
 
 @functools.cache
@@ -65,7 +55,7 @@ def allowed_configs(studio: Studio, call: KernelCall, site: p.Site) -> Space:
 
 
 def _info(studio: Studio, call: KernelCall, site: p.Site) -> p.SiteInfo:
-    return p.SiteInfo(site, _fingerprint(*call.code), allowed_configs(studio, call, site), call.default())
+    return p.SiteInfo(site, first_fingerprint(*call.code), allowed_configs(studio, call, site), call.default())
 
 
 def _prefetch(studio: Studio, call: KernelCall, configs: list[Config]) -> None:
@@ -179,11 +169,11 @@ def describe(studio: Studio, task: p.Describe) -> p.Described:
     with context.staged("import"):
         workload = loading.load_workload(task.case.workload)
     direct = _is_direct(workload)
-    inputs = _fingerprint(workload.build)
-    function = "" if direct else _fingerprint(workload.function)
-    reference = None if workload.reference is None else _fingerprint(workload.reference)
+    inputs = first_fingerprint(workload.build)
+    function = "" if direct else first_fingerprint(workload.function)
+    reference = None if workload.reference is None else first_fingerprint(workload.reference)
     tolerance: dict[str, Any] = dict(
-        rtol=workload.rtol, atol=workload.atol, check=workload.check and _fingerprint(workload.check)
+        rtol=workload.rtol, atol=workload.atol, check=workload.check and first_fingerprint(workload.check)
     )
     tolerance.update(backward=workload.backward, version=COMPARISON_VERSION)
 
@@ -216,7 +206,7 @@ def describe(studio: Studio, task: p.Describe) -> p.Described:
         own = [discovery.calls[at].reference() for at in discovery.pins] if workload.reference is None else [None]
         if all(own):
             references = list(filter(None, own))
-            reference = _fingerprint(*(found.function for found in references))
+            reference = first_fingerprint(*(found.function for found in references))
             limits = [
                 max(filter(None, (getattr(r, name) for r in references)), default=None) for name in ("rtol", "atol")
             ]

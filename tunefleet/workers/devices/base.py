@@ -86,5 +86,20 @@ class Accelerator(Device):
             self.flush()
 
     @abc.abstractmethod
+    def _new_graph(self) -> Any: ...
+
     def capture(self, work: Callable[[], Any]) -> Callable[[], Any]:
         """Records work as a graph, and returns what replays it."""
+        graph = self._new_graph()
+        self.synchronize()
+        # Not torch's graph context, which stays on its own stream when a capture fails.
+        with self.api.stream(self.api.Stream()):
+            work()  # Libraries set up for a new stream on first use, which can't be captured.
+            self.synchronize()
+            graph.capture_begin()
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        replay: Callable[[], Any] = graph.replay
+        return replay

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,20 +51,8 @@ class CudaDevice(Accelerator):
     def hold(self, duration_us: float) -> None:
         torch.cuda._sleep(int(duration_us * self._cycles_per_us))
 
-    def capture(self, work: Callable[[], Any]) -> Callable[[], Any]:
-        graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            work()  # Libraries set up for a new stream on first use, which can't be captured.
-            torch.cuda.synchronize()
-            graph.capture_begin()
-            try:
-                work()
-            finally:
-                graph.capture_end()
-        replay: Callable[[], Any] = graph.replay
-        return replay
+    def _new_graph(self) -> Any:
+        return torch.cuda.CUDAGraph()
 
     @functools.cached_property
     def _nvml(self) -> tuple[Any, Any] | None:

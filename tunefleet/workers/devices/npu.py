@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch_npu
@@ -34,17 +33,5 @@ class NpuDevice(Accelerator):
         self.memory_bytes = card.total_memory
         self.flush_bytes = max(256 << 20, 2 * getattr(card, "L2_cache_size", 0))
 
-    def capture(self, work: Callable[[], Any]) -> Callable[[], Any]:
-        graph = self.api.NPUGraph()
-        self.synchronize()
-        # Not torch.npu.graph, which stays on its own stream when a capture fails.
-        with self.api.stream(self.api.Stream()):
-            work()  # Libraries set up for a new stream on first use, which can't be captured.
-            self.synchronize()
-            graph.capture_begin()
-            try:
-                work()
-            finally:
-                graph.capture_end()
-        replay: Callable[[], Any] = graph.replay
-        return replay
+    def _new_graph(self) -> Any:
+        return self.api.NPUGraph()
