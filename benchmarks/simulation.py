@@ -84,7 +84,7 @@ class SimulatedPool(Pool):
             for config in task.configs:
                 missing = self.compiles_needed and config.text not in cache
                 if missing and not task.compile_here:
-                    yield 0.0005, p.Needs(config, Build(config.text, "triton", b""))
+                    yield 0.0005, p.Needs(task.site.kernel, config, Build(config.text, "triton", b""))
                     continue
                 cache.add(config.text)
                 yield (

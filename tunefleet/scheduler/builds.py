@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tunefleet.backends.hooks import Build
-from tunefleet.model import Outcome, is_size
+from tunefleet.model import Outcome
 from tunefleet.scheduler.contest import Ticket
+from tunefleet.search_spaces.space import compile_effort
 from tunefleet.workers import protocol as p
 
 _ARTIFACT_BYTES = 128 << 20
@@ -25,7 +26,7 @@ class _Entry:
     waiting: list[Ticket] = field(default_factory=list)
     started_s: float | None = None
     failure: Outcome | None = None
-    rank: float = 0.0
+    rank: tuple[int, float] = (0, 0.0)
     usable: bool = True
     prefetched: bool = False
     caches: set[str] = field(default_factory=set)  # the caches that should hold it
@@ -35,6 +36,7 @@ class Builds:
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
         self._queue: collections.deque[_Entry] = collections.deque()
+        self._kernels: dict[str, int] = {}  # in the order that they were met
         self._running: dict[str, _Entry] = {}
         self._artifacts: dict[str, bytes] = {}
         self._artifact_bytes = 0
@@ -73,10 +75,11 @@ class Builds:
             entry = None  # It was compiled before this cache needed a copy.
         if entry is None:
             entry = self._entries[build.id] = _Entry(build.backend, build, needs.group_size, prefetched=ticket is None)
-            # When every config is awaited, the longest compiles should start first. Larger tiles take longer.
+            # When every config is awaited, kernels go one after another, so that the first can be timed while the
+            # last compile, and each one's longest compiles start first.
             strategy = ticket and ticket.contest.strategy
             if not budgeted and (ticket is None or (strategy and strategy.patient)):
-                entry.rank = -math.prod(abs(value) or 1 for value in needs.config.values() if is_size(value))
+                entry.rank = (self._kernels.setdefault(needs.kernel, len(self._kernels)), -compile_effort(needs.config))
             bisect.insort(self._queue, entry, key=lambda entry: entry.rank)
         if ticket is not None:
             entry.waiting.append(ticket)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tunefleet.errors import BadInput
-from tunefleet.model import Config, canonical, digest, plain
+from tunefleet.model import Config, canonical, digest, is_size, plain
 
 
 class Grid:
@@ -129,6 +129,12 @@ Space = Grid | Listed
 def grid(**axes: Iterable[Any]) -> Grid:
     """Every combination of the given values: ``grid(BM=[64, 128], num_warps=[4, 8])``."""
     return Grid(axes)
+
+
+def compile_effort(config: Config) -> float:
+    """Orders one kernel's configs by their likely compile time: each thread's share of a tile."""
+    sizes = {name: abs(value) or 1 for name, value in config.items() if is_size(value)}
+    return float(math.prod(1 / size if name in ("num_warps", "threads") else size for name, size in sizes.items()))
 
 
 def as_config(value: Any) -> Config:

@@ -29,8 +29,8 @@ class Deferred(BaseException):
     def __init__(self, build: hooks.Build) -> None:
         self.build = build
 
-    def needs(self, config: Config, wanted: bool = True, more: int = 0) -> p.Needs:
-        return p.Needs(config, self.build, hooks.backend(self.build.backend).GROUP_SIZE, wanted, more)
+    def needs(self, kernel: str, config: Config, wanted: bool = True, more: int = 0) -> p.Needs:
+        return p.Needs(kernel, config, self.build, hooks.backend(self.build.backend).GROUP_SIZE, wanted, more)
 
 
 class Context:

@@ -9,6 +9,7 @@ import itertools
 import random
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from tunefleet.backends.hooks import COMPILERS, KernelCall, Planned
@@ -17,7 +18,7 @@ from tunefleet.model import Basis, Config, Fields, Status, digest, plain
 from tunefleet.runtime.fingerprint import Walk, first_fingerprint
 from tunefleet.runtime.tunable import Tunable, TunableCall
 from tunefleet.runtime.workload import Workload
-from tunefleet.search_spaces.space import Listed, Space
+from tunefleet.search_spaces.space import Listed, Space, compile_effort
 from tunefleet.workers import loading
 from tunefleet.workers import protocol as p
 from tunefleet.workers.bench import Bench
@@ -68,7 +69,7 @@ def _prefetch(studio: Studio, call: KernelCall, configs: list[Config]) -> None:
             with contextlib.suppress(Exception, Planned), context.planning_only():
                 call.run(config)
         except Deferred as deferred:
-            context.send(deferred.needs(config, wanted=False, more=len(configs) - index - 1))
+            context.send(deferred.needs(call.kernel, config, wanted=False, more=len(configs) - index - 1))
         else:
             if index == 0:
                 return
@@ -77,14 +78,23 @@ def _prefetch(studio: Studio, call: KernelCall, configs: list[Config]) -> None:
 class _Discovery:
     """Runs a workload until it finds, for each kernel that it reaches, a config with which the whole is right."""
 
-    def __init__(self, studio: Studio, task: p.Describe) -> None:
-        self._studio, self._task = studio, task
+    def __init__(self, studio: Studio, task: p.Describe, has_reference: bool) -> None:
+        self._studio, self._task, self._has_reference = studio, task, has_reference
         self._skipped: dict[p.Site, int] = defaultdict(lambda: task.skip)
         self._failed_in: p.Site | None = None
         self._mistake: BadInput | None = None
         self.infos: dict[p.Site, p.SiteInfo] = {}
         self.calls: dict[p.Site, KernelCall] = {}
         self.pins: dict[p.Site, Config] = {}
+
+    def _starters(self, call: KernelCall, site: p.Site) -> Iterator[Config]:
+        """All waits for the first compile, so a library's first tiles come with the most warps that it lists."""
+        starters = self._studio.spaces.starters(call, site)
+        if not self._has_reference or isinstance(call, TunableCall) or call.default() is not None:
+            return starters
+        first, *others = starters
+        alike = (config for config in (first, *others) if {**config, "num_warps": 0} == {**first, "num_warps": 0})
+        return iter(dict.fromkeys([min(alike, key=compile_effort), first, *others]))
 
     def _visit(self, call: KernelCall, site: p.Site) -> Any:
         studio = self._studio
@@ -97,9 +107,9 @@ class _Discovery:
             # The first config is about to be compiled here.
             # A library's author has chosen its few configs, so all are likely to be tried.
             if not isinstance(call, TunableCall) and self.infos[site].space.size <= 4 * self._task.prefetch:
-                _prefetch(studio, call, list(studio.spaces.starters(call, site))[1:])
+                _prefetch(studio, call, list(self._starters(call, site))[1:])
         if site not in self.pins:
-            starters = list(itertools.islice(studio.spaces.starters(call, site), self._skipped[site] + 1))
+            starters = list(itertools.islice(self._starters(call, site), self._skipped[site] + 1))
             self.pins[site] = starters[-1]
         self.calls[site] = call
         try:
@@ -192,7 +202,7 @@ def describe(studio: Studio, task: p.Describe) -> p.Described:
         with visiting(None):
             bench.expected()
     if not direct or workload.reference is None:
-        discovery = _Discovery(studio, task)
+        discovery = _Discovery(studio, task, workload.reference is not None)
         discovery.run(bench)
         if not discovery.pins:
             hint = "Decorate a function with @tunefleet.tunable, or name a Triton kernel in tunefleet.override."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
 import inspect
 import os
@@ -58,6 +59,7 @@ def blaming(what: str) -> Iterator[None]:
 def _import(name: str) -> Mapping[str, Any]:
     global importing
     importing = True
+    gc.disable()  # A library may load thousands of modules, which leave nothing to collect.
     try:
         with blaming(f"importing {name} failed"):
             return vars(importlib.import_module(name))
@@ -69,6 +71,8 @@ def _import(name: str) -> Mapping[str, Any]:
         return scope
     finally:
         importing = False
+        gc.freeze()
+        gc.enable()
         hooks.server = None  # The file may call tunefleet.use, but here the tuner chooses.
 
 

@@ -57,7 +57,7 @@ def measure(studio: Studio, task: p.Measure) -> None:
             with context.exclusive(), context.deferring(not task.compile_here):
                 outcome = trial(studio, task.scene, task.site, config, best_us)
         except Deferred as deferred:
-            context.send(deferred.needs(config))
+            context.send(deferred.needs(task.site.kernel, config))
             continue
         except Refused:
             context.send(p.Measured(task.scene.case, config, None))

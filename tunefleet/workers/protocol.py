@@ -144,6 +144,7 @@ class Described:
 class Needs:
     """A config can't run until a kernel is compiled."""
 
+    kernel: str
     config: Config
     build: Build
     group_size: int = 1
