@@ -12,6 +12,7 @@ from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.planning import Planner
 from tunefleet.scheduler.pool import Pool
 from tunefleet.scheduler.recorder import Recorder
+from tunefleet.scheduler.roster import Roster
 from tunefleet.search_spaces.space import Listed, grid
 from tunefleet.workers import protocol as p
 
@@ -30,6 +31,8 @@ def cases(count):
 
 
 class SimulatedPool(Pool):
+    target = TARGET
+
     def __init__(self, options, configs, devices=1, compilers=0, compile_s=lambda config: 0.5, shared_cache=True):
         super().__init__(options)
         self.now_s, self.compile_s, self.shared_cache = 0.0, compile_s, shared_cache
@@ -45,7 +48,7 @@ class SimulatedPool(Pool):
     def join(self, device):
         name = f"{'device' if device else 'compile'}{next(self._names)}"
         cache = "shared" if self.shared_cache else name
-        self.hellos[name] = p.Hello("host", cache, Fields(), "cpu", TARGET if device else None, name)
+        self.hellos[name] = p.Hello("host", cache, Fields(), "cpu", self.target if device else None, name)
         self.caches.setdefault(cache, set())
         self.post(self.now_s, name, 0, self.hellos[name])
 
@@ -69,7 +72,9 @@ class SimulatedPool(Pool):
     def answer(self, worker, task):
         cache = self.caches[self.hellos[worker].cache]
         cache.update(artifact.build for artifact in getattr(task, "artifacts", ()))
-        if isinstance(task, p.Describe):
+        if isinstance(task, p.Inspect):
+            yield 0.01, p.Signature(task.case.workload, ("N",), frozenset("N"), frozenset(), False, frozenset())
+        elif isinstance(task, p.Describe):
             info = p.SiteInfo(p.Site("simulated:kernel", Key(task.case.params)), "1:0", self.space, None)
             yield 0.01, p.Described(p.Scene(task.case), (info,), Basis(task.case.params, "", "", "ref", Fields()))
         elif isinstance(task, p.Compile):
@@ -116,12 +121,14 @@ class SimulatedPool(Pool):
         self.due.clear()
 
 
-def simulate(store, shapes, pool_class=SimulatedPool, options=None, **fleet):
+def simulate(store, shapes, pool_class=SimulatedPool, options=None, roster=None, **fleet):
     """Runs one job. Returns its pool, its recorder and its contests."""
     options = options or Options(strategy="exhaustive")
     pool = pool_class(options, **fleet)
     with Database(store, writing=True) as database:
-        recorder = Recorder(database, "tune", "simulated", options, {})
-        planner = Planner(database, options)
-        ending = Driver(pool, cases(shapes), options, planner, recorder, Watcher(), clock=lambda: pool.now_s).run()
+        recorder = Recorder(database, "sweep" if roster else "tune", "simulated", options, {})
+        roster = roster or Roster(cases(shapes))
+        planner = Planner(database, options, roster)
+        ending = Driver(pool, roster, options, planner, recorder, Watcher(), clock=lambda: pool.now_s).run()
+        recorder.finish("done", "")
     return pool, recorder, ending.contests

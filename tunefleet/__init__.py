@@ -17,7 +17,10 @@ from tunefleet.search_spaces.space import grid
 
 if TYPE_CHECKING:
     from tunefleet.api.exporting import export
+    from tunefleet.api.overruling import ban, history, rollback
     from tunefleet.api.queries import best
+    from tunefleet.api.reporting import report
+    from tunefleet.api.sweeping import sweep
     from tunefleet.api.tuning import tune
 
 __all__ = [
@@ -27,22 +30,36 @@ __all__ = [
     "Unavailable",
     "__version__",
     "ascend_space",
+    "ban",
     "best",
     "export",
     "grid",
+    "history",
     "override",
+    "report",
+    "rollback",
+    "sweep",
     "tunable",
     "tune",
     "use",
     "workload",
 ]
 
-_ON_FIRST_USE = {"best": "tunefleet.api.queries", "export": "tunefleet.api.exporting", "tune": "tunefleet.api.tuning"}
+_ON_FIRST_USE = {
+    "ban": "overruling",
+    "best": "queries",
+    "export": "exporting",
+    "history": "overruling",
+    "report": "reporting",
+    "rollback": "overruling",
+    "sweep": "sweeping",
+    "tune": "tuning",
+}
 
 use_environment()
 
 
 def __getattr__(name: str) -> Any:
     if name in _ON_FIRST_USE:
-        return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
+        return getattr(importlib.import_module(f"tunefleet.api.{_ON_FIRST_USE[name]}"), name)
     raise AttributeError(f"module 'tunefleet' has no attribute {name!r}")

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from tunefleet.errors import BadInput
 
 VERSION = "0.1.0"
+MAX_CASES = 20_000  # of one job
 
 _DTYPE_ALIASES = {
     "fp16": "float16",
@@ -345,6 +346,11 @@ class CaseTime:
     timing: Timing
     baseline_us: float | None = None
     default_us: float | None = None
+    previous_us: float | None = None  # of the winner that it replaced
+    controls_us: tuple[float, ...] = ()  # of the device's fixed work
+
+
+HELD = "held"  # the signature of a winner that a rollback has put in place
 
 
 @dataclass(frozen=True)
@@ -354,6 +360,10 @@ class Winner:
     verified: bool
     flags: tuple[str, ...] = ()
     signature: str | None = None  # names the search that ended with it; None if that was cut short
+    edges: tuple[str, ...] = ()  # the parameters that it has at one end of their range
+    card: str = ""  # the physical device of its final
+    device_s: float = 0.0
+    alarm: str = ""  # "regression" or "slow_device", if a sweep found it slower than before
 
 
 @dataclass(frozen=True)

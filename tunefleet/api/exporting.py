@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tunefleet.api.files import refuse_store, write_whole
 from tunefleet.api.queries import Store, resolve_kernel
 from tunefleet.db import sections as section_rows
 from tunefleet.db import trials
@@ -55,24 +56,6 @@ def _render(
     return formats.python(sections) if format == "python" else formats.csv(sections)
 
 
-def _write(path: Path, text: str) -> None:
-    """In one step, so that a server which starts meanwhile never reads half a file."""
-    try:
-        if path.exists() and not path.is_file() and not path.is_dir():  # such as /dev/stdout
-            path.write_text(text, encoding="utf-8")
-            return
-        path = path.resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        part = path.with_name(f".tunefleet-{os.getpid()}.part")
-        try:
-            part.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-            part.replace(path)
-        finally:
-            part.unlink(missing_ok=True)
-    except OSError as error:
-        raise BadInput(f"can't write {path}: {error.strerror}") from None
-
-
 def export(
     output: str | os.PathLike[str] | None = None,
     kernels: Sequence[Any] = (),
@@ -89,8 +72,7 @@ def export(
     if max_configs is not None and (max_configs < 1 or format == "t4"):
         raise BadInput("--max-configs must be 1 or more, and does not go with t4, which holds every trial")
     with Database(store) as database:
-        if output is not None and database.address.path and Path(output).resolve() == database.address.path.resolve():
-            raise BadInput(f"{output} is the store itself: name another file")
+        refuse_store(database, output)
         names = {resolve_kernel(database, name) for name in ([kernels] if isinstance(kernels, str) else kernels)}
 
         def read(connection: Any) -> tuple[list[Section], list[trimming.Cover], str | dict[str, str]] | None:
@@ -122,7 +104,7 @@ def export(
         else {Path(output, n): t for n, t in content.items()}
     )
     for path, text in files.items():
-        _write(path, text)
+        write_whole(path, text)
     shown = content if output is None and isinstance(content, str) else ""
     return Exported(
         list(map(str, files)), sorted({s.kernel for s in sections}), sum(len(s.keys) for s in sections), covers, shown

@@ -15,6 +15,7 @@ from tunefleet.db.database import Database
 from tunefleet.db.sections import StoredSection
 from tunefleet.errors import BadInput, NoAnswer, suggest
 from tunefleet.model import Answer, Fields, Key, Record, Status, Target, arch_of, dtype_name, is_size, plain
+from tunefleet.runtime.keys import has_fields
 from tunefleet.runtime.lookup import family_name, lookup
 
 Store = str | os.PathLike[str] | None
@@ -46,22 +47,12 @@ def normal_fields(fields: Mapping[str, Any] | None) -> Key:
     )
 
 
-def has_fields(key: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
-    return all(name in key and _equal(key[name], value) for name, value in wanted.items())
-
-
-def _equal(stored: Any, wanted: Any) -> bool:
-    if isinstance(stored, str) and not isinstance(wanted, str):
-        return stored.lower() == str(wanted).lower()  # The command line reads mode=1 and act=none as values.
-    return bool(stored == wanted and isinstance(stored, bool) == isinstance(wanted, bool))
-
-
-def check_fields(kernel: str, keys: Sequence[Key], wanted: Key) -> None:
+def check_fields(kernel: str, keys: Sequence[Key], wanted: Key, what: str = "key") -> None:
     for name, value in wanted.items():
         values = [key[name] for key in keys if name in key]
         if keys and not values:
             raise BadInput(
-                f"the key of {kernel} has no field {name}. {suggest(name, {n for key in keys for n in key})}"
+                f"the {what} of {kernel} has no field {name}. {suggest(name, {n for key in keys for n in key})}"
             )
         if values and all(map(is_size, values)) and not is_size(value):
             raise BadInput(f"{name} must be a number, not {value!r}")

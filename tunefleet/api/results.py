@@ -7,29 +7,34 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tunefleet.api.plans import Planned
 from tunefleet.api.queries import trials_of_searches
 from tunefleet.api.workloads import shown_name
 from tunefleet.db.trials import Trial
 from tunefleet.db.winners import exact_answer
 from tunefleet.errors import NoAnswer
-from tunefleet.model import Answer, Case, Config, Fields, Key, Record, Target
+from tunefleet.findings import Finding
+from tunefleet.model import Answer, Case, Config, Fields, Key, Record, Target, geomean
 from tunefleet.scheduler.contest import Contest, Phase
 from tunefleet.scheduler.driver import Ending
+from tunefleet.scheduler.roster import Roster
 from tunefleet.workers import protocol as p
 from tunefleet.workers.steering import pinned_function
 
-_EXIT_CODES = {"unavailable": 3, "mistake": 2, "failed": 1, "unanswered": 1}
+# The most urgent first.
+_EXIT_CODES = {"regression": 4, "unavailable": 3, "mistake": 2, "broken": 1, "failed": 1, "unanswered": 1}
 
 
 @dataclass(frozen=True)
-class Finding(Record):
-    """Something in a job that needs attention."""
+class Change(Record):
+    """A key's winner has been replaced."""
 
-    kind: str  # one of those that have an exit code, or "unfinished"
     kernel: str
     key: Key
-    device: str
-    message: str
+    target: Target
+    before: Config
+    config: Config | None
+    gain: float | None = None  # over the old one, in the same round
 
 
 @dataclass(frozen=True)
@@ -43,20 +48,6 @@ class Operation(Record):
     timer: str
     default_us: float | None  # with the library's own choices, where those are known
     baseline_us: float | None
-
-
-@dataclass(frozen=True)
-class Planned(Record):
-    """What a job would do for one kernel, key and target."""
-
-    kernel: str
-    key: Key
-    target: Target
-    cases: int
-    configs: int | None  # None: the search has finished
-    stored: int
-    to_measure: int
-    estimated_s: float | None
 
 
 @dataclass(frozen=True)
@@ -102,6 +93,9 @@ class JobResult(Record):
     operations: list[Operation] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     plan: list[Planned] = field(default_factory=list)
+    estimated_s: float | None = None  # of the plan
+    changes: list[Change] = field(default_factory=list)
+    store: str | None = field(default=None, repr=False)
     searches: list[int] = field(default_factory=list, repr=False)
     cases: list[CaseResult] = field(default_factory=list, repr=False)
 
@@ -159,52 +153,40 @@ def operations_of(ending: Ending) -> list[Operation]:
     ]
 
 
-def findings_of(ending: Ending) -> list[Finding]:
+def findings_of(ending: Ending, roster: Roster) -> list[Finding]:
     found = [Finding("unavailable", "", Key(), "", message) for message in ending.unavailable]
     mistakes = set()
     for report in ending.reports:
         if isinstance(mistake := report.finding, p.Mistake) and mistake.message not in mistakes:
             mistakes.add(mistake.message)
-            kind = "unanswered" if mistake.exit_code == 1 else "mistake"
-            found.append(
-                Finding(
-                    kind, shown_name(report.case.workload), report.case.params, report.target.device, mistake.message
-                )
-            )
-    for contest in ending.contests:
-        site, device = contest.site, contest.heats[0].search.target.device
-        if contest.failure in mistakes or contest.phase is not Phase.CLOSED:
-            continue
-        if contest.winner is None and contest.cut_short:
-            kind = "unanswered" if contest.incumbent is None else "unfinished"
-            found.append(Finding(kind, site.kernel, site.key, device, "the budget ended before it had a winner"))
-        elif contest.winner is None:
-            found.append(Finding("failed", site.kernel, site.key, device, contest.failure or "no config is valid"))
-        elif contest.cut_short:
-            found.append(Finding("unfinished", site.kernel, site.key, device, "the budget ended its search"))
+            case, device = report.case, report.target.device
+            late = "unfinished" if (device, case) in roster.answered else "unanswered"
+            kind = late if mistake.exit_code == 1 else "broken" if roster.nightly else "mistake"
+            found.append(Finding(kind, shown_name(case.workload), case.params, device, mistake.message))
+    for contest in (contest for contest in ending.contests if contest.phase is Phase.CLOSED):
+        found += contest.findings
+        if contest.failure not in mistakes and (shortfall := _shortfall(contest)):
+            device = contest.heats[0].search.target.device
+            found.append(Finding(shortfall[0], contest.site.kernel, contest.site.key, device, shortfall[1]))
     return found
 
 
-def plan_of(contests: Sequence[Contest]) -> list[Planned]:
-    """Costs come from the store's trials of the same searches, where there are any."""
-    plan = []
+def _shortfall(contest: Contest) -> tuple[str, str] | None:
+    if contest.winner is not None:
+        return ("unfinished", "the budget ended its search") if contest.cut_short else None
+    if not contest.cut_short:
+        return "failed", contest.failure or "no config is valid"
+    if contest.incumbent is None:
+        return "unanswered", "the budget ended before it had a winner"
+    return "unfinished", contest.failure or "the budget ended before its winner was checked"
+
+
+def changes_of(contests: Sequence[Contest]) -> list[Change]:
+    changes = []
     for contest in contests:
-        known = [known for heat in contest.heats for known in heat.known.values()]
-        costs = [(k.device_s or 0.0) + (k.compile_s or 0.0) for k in known]
-        to_measure = contest.expected
-        estimate = to_measure * sum(costs) / len(costs) if costs else None if to_measure else 0.0
-        size = contest.strategy.space.size if contest.strategy else None
-        target = contest.heats[0].search.target
-        plan.append(
-            Planned(
-                contest.site.kernel,
-                contest.site.key,
-                target,
-                len(contest.heats),
-                size,
-                contest.reused,
-                to_measure,
-                estimate,
-            )
-        )
-    return plan
+        winner, before, site = contest.winner, contest.previous, contest.site
+        if winner is not None and before is not None and contest.phase is Phase.CLOSED and winner.config != before:
+            ratios = [time.previous_us / time.timing.time_us for time in winner.times if time.previous_us]
+            gain = geomean(ratios) - 1 if ratios else None
+            changes.append(Change(site.kernel, site.key, contest.heats[0].search.target, before, winner.config, gain))
+    return changes

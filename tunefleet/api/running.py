@@ -8,24 +8,25 @@ import os
 import shlex
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunefleet.api import results
+from tunefleet.api import plans, results
 from tunefleet.api.results import JobResult
 from tunefleet.db import sections
 from tunefleet.db.database import Database
-from tunefleet.errors import Unavailable
-from tunefleet.model import Case
+from tunefleet.errors import BadInput, Unavailable
+from tunefleet.findings import Finding, by_urgency
 from tunefleet.reports.rules import fit_rules
 from tunefleet.runtime.lookup import Rule
 from tunefleet.scheduler.contest import Contest
-from tunefleet.scheduler.driver import Driver, Watcher
+from tunefleet.scheduler.driver import Driver, Ending, Watcher
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.planning import Planner
 from tunefleet.scheduler.pool import open_pool
 from tunefleet.scheduler.recorder import Recorder
+from tunefleet.scheduler.roster import Roster
 from tunefleet.workers.protocol import Setup
 from tunefleet.workers.sources import Sources
 
@@ -35,11 +36,13 @@ class Job:
     command: str
     subject: str
     sources: Sources
-    cases: Sequence[Case]
+    roster: Roster
     options: Options
     store: str | os.PathLike[str] | None = None
     dry_run: bool = False
     started: float = field(default_factory=time.monotonic)
+    about: Mapping[str, Any] = field(default_factory=dict)  # stored with its options
+    more_findings: Callable[[Ending], Sequence[Finding]] = lambda ending: ()
 
 
 def with_cluster(options: Options) -> Options:
@@ -55,13 +58,17 @@ def run(job: Job, watcher: Watcher) -> JobResult:
         database.on_outage = watcher.note
         if database.address.path is not None and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
             watcher.note(_where_results_go(database))
-        recorder = Recorder(database, job.command, job.subject, options, {"paths": job.sources.paths})
-        planner = Planner(database, options)
-        driver = Driver(pool, job.cases, options, planner, recorder, watcher, job.dry_run, started=job.started)
+        recorder = Recorder(database, job.command, job.subject, options, {"paths": job.sources.paths, **job.about})
+        planner = Planner(database, options, job.roster)
+        driver = Driver(pool, job.roster, options, planner, recorder, watcher, job.dry_run, started=job.started)
         ending = driver.run()
         if ending.unavailable and not ending.contests:
             raise Unavailable("\n".join(ending.unavailable))
-        findings = results.findings_of(ending)
+        findings = by_urgency([*results.findings_of(ending, job.roster), *job.more_findings(ending)])
+        if not ending.contests and (broken := [found.message for found in findings if found.kind == "broken"]):
+            lacking = all(getattr(report.finding, "exit_code", 2) == Unavailable.exit_code for report in ending.reports)
+            raise (Unavailable if lacking else BadInput)("\n".join(broken[:20]))
+        plan = plans.plan_of(ending.contests, database) if job.dry_run else []
         _refit_rules(database, options.tag, ending.contests)
         result = JobResult(
             recorder.job,
@@ -72,17 +79,21 @@ def run(job: Job, watcher: Watcher) -> JobResult:
             time.monotonic() - job.started,
             results.operations_of(ending),
             findings,
-            results.plan_of(ending.contests) if job.dry_run else [],
+            plan,
+            plans.wall_time_s(plan, driver.machine.lanes) if job.dry_run else None,
+            results.changes_of(ending.contests),
+            database.address.with_password,
             [heat.id for contest in ending.contests for heat in contest.heats],
             results.cases_of(ending, database.address.with_password),
         )
-        recorder.finish("failed" if result.exit_code else "done", findings[0].message if findings else "")
+        recorder.finish("failed" if result.exit_code else "done", findings[0].message if findings else "", findings)
     return result
 
 
 def _refit_rules(database: Database, tag: str, contests: Sequence[Contest]) -> None:
     """Done when winners change, so that `best` need not, and so that it answers as an exported table does."""
-    changed = {(c.site.kernel, c.heats[0].search.target) for c in contests if c.decided_now}
+    news = (c for c in contests if c.decided_now and (c.measured or not c.winner or c.winner.config != c.previous))
+    changed = {(contest.site.kernel, contest.heats[0].search.target) for contest in news}
 
     def fit(connection: Any) -> dict[int, dict[str, Rule]]:
         found = (
@@ -95,7 +106,6 @@ def _refit_rules(database: Database, tag: str, contests: Sequence[Contest]) -> N
 
 
 def _where_results_go(database: Database) -> str:
-
     path = shlex.quote(str(database.address))
     return (
         f"results go to {database.address} on {socket.gethostname()}. Query them with: "

@@ -13,11 +13,11 @@ from tunefleet.api import running
 from tunefleet.api.results import JobResult
 from tunefleet.api.workloads import add_workload, make_case, shown_name
 from tunefleet.errors import BadInput
+from tunefleet.model import MAX_CASES
 from tunefleet.scheduler.driver import Watcher
 from tunefleet.scheduler.options import Options
+from tunefleet.scheduler.roster import Roster
 from tunefleet.workers.sources import Sources
-
-MAX_CASES = 20_000
 
 
 def tune(
@@ -52,7 +52,7 @@ def tune(
     if not 0 < len(listed) <= MAX_CASES:
         raise BadInput(f"a job takes 1 to {MAX_CASES:,} cases, not {len(listed):,}")
     unique = list(dict.fromkeys(make_case(address, params) for params in listed))
-    job = running.Job("tune", shown_name(address), sources, unique, checked, store, dry_run)
+    job = running.Job("tune", shown_name(address), sources, Roster(unique), checked, store, dry_run)
     result = running.run(job, watcher or Watcher())
 
     def function() -> Any:

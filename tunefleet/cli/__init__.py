@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tunefleet.cli import fleet, queries, tuning
+from tunefleet.cli import fleet, nightly, queries, tuning
 from tunefleet.errors import TunefleetError
 from tunefleet.model import VERSION
 
@@ -24,6 +24,11 @@ for _command in (
     queries.best,
     queries.trials,
     queries.export,
+    nightly.sweep,
+    nightly.report,
+    nightly.history,
+    nightly.rollback,
+    nightly.ban,
     tuning.check,
     tuning.repro,
     queries.jobs,

@@ -1,6 +1,7 @@
 """The flags that commands share, and the NAME=VALUE words that make cases and keys."""
 
 import itertools
+import json
 import math
 import re
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from tunefleet.errors import BadInput
-from tunefleet.model import parse_value
+from tunefleet.model import MAX_CASES, parse_value
 
 Store = Annotated[
     str | None,
@@ -32,6 +33,9 @@ Ray = Annotated[
     ),
 ]
 Wait = Annotated[str | None, typer.Option(metavar="TIME", help="How long to wait for a cluster's missing devices.")]
+Budget = Annotated[str | None, typer.Option(metavar="TIME", help="End within this time, such as 20m.")]
+MaxDevices = Annotated[int | None, typer.Option(metavar="N", help="Use at most this many of each model.")]
+CompileWorkers = Annotated[int | None, typer.Option(metavar="N", help="For each host. Default: its spare cores.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show what compilers and your code print.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan. Measure and store nothing.")]
 Timeout = Annotated[
@@ -47,7 +51,6 @@ KeyWords = Annotated[
     list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="Key fields. Those left out match anything.")
 ]
 
-_MAX_COMBINATIONS = 20_000
 _ITEM = re.compile(r"""(?:\([^)]*\)|\[[^\]]*\]|"[^"]*"|'[^']*'|[^,])*""")
 
 
@@ -75,8 +78,8 @@ def combinations(words: list[str] | None) -> list[dict[str, Any]]:
         if not all(item.strip() for item in items):
             raise BadInput(f"{word!r} has an empty value")
         axes[name] = [parse_value(item) for item in items]
-    if (count := math.prod(map(len, axes.values()))) > _MAX_COMBINATIONS:
-        raise BadInput(f"these lists cross into {count:,} combinations, and the limit is {_MAX_COMBINATIONS:,}")
+    if (count := math.prod(map(len, axes.values()))) > MAX_CASES:
+        raise BadInput(f"these lists cross into {count:,} combinations, and the limit is {MAX_CASES:,}")
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
@@ -85,3 +88,14 @@ def one_combination(words: list[str] | None) -> dict[str, Any]:
     if others:
         raise BadInput("this command takes one value for each name, not a list")
     return first
+
+
+def config_values(texts: list[str]) -> dict[str, Any]:
+    """From NAME=VALUE words with spaces or commas between them, or from JSON as `best --json` gives it."""
+    text = " ".join(texts).strip()
+    if not text.startswith("{"):
+        return one_combination(re.split(r"[\s,]+(?=\w+=)", text))
+    try:
+        return dict(json.loads(text))
+    except ValueError as error:
+        raise BadInput(f"--config is not valid JSON: {error}") from None

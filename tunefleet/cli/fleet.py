@@ -9,6 +9,7 @@ import typer
 
 from tunefleet.cli import arguments as a
 from tunefleet.cli import output
+from tunefleet.wording import count
 
 db = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Upgrade and merge stores.")
 
@@ -66,4 +67,4 @@ def copy(
     gained = stores.copy(source, destination)
     if as_json:
         return output.show_json(gained)
-    return output.show(f"Added {', '.join(output.count(number, name[:-1]) for name, number in gained.items())}.")
+    return output.show(f"Added {', '.join(count(number, name[:-1]) for name, number in gained.items())}.")

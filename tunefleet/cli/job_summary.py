@@ -7,12 +7,12 @@ import typer
 from tunefleet.api import queries
 from tunefleet.api.results import JobResult
 from tunefleet.cli import output
-from tunefleet.cli.output import count, micros, short_key
+from tunefleet.wording import count, duration, micros, short_key
 
-_FINDINGS_SHOWN = 20
+_FINDINGS_SHOWN, _WINNERS_SHOWN = 20, 200
 
 
-def finish(result: JobResult, store: str | None, as_json: bool) -> None:
+def finish(result: JobResult, as_json: bool) -> None:
     """Prints a job's result and exits with its code."""
     tell = output.say if as_json else output.show
     if as_json and result.exit_code not in (2, 3):
@@ -20,7 +20,10 @@ def finish(result: JobResult, store: str | None, as_json: bool) -> None:
     elif result.plan and not as_json:
         _show_plan(result)
     elif not as_json:
-        output.show_answers(result.winners)
+        output.show_answers(result.winners[:_WINNERS_SHOWN])
+        if len(result.winners) > _WINNERS_SHOWN:
+            tell(f"and {len(result.winners) - _WINNERS_SHOWN:,} more: see `tunefleet best` or `tunefleet report`")
+    output.show_changes(result.changes, tell)
     for operation in result.operations:
         others = {"the library's own choice": operation.default_us, "baseline": operation.baseline_us}
         gains = "".join(f", {name} {micros(us)} ({us / operation.time_us:.2f}×)" for name, us in others.items() if us)
@@ -28,17 +31,14 @@ def finish(result: JobResult, store: str | None, as_json: bool) -> None:
             f"{operation.workload} {operation.case} as a whole: {micros(operation.time_us)} ({operation.timer}){gains}"
         )
     if result.job is not None:
-        failed = queries.trials_of_searches(result.searches, store, failed=True)
+        failed = queries.trials_of_searches(result.searches, result.store, failed=True)
         for line in output.failure_lines(failed):
             tell(line)
         misses = f", {count(result.cache_misses, 'compile')} on a device's own process" if result.cache_misses else ""
         counts = f"{count(result.measured, 'trial')} measured, {result.reused:,} reused{misses}"
-        tell(f"Job {result.job}: {counts}, in {output.duration(result.duration_s)}.")
+        tell(f"Job {result.job}: {counts}, in {duration(result.duration_s)}.")
     for finding in result.findings[:_FINDINGS_SHOWN]:
-        about = " ".join(
-            filter(None, [finding.kernel, short_key(finding.key), finding.device and f"on {finding.device}"])
-        )
-        output.say(f"{finding.kind}: {about}{': ' * bool(about)}{finding.message}")
+        output.say(str(finding))
     if len(result.findings) > _FINDINGS_SHOWN:
         output.say(f"and {len(result.findings) - _FINDINGS_SHOWN} more: see --json")
     raise typer.Exit(result.exit_code)
@@ -50,13 +50,19 @@ def _show_plan(result: JobResult) -> None:
             item.kernel,
             item.target.device,
             short_key(item.key),
+            item.action,
             "finished" if item.configs is None else f"{item.configs:,}",
             item.stored,
             item.to_measure,
-            "unknown" if item.estimated_s is None else output.duration(item.estimated_s),
+            duration(item.device_s),
+            duration(item.compile_s) if item.compile_s else None,
         )
         for item in result.plan
     ]
-    numbers = ("configs", "stored", "to measure", "one core's time")
-    output.table(("kernel", "device", "key", *numbers), rows, numbers)
-    output.show(f"About {count(sum(item.to_measure for item in result.plan), 'trial')} to measure. Nothing was stored.")
+    numbers = ("configs", "stored", "to measure", "on a device", "compiling")
+    output.table(("kernel", "device", "key", "action", *numbers), rows, numbers)
+    total = count(sum(item.to_measure for item in result.plan), "trial")
+    output.show(f"About {total} to measure, in up to {duration(result.estimated_s or 0)} on these workers.")
+    if guessed := sorted({item.kernel for item in result.plan if item.assumed}):
+        output.show(f"The store has no trial of {', '.join(guessed)}, so that cost is a guess.")
+    output.show("Nothing was stored.")

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from tunefleet.errors import NoAnswer
 from tunefleet.model import Answer, Key, is_size, jsonable
+from tunefleet.wording import cause_of, count, micros, short_key
 
 _CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _CAUSES_SHOWN = 8
@@ -30,6 +33,16 @@ def show(text: str) -> None:
 def show_json(value: Any) -> None:
     json.dump(jsonable(value), sys.stdout, indent=2)
     print()
+
+
+@contextlib.contextmanager
+def empty_without_answer(as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except NoAnswer:
+        if as_json:
+            show_json([])
+        raise
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], right: Sequence[str] = ()) -> None:
@@ -56,32 +69,6 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], right: Sequence
     for line in lines[1:]:
         drawn.add_row(*map(Text, line))
     Console().print(drawn)
-
-
-def micros(time_us: float | None) -> str:
-    if time_us is None:
-        return ""
-    for limit, unit in ((1e6, "s"), (1e3, "ms")):
-        if time_us >= limit:
-            return f"{time_us / limit:.4g} {unit}"
-    return f"{time_us:.4g} µs"
-
-
-def duration(seconds: float) -> str:
-    whole = round(seconds)
-    if whole >= 3600:
-        return f"{whole // 3600}h{whole % 3600 // 60:02}m"
-    return f"{whole // 60}m{whole % 60:02}s" if whole >= 60 else f"{seconds:.1f}s" if seconds < 10 else f"{whole}s"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def short_key(key: Key) -> str:
-    usual = {"layout": "contiguous"}
-    fields = sorted(key.items(), key=lambda item: (not is_size(item[1]), "MNK".find(item[0]) % 4))
-    return " ".join(f"{name}={value}" for name, value in fields if usual.get(name, ...) != value)
 
 
 def _against(other_us: float | None, time_us: float | None) -> str:
@@ -126,15 +113,16 @@ def show_answers(answers: Sequence[Answer], explain: bool = False) -> None:
             show(f"{short_key(answer.key) or answer.kernel}: {answer.why}")
 
 
+def show_changes(changes: Sequence[Any], tell: Callable[[str], None]) -> None:
+    for change in changes:
+        gain = f", {change.gain:.1%} faster" if change.gain else ""
+        where = f"{change.kernel} {short_key(change.key)} on {change.target.device}"
+        tell(f"changed: {where}: {change.before} to {change.config or 'no winner'}{gain}")
+
+
 def _remarks(answer: Answer) -> list[str]:
     remarks = [] if answer.match == "exact" else [answer.match]
     return [*remarks, *([] if answer.verified else ["unverified"]), *answer.flags]
-
-
-def cause_of(message: str) -> str:
-    """A message's first line without the numbers that differ from one config to the next."""
-    first = message.strip().partition("\n")[0].partition("; worst")[0]
-    return re.sub(r"(?<!output )\b\d[\d.]*(e[+-]?\d+)?", "N", first)[:160]
 
 
 def failure_lines(trials: Sequence[Any]) -> list[str]:

@@ -7,8 +7,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from tunefleet.cli.output import count, duration, micros, printable, say, short_key
+from tunefleet.cli.output import printable, say
 from tunefleet.scheduler.driver import Progress, Watcher
+from tunefleet.wording import count, duration, micros, short_key
 
 _FIRST_LINES_S, _LATER_LINES_S = 3.0, 30.0
 

@@ -1,7 +1,5 @@
 """The commands that only read a store."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Annotated
 
 import typer
@@ -10,16 +8,7 @@ from tunefleet.cli import arguments as a
 from tunefleet.cli import output
 from tunefleet.errors import BadInput, NoAnswer
 from tunefleet.kernels import BUILT_INS
-
-
-@contextlib.contextmanager
-def _empty_without_answer(as_json: bool) -> Iterator[None]:
-    try:
-        yield
-    except NoAnswer:
-        if as_json:
-            output.show_json([])
-        raise
+from tunefleet.wording import count, duration, micros, short_key
 
 
 def best(
@@ -34,7 +23,7 @@ def best(
     """Show the best config for an architecture and a shape."""
     from tunefleet.api import queries
 
-    with _empty_without_answer(as_json):
+    with output.empty_without_answer(as_json):
         found = [queries.best(kernel, fields, arch=arch, tag=tag, store=store) for fields in a.combinations(key)]
     answers = [answer for group in found for answer in group]
     if not as_json:
@@ -57,7 +46,7 @@ def trials(
     """List every trial, with failures grouped by cause."""
     from tunefleet.api import queries
 
-    with _empty_without_answer(as_json):
+    with output.empty_without_answer(as_json):
         found = queries.trials(kernel, a.one_combination(key), arch=arch, status=status, job=job, store=store)
         if not found and kernel is not None and status is None:
             raise NoAnswer(f"no trial of {kernel} matches")
@@ -72,10 +61,10 @@ def trials(
             trial.kernel if several["kernel"] else "",
             trial.fingerprint[2:8] if several["fingerprint"] else "",
             trial.target.device if several["target"] else "",
-            output.short_key(trial.key),
+            short_key(trial.key),
             trial.config,
             trial.status + ("" if trial.verified or trial.status != "ok" else " (unverified)"),
-            output.micros(trial.time_us),
+            micros(trial.time_us),
             trial.timer,
             trial.registers,
             trial.spills,
@@ -113,7 +102,7 @@ def export(
 
     if as_json and path is None and format != "json":
         raise BadInput(f"--json needs stdout for itself: name a file for the {format} with -o")
-    with _empty_without_answer(as_json):
+    with output.empty_without_answer(as_json):
         done = exporting.export(
             path, kernels or (), format=format, arch=arch, max_configs=max_configs, tag=tag, store=store
         )
@@ -124,16 +113,16 @@ def export(
             if cover.mean_slowdown and cover.worst_slowdown
             else ""
         )
-        untried = f"; {output.count(cover.untried_keys, 'key')} got a config that was not validated there" * bool(
+        untried = f"; {count(cover.untried_keys, 'key')} got a config that was not validated there" * bool(
             cover.untried_keys
         )
-        tell(f"{cover.kernel} on {cover.device}: {output.count(len(cover.configs), 'config')}, {cost}{untried}")
+        tell(f"{cover.kernel} on {cover.device}: {count(len(cover.configs), 'config')}, {cost}{untried}")
     if path is None:
         print(done.text, end="")
     elif as_json:
         output.show_json(done)
     else:
-        tell(f"Wrote {output.count(done.entries, 'winner')} of {output.count(len(done.kernels), 'kernel')} to {path}.")
+        tell(f"Wrote {count(done.entries, 'winner')} of {count(len(done.kernels), 'kernel')} to {path}.")
 
 
 def jobs(store: a.Store = None, as_json: a.Json = False) -> None:
@@ -154,7 +143,7 @@ def jobs(store: a.Store = None, as_json: a.Json = False) -> None:
             j.status,
             j.measured,
             j.reused,
-            output.duration(j.duration_s),
+            duration(j.duration_s),
         )
         for j in found
     ]

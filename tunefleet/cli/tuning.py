@@ -7,6 +7,7 @@ import typer
 
 from tunefleet.cli import arguments as a
 from tunefleet.cli import output
+from tunefleet.wording import micros, short_key
 
 
 def tune(
@@ -15,7 +16,7 @@ def tune(
     ray: a.Ray = None,
     arch: a.Archs = None,
     strategy: Annotated[str, typer.Option(metavar="NAME", help="auto, exhaustive, random or guided.")] = "auto",
-    budget: Annotated[str | None, typer.Option(metavar="TIME", help="End within this time, such as 20m.")] = None,
+    budget: a.Budget = None,
     trials: Annotated[
         int | None, typer.Option(metavar="N", help="For each kernel, case and target. Failed and stored trials count.")
     ] = None,
@@ -24,10 +25,8 @@ def tune(
     timer: Annotated[str, typer.Option(metavar="NAME", help="events (cold cache) or graph (warm cache).")] = "events",
     margin: Annotated[float, typer.Option(metavar="FRACTION", help="The gain needed to replace a winner.")] = 0.01,
     tag: a.Tag = "default",
-    max_devices: Annotated[int | None, typer.Option(metavar="N", help="Use at most this many of each model.")] = None,
-    compile_workers: Annotated[
-        int | None, typer.Option(metavar="N", help="For each host. Default: its spare cores.")
-    ] = None,
+    max_devices: a.MaxDevices = None,
+    compile_workers: a.CompileWorkers = None,
     wait: a.Wait = None,
     dry_run: a.DryRun = False,
     store: a.Store = None,
@@ -45,7 +44,7 @@ def tune(
     options = {**search, **fleet, "tag": tag, "verbose": verbose}
     with progress.watching(verbose) as watcher:
         result = tuning.tune(workload, a.combinations(case), store=store, dry_run=dry_run, watcher=watcher, **options)
-    job_summary.finish(result, store, as_json)
+    job_summary.finish(result, as_json)
 
 
 def check(
@@ -67,7 +66,7 @@ def check(
         rows = [
             (
                 c.kernel,
-                output.short_key(c.key),
+                short_key(c.key),
                 f"{c.configs:,}",
                 c.config,
                 c.ran_on,
@@ -104,7 +103,7 @@ def repro(
         output.say("No Triton or TileLang kernel was launched, so there is no generated source.")
     if as_json:
         output.show_json(result)
-    found = output.micros(result.time_us) + result.message
+    found = micros(result.time_us) + result.message
     tell(f"Trial {trial} is {result.status} now, and was {result.stored_status}. {found}")
     raise typer.Exit(result.status != "ok")
 

@@ -26,6 +26,10 @@ def now() -> datetime.datetime:
     return datetime.datetime.now(datetime.UTC).replace(tzinfo=None)
 
 
+def shown_time(moment: datetime.datetime) -> str:
+    return moment.isoformat(timespec="seconds") + "Z"
+
+
 def clean(text: str) -> str:
     """Text that both databases take: no NUL and no lone surrogate."""
     return text.replace("\0", "\\0").encode("utf-8", "backslashreplace").decode()
@@ -75,6 +79,10 @@ class Database:
 
     def __exit__(self, *exception: object) -> None:
         self._engine.dispose()
+
+    def connect(self) -> sa.Connection:
+        """A connection of the caller's own, outside any transaction."""
+        return self._engine.connect().execution_options(isolation_level="AUTOCOMMIT")
 
     def _make_engine(self) -> sa.Engine:
         if self.address.path is None:

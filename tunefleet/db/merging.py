@@ -7,8 +7,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from tunefleet.db import bans, trials
 from tunefleet.db import tables as t
-from tunefleet.db import trials
 from tunefleet.db.database import Database, find_or_add, insert
 
 _CHUNK = 2000
@@ -24,7 +24,7 @@ _LINKS = {
 class _Merge:
     def __init__(self, source: sa.Connection, destination: Database) -> None:
         self._source, self._destination = source, destination
-        self._ids: dict[str, dict[int, int]] = {name: {} for name in _LINKS.values()}
+        self._ids: dict[str, dict[int, int]] = {name: {} for name in t.metadata.tables}
 
     def _linked(self, row: Any) -> dict[str, Any]:
         return {
@@ -35,6 +35,7 @@ class _Merge:
 
     def run(self) -> None:
         steps = {t.trials: self._trials, t.winners: self._winners, t.winner_times: self._times, t.heads: self._heads}
+        steps[t.bans] = self._bans
         for table in (
             t.jobs,
             t.targets,
@@ -44,11 +45,14 @@ class _Merge:
             t.winner_times,
             t.trials,
             t.heads,
+            t.bans,
+            t.findings,
         ):
             query = sa.select(table).order_by(*table.primary_key).execution_options(yield_per=_CHUNK)
             for rows in self._source.execute(query).partitions():
                 self._destination.write(functools.partial(steps.get(table, self._by_digest), table, rows))
         self._destination.write(trials.dethrone_failed)
+        self._destination.write(bans.dethrone_banned)
 
     def _by_digest(self, table: sa.Table, rows: Any, connection: sa.Connection) -> None:
         for row in rows:
@@ -75,6 +79,11 @@ class _Merge:
                 connection.execute(sa.update(table).where(*rival, w.created_at < row.created_at).values(current=None))
                 values["current"] = None if connection.scalar(sa.select(w.id).where(*rival)) else True
             self._ids["winners"][row.id] = find_or_add(connection, table, row.digest, values)
+
+    def _bans(self, table: sa.Table, rows: Any, connection: sa.Connection) -> None:
+        self._by_digest(table, rows, connection)
+        for row in (row for row in rows if row.lifted_at):
+            connection.execute(sa.update(table).where(table.c.digest == row.digest).values(lifted_at=row.lifted_at))
 
     def _heads(self, table: sa.Table, rows: Any, connection: sa.Connection) -> None:
         for values in map(self._linked, rows):

@@ -107,6 +107,7 @@ trials = Table(
     *_optional(Text, "timer"),
     *_optional(BigInteger, "samples", "registers", "spills", "shared_bytes"),
     *_required(Double, "device_s", "timeout_s"),
+    *_required(Boolean, "overturned"),  # It had passed before it failed.
     *_required(DateTime, "created_at"),
     UniqueConstraint("search_id", "config_digest", name="one_trial_per_config"),
 )
@@ -119,7 +120,8 @@ winners = Table(
     _digest(),
     _link("version_id", "versions"),
     _link("job_id", "jobs"),
-    *_required(Text, "tag", "key", "key_digest", "config", "flags", "reason"),
+    *_required(Text, "tag", "key", "key_digest", "config", "flags", "reason", "edges", "card", "alarm"),
+    *_required(Double, "device_s"),
     *_required(Boolean, "verified"),
     *_optional(Boolean, "current"),
     *_optional(Text, "signature"),
@@ -136,7 +138,30 @@ winner_times = Table(
     _link("search_id", "searches"),
     *_required(Double, "time_us", "spread_us"),
     *_required(BigInteger, "samples"),
-    *_required(Text, "timer"),
-    *_optional(Double, "baseline_us", "default_us"),
+    *_required(Text, "timer", "controls_us"),
+    *_optional(Double, "baseline_us", "default_us", "previous_us"),
     Index("winner_times_by_search", "search_id"),
+)
+
+# `key` and `config` hold the fields that must match, and `arch` is as on the command line.
+bans = Table(
+    "bans",
+    metadata,
+    _id(),
+    _digest(),
+    _link("job_id", "jobs"),
+    *_required(Text, "tag", "kernel", "key", "config", "reason"),
+    *_optional(Text, "arch"),
+    *_required(DateTime, "created_at"),
+    *_optional(DateTime, "lifted_at"),
+)
+
+findings = Table(
+    "findings",
+    metadata,
+    _id(),
+    _digest(),
+    _link("job_id", "jobs"),
+    *_required(Text, "kind", "kernel", "key", "device", "message", "changed"),
+    Index("findings_by_job", "job_id"),
 )

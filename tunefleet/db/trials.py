@@ -143,6 +143,14 @@ def history(connection: sa.Connection, search: int) -> dict[Config, Known]:
     return {Config.parse(config): Known(Status(status), *rest) for config, status, *rest in rows}
 
 
+def mean_costs(connection: sa.Connection, kernel: str) -> tuple[float, float] | None:
+    """The mean seconds that a kernel's trials took on the device, and to compile."""
+    c = t.trials.c
+    query = sa.select(sa.func.avg(c.device_s), sa.func.avg(c.compile_s)).where(t.versions.c.kernel == kernel)
+    device_s, compile_s = connection.execute(query.select_from(t.trials.join(t.searches).join(t.versions))).one()
+    return None if device_s is None else (device_s, compile_s or 0.0)
+
+
 def trial_row(job: int, search: int, config: Config, outcome: Outcome, timeout_s: float) -> dict[str, Any]:
     timing, used = outcome.timing, outcome.resources
     return dict(
@@ -162,6 +170,7 @@ def trial_row(job: int, search: int, config: Config, outcome: Outcome, timeout_s
         compile_s=used.compile_s,
         device_s=outcome.device_s,
         timeout_s=timeout_s,
+        overturned=False,
         created_at=now(),
     )
 
@@ -174,6 +183,7 @@ def save(connection: sa.Connection, rows: Sequence[dict[str, Any]]) -> None:
     replaces = ((c.status == "ok") & (new.status != "ok")) | ((c.status == "timeout") & (new.timeout_s > c.timeout_s))
     kept = ("registers", "spills", "shared_bytes", "compile_s")
     changes = {name: sa.func.coalesce(new[name], c[name]) if name in kept else new[name] for name in rows[0]}
+    changes["overturned"] = c.status == "ok"
     upsert = statement.on_conflict_do_update(
         index_elements=["search_id", "config_digest"], set_=changes, where=replaces
     )

@@ -14,7 +14,20 @@ import sqlalchemy as sa
 from tunefleet.db import tables as t
 from tunefleet.db.database import clean, find_or_add, insert, now
 from tunefleet.db.trials import add_version, target_of, text_digest
-from tunefleet.model import Answer, CaseTime, Config, Key, Search, Status, Target, Timing, Winner, canonical
+from tunefleet.model import (
+    Answer,
+    Case,
+    CaseTime,
+    Config,
+    Fields,
+    Key,
+    Search,
+    Status,
+    Target,
+    Timing,
+    Winner,
+    canonical,
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,7 @@ class StoredWinner:
     current: bool
     reason: str
     job: int
+    command: str  # its job's
     created_at: datetime.datetime
 
     def answer(self) -> Answer:
@@ -94,6 +108,7 @@ def promote(
     withdraw(connection, tag, version, key)
     values = dict(version_id=version, job_id=job, tag=tag, key=key.text, key_digest=text_digest(key.text))
     values.update(config=winner.config.text, flags=canonical(winner.flags), reason=reason, verified=winner.verified)
+    values.update(edges=canonical(winner.edges), card=winner.card, alarm=winner.alarm, device_s=winner.device_s)
     values.update(current=True, signature=winner.signature, created_at=now())
     winner_id = find_or_add(connection, t.winners, uid, values)
     rows = [
@@ -107,6 +122,8 @@ def promote(
             timer=case.timing.timer,
             baseline_us=case.baseline_us,
             default_us=case.default_us,
+            previous_us=case.previous_us,
+            controls_us=canonical(case.controls_us),
         )
         for position, case in enumerate(winner.times)
     ]
@@ -175,29 +192,49 @@ def find_winners(
     version: int | None = None,
     keys: Sequence[Key] | None = None,
     current: bool = True,
+    latest: int | None = None,
 ) -> list[StoredWinner]:
-    """Oldest first. With ``current=False``, the whole history."""
+    """Oldest first. With ``current=False`` the history too, or its ``latest`` rows for each key and device model."""
     w, v, times, s = t.winners.c, t.versions.c, t.winner_times.c, t.searches.c
     device = (t.targets.c.device, t.targets.c.arch, t.targets.c.toolchain)
-    query = sa.select(t.winners, t.winner_times, v.kernel, v.fingerprint, s.flops, s.bytes, *device)
-    joined = t.winners.join(t.versions).join(t.targets).join(t.winner_times)
+    query = sa.select(t.winners, t.winner_times, v.kernel, v.fingerprint, s.flops, s.bytes, t.jobs.c.command, *device)
+    joined = t.winners.join(t.versions).join(t.targets).join(t.winner_times).join(t.jobs, t.jobs.c.id == w.job_id)
     query = query.select_from(joined.join(t.searches, s.id == times.search_id)).where(w.tag == clean(tag))
     conditions = [
         column == value for column, value in ((v.kernel, kernel), (w.version_id, version)) if value is not None
     ]
     conditions += [w.key_digest.in_([text_digest(key.text) for key in keys])] if keys is not None else []
     conditions += [w.current] if current else []
+    if latest is not None:
+        newest_first = (w.created_at.desc(), w.id.desc())
+        of_key = (v.kernel, t.targets.c.device, w.key_digest)
+        age = sa.func.row_number().over(partition_by=of_key, order_by=newest_first).label("age")
+        aged = sa.select(w.id, age).select_from(t.winners.join(t.versions).join(t.targets))
+        ages = aged.where(w.tag == clean(tag), *conditions).subquery()
+        conditions.append(w.id.in_(sa.select(ages.c.id).where(ages.c.age <= latest)))
     rows = connection.execute(query.where(*conditions).order_by(w.created_at, w.id, times.position))
     return [_stored(list(group)) for _, group in itertools.groupby(rows, key=lambda row: row.id)]
 
 
+def _listed(text: str) -> tuple[Any, ...]:
+    return () if text == "[]" else tuple(json.loads(text))
+
+
 def _stored(rows: list[Any]) -> StoredWinner:
     times = tuple(
-        CaseTime(r.search_id, Timing(r.time_us, r.spread_us, r.samples, r.timer), r.baseline_us, r.default_us)
+        CaseTime(
+            r.search_id,
+            Timing(r.time_us, r.spread_us, r.samples, r.timer),
+            r.baseline_us,
+            r.default_us,
+            r.previous_us,
+            _listed(r.controls_us),
+        )
         for r in rows
     )
     row = rows[0]
-    winner = Winner(Config.parse(row.config), times, row.verified, tuple(json.loads(row.flags)), row.signature)
+    about = (_listed(row.edges), row.card, row.device_s, row.alarm)
+    winner = Winner(Config.parse(row.config), times, row.verified, _listed(row.flags), row.signature, *about)
     return StoredWinner(
         row.id,
         row.kernel,
@@ -211,8 +248,25 @@ def _stored(rows: list[Any]) -> StoredWinner:
         bool(row.current),
         row.reason,
         row.job_id,
+        row.command,
         row.created_at,
     )
+
+
+def release(connection: sa.Connection, ids: Sequence[int]) -> None:
+    """Has the next job search these winners' keys again."""
+    for id_ in ids:
+        connection.execute(sa.update(t.winners).where(t.winners.c.id == id_).values(signature=None))
+
+
+def last_answered(connection: sa.Connection, tag: str) -> dict[tuple[str, Case], datetime.datetime]:
+    """When each case last had a final, by device model."""
+    s, w, device = t.searches.c, t.winners.c, t.targets.c.device
+    joined = t.winners.join(t.versions).join(t.targets).join(t.winner_times)
+    query = sa.select(device, s.workload, s.given, sa.func.max(w.created_at))
+    query = query.select_from(joined.join(t.searches, s.id == t.winner_times.c.search_id))
+    rows = connection.execute(query.where(w.tag == clean(tag), w.current).group_by(device, s.workload, s.given))
+    return {(model, Case(workload, Fields.parse(given))): at for model, workload, given, at in rows}
 
 
 def kernel_names(connection: sa.Connection) -> list[str]:

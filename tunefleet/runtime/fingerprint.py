@@ -35,6 +35,11 @@ _HASHED_VALUES = 1 << 16  # of a constant array
 _MISSING = object()
 
 
+def wrapped_by(wrapper: Any) -> Any:
+    attributes = _attributes(wrapper)
+    return next((attributes[name] for name in _WRAPPED if callable(attributes.get(name))), None)
+
+
 def is_installed(path: str) -> bool:
     """Whether a file belongs to Python or to an installed package, rather than to the user's project."""
     if path.startswith((_STANDARD_LIBRARY, "<frozen")) or "site-packages" in path or "dist-packages" in path:
@@ -123,7 +128,7 @@ class Walk:
     def _object(self, value: Any, own: bool) -> None:
         kind, attributes = type(value), _attributes(value)
         self.reached.append(value)
-        inner = next((attributes[name] for name in _WRAPPED if callable(attributes.get(name))), None)
+        inner = wrapped_by(value)
         if kind.__name__ == "constexpr":
             self._value(value.value)
         elif "dtype" in kind.__name__.lower() or kind.__name__ == "ufunc" or getattr(value, "shape", None) == ():

@@ -119,3 +119,13 @@ def make_key(arguments: Mapping[str, Any], fields: Any = None) -> Key:
             key["dtypes"] = ",".join(dtypes)
         key["layouts" if "layout" in key else "layout"] = layouts[0] if len(set(layouts)) == 1 else ",".join(layouts)
     return Key(plain(key))
+
+
+def has_fields(key: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
+    return all(name in key and _equal(key[name], value) for name, value in wanted.items())
+
+
+def _equal(stored: Any, wanted: Any) -> bool:
+    if isinstance(stored, str) and not isinstance(wanted, str):
+        return stored.lower() == str(wanted).lower()  # The command line reads mode=1 and act=none as values.
+    return bool(stored == wanted and isinstance(stored, bool) == isinstance(wanted, bool))

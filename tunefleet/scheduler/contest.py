@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import enum
 import heapq
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from tunefleet.findings import Finding
 from tunefleet.model import CaseTime, Config, Known, Outcome, Search, Status, Winner, geomean
+from tunefleet.scheduler import regressions
+from tunefleet.search_spaces.space import Space, edges
 from tunefleet.search_spaces.strategy import Capacity, Strategy
 from tunefleet.workers import protocol as p
 
+PARTIAL = "partial: the budget ended the search"
+# A busy host or card can cause these, so they never overturn an earlier pass.
+_PASSING_FAILURES = (Status.TIMEOUT, Status.OUT_OF_RESOURCES)
 _FINALISTS = 6
 _WITNESSES = 3
 # How far behind the best the first three finalists may be, and the rest. A CPU's times are the noisier.
@@ -59,6 +65,7 @@ class Ticket:
     builds: list[str] = field(default_factory=list)  # the compiles that it is known to need
     compile_here: bool = False
     doubter: str | None = None  # a worker that failed it with nothing to show that the worker is sound
+    again: bool = False  # it passed in an earlier job, and is only to be compiled and validated
     void: bool = False
 
 
@@ -75,11 +82,15 @@ def score(heats: list[Heat], config: Config) -> tuple[bool, float | None]:
 class Contest:
     site: p.Site
     heats: list[Heat]
-    strategy: Strategy | None  # None: nothing is left to search
+    space: Space
     incumbent: Winner | None = None
     default: Config | None = None
     signatures: tuple[str, str] = ("", "")  # of this search run to its end, and of the whole space tried
     margin: float = 0.01
+    weight: float = 1.0
+    strategy: Strategy | None = None  # None: nothing is left to search
+    past: regressions.Past | None = None
+    banned: Callable[[Config], bool] = lambda config: False
     reused: int = 0
     elsewhere: Mapping[Config, tuple[float, ...]] = field(default_factory=dict)
     excluded: set[Config] = field(default_factory=set)  # may not win
@@ -92,6 +103,10 @@ class Contest:
     measured: int = 0
     failed: int = 0
     improved_at: int = 0
+    spent_s: float = 0.0  # of devices' time
+    downfall: str = ""  # how the last winner failed
+    findings: list[Finding] = field(default_factory=list)
+    reruns: list[Ticket] = field(default_factory=list)
     best: tuple[float, Config] | None = None
     tickets: dict[Config, list[Ticket]] = field(default_factory=dict)
     builds: dict[Config, list[str]] = field(default_factory=dict)
@@ -102,6 +117,11 @@ class Contest:
         self.best = min(passed, key=lambda entry: entry[0], default=None)
 
     @property
+    def previous(self) -> Config | None:
+        """The winner before this job. A sweep knows that of an earlier version too."""
+        return next((winner.config for winner in (self.incumbent, self.past) if winner), None)
+
+    @property
     def expected(self) -> int:
         """How many trials this job will probably have run for it."""
         if self.strategy is None or self.phase is not Phase.SEARCH:
@@ -109,12 +129,38 @@ class Contest:
         return self.measured + (self.strategy.expected - len(self.strategy.times)) * len(self.heats)
 
     def ask(self, count: int, capacity: Capacity) -> list[Ticket]:
-        tickets = []
-        for config in self.strategy.ask(count, capacity) if self.strategy and not self.cut_short else ():
-            self.tickets[config] = [Ticket(self, heat, config) for heat in self.heats if config not in heat.known]
-            tickets += self.tickets[config]
-            self.asked += 1
+        tickets: list[Ticket] = []
+        while self.strategy and not self.cut_short and not tickets and (configs := self.strategy.ask(count, capacity)):
+            for config in configs:
+                if self.banned(config):
+                    self.strategy.drop(config)
+                    continue
+                self.tickets[config] = [Ticket(self, heat, config) for heat in self.heats if config not in heat.known]
+                tickets += self.tickets[config]
+                self.asked += 1
         return tickets
+
+    def plan_reruns(self) -> None:
+        """Stored finalists go through the fleet's compile workers first, so that no final waits for a compile."""
+        if task := self.final_task():
+            configs = dict.fromkeys([*task.finalists, *filter(None, [task.default])])
+            self.reruns = [Ticket(self, heat, config, again=True) for config in configs for heat in self.heats]
+
+    def tell_rerun(self, ticket: Ticket, outcome: Outcome) -> bool:
+        """Returns whether the outcome is a failure to store."""
+        ticket.void = True
+        self.reruns.remove(ticket)
+        self.builds[ticket.config] = ticket.builds
+        if outcome.status is Status.OK:
+            return False
+        if outcome.status not in _PASSING_FAILURES:
+            self.revise(ticket.heat, ticket.config, outcome)
+            return True
+        self.excluded.add(ticket.config)
+        if self.past is not None and self.incumbent is not None and ticket.config == self.incumbent.config:
+            self.findings.append(regressions.broken(self.past, ticket.heat.search, outcome.status, outcome.message))
+            self.failure = "its winner could not be run, and stays"
+        return False
 
     def tell(self, ticket: Ticket, outcome: Outcome) -> None:
         config = ticket.config
@@ -135,6 +181,16 @@ class Contest:
     def revise(self, heat: Heat, config: Config, outcome: Outcome) -> None:
         timing = outcome.timing
         heat.note(config, Known(outcome.status, timing.time_us if timing else None, timing.timer if timing else None))
+        if self.past is not None and config == self.past.config and outcome.message:
+            self.downfall = outcome.message
+
+    def refuse(self, ticket: Ticket) -> None:
+        """``where`` refuses its config."""
+        if ticket.again:
+            self.reruns.remove(ticket)
+            self.excluded.add(ticket.config)
+        else:
+            self.drop(ticket.config)
 
     def drop(self, config: Config, counts: bool = False) -> None:
         for ticket in self.tickets.pop(config, ()):
@@ -144,12 +200,26 @@ class Contest:
 
     def close(self) -> None:
         """Lets go of the trials, so that a job's memory follows its open contests and not its length."""
+        self._report_downfall()
         self.phase, self.strategy, self.builds = Phase.CLOSED, None, {}
         for heat in self.heats:
             heat.known = {}
 
+    def _report_downfall(self) -> None:
+        """A new version may well refuse the old winner's tiles. That matters only if nothing takes its place."""
+        for heat in self.heats:
+            known = self.past and heat.known.get(self.past.config)
+            if self.past is not None and known and known.status is not Status.OK:
+                unreplaced = self.winner is None and not self.cut_short
+                if known.status in (Status.WRONG, Status.CRASHED) or not self.past.changed or unreplaced:
+                    self.findings = [regressions.broken(self.past, heat.search, known.status, self.downfall)]
+                    return
+
     def stop(self) -> None:
         """Gives up what has not been measured."""
+        for ticket in self.reruns:
+            ticket.void = True
+        self.reruns = []
         self.cut_short = bool(self.tickets or self.ask(1, Capacity()))
         for config in list(self.tickets):
             self.drop(config)
@@ -170,9 +240,10 @@ class Contest:
         finalists: list[Config] = []
         groups = self._slowdowns()
         eligible = {config for group in groups.values() for _, config in group}
-        if self.incumbent is not None and self.incumbent.config in eligible:
-            finalists.append(self.incumbent.config)
-        for timer, group in groups.items():
+        # The winner of an earlier version holds its place too, so that an upgrade swaps nothing on noise.
+        holder = self.previous if self.previous in eligible else None
+        finalists += filter(None, [holder])
+        for timer, group in groups.items() if self.strategy or not holder else ():
             leaders = heapq.nsmallest(_FINALISTS, group, key=lambda entry: (entry[0], entry[1].text))
             for rank, (slowdown, config) in enumerate(leaders):
                 reach = (_WALL_REACH if timer == "wall" else _REACH)[rank >= 3]
@@ -184,22 +255,43 @@ class Contest:
             tuple(heat.scene for heat in self.heats),
             self.site,
             tuple(finalists),
-            self.incumbent.config if self.incumbent else None,
+            holder,
             self.margin,
             self.default if self.default in eligible else None,
             {config: self.elsewhere[config] for config in finalists if config in self.elsewhere},
-            tuple(self.heats[0].witnesses),
+            tuple(self.heats[0].witnesses) if len(finalists) > 1 or self.strategy else (),
+            {heat.scene.case: self.past.alarm_us(at) for at, heat in enumerate(self.heats) if self.past},
         )
 
     def crown(self, decided: p.Decided) -> None:
-        assert decided.winner is not None
-        times = []
-        for heat, round_ in zip(self.heats, decided.rounds, strict=True):
-            timing = round_.timings[decided.winner]
-            default = round_.timings.get(self.default) if self.default is not None else None
-            default_us = default.time_us if default and default.timer == timing.timer else None
-            times.append(CaseTime(heat.id, timing, round_.baseline.time_us if round_.baseline else None, default_us))
-        signature = None if self.cut_short or not self.strategy else self.signatures[self.strategy.complete]
-        flags = decided.flags + (("partial: the budget ended the search",) if self.cut_short else ())
-        verified = all(heat.search.basis.verified for heat in self.heats)
-        self.winner = Winner(decided.winner, tuple(times), verified, flags, signature)
+        config = decided.winner
+        assert config is not None
+        times, alarms = [], []
+        for position, (heat, round_) in enumerate(zip(self.heats, decided.rounds, strict=True)):
+            timing = round_.timings[config]
+            others = (
+                round_.timings.get(c) if c else None for c in (self.default, self.previous != config and self.previous)
+            )
+            default_us, previous_us = (t.time_us if t and t.timer == timing.timer else None for t in others)
+            baseline_us = round_.baseline.time_us if round_.baseline else None
+            times.append(CaseTime(heat.id, timing, baseline_us, default_us, previous_us, round_.controls_us))
+            if self.past is not None:
+                alarms.append(regressions.slower(self.past, position, heat.search, config, round_, decided.card))
+        alarm = min(filter(None, alarms), key=lambda found: found.kind != "regression", default=None)
+        self.findings += filter(None, [alarm])
+        self.winner = Winner(
+            config,
+            tuple(times),
+            all(heat.search.basis.verified for heat in self.heats),
+            decided.flags + ((PARTIAL,) if self.cut_short else ()),
+            self._signature(config),
+            edges(self.space, config),
+            decided.card,
+            decided.device_s,
+            alarm.kind if alarm else "",
+        )
+
+    def _signature(self, winner: Config) -> str | None:
+        if self.strategy is None:
+            return self.incumbent.signature if self.incumbent and self.incumbent.config == winner else None
+        return None if self.cut_short else self.signatures[self.strategy.complete]

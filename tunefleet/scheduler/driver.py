@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tunefleet.errors import BadInput, Unavailable
-from tunefleet.model import Case, Config, Target
+from tunefleet.model import Config, Target
 from tunefleet.scheduler import events as e
 from tunefleet.scheduler.contest import Contest, Phase
 from tunefleet.scheduler.machine import Machine
@@ -20,6 +20,7 @@ from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.planning import ALWAYS_EXHAUSTED, Planner
 from tunefleet.scheduler.pool import Pool
 from tunefleet.scheduler.recorder import FLUSH_S, Recorder
+from tunefleet.scheduler.roster import Roster
 from tunefleet.workers import protocol as p
 
 _POLL_S = 0.1
@@ -86,7 +87,7 @@ class Driver:
     def __init__(
         self,
         pool: Pool,
-        cases: Sequence[Case],
+        roster: Roster,
         options: Options,
         planner: Planner,
         recorder: Recorder,
@@ -97,11 +98,11 @@ class Driver:
     ) -> None:
         self._pool, self._options, self._planner, self._recorder = pool, options, planner, recorder
         self._watcher, self._dry_run, self._clock = watcher, dry_run, clock
-        # Compiles are started early for a workload's first case, where they are likely to be wanted.
-        firsts = set({case.workload: case for case in reversed(cases)}.values())
+        self._nightly = roster.nightly
+        # Compiles are started early where they are likely to be wanted.
         limit = _PREFETCHED if options.strategy == "exhaustive" else ALWAYS_EXHAUSTED
-        eager = not dry_run and options.trials is None and options.budget is None
-        self.machine = Machine(cases, options.budget, lambda case: limit * (eager and case in firsts))
+        eager = not dry_run and options.trials is None and options.budget is None and not roster.nightly
+        self.machine = Machine(roster, None if dry_run else options.budget, limit * eager)
         self.ending = Ending()
         self._started = clock() if started is None else started
         self._deserted_since: dict[Target, float] = {}
@@ -121,7 +122,7 @@ class Driver:
         except BaseException as error:
             with contextlib.suppress(Unavailable):
                 self._recorder.database.patience_s = 2.0
-                self._recorder.finish("interrupted" if isinstance(error, KeyboardInterrupt) else "failed", str(error))
+                self._recorder.finish("interrupted" if isinstance(error, KeyboardInterrupt) else "aborted", str(error))
             raise
         self._recorder.flush(force=True)
         return self.ending
@@ -168,7 +169,7 @@ class Driver:
     def _ends_job(self, mistake: p.Mistake) -> bool:
         # On a mixed fleet, what fails on one target may be fine on the others.
         alone = len(self.machine.lanes) == 1 or self._recorder.job is None
-        return mistake.exit_code > 1 and alone
+        return mistake.exit_code > 1 and alone and not self._nightly
 
     def _open(self, target: Target, described: list[p.Described]) -> list[Contest]:
         if described and not self._dry_run:
@@ -199,7 +200,8 @@ class Driver:
             else:
                 self._given_up.add(target)
                 self.ending.unavailable.append(f"no {target.device} is left to finish the job{self._reasons()}")
-        if busy or not pool.settled:
+        expired = self._nightly and options.budget is not None and now_s > options.budget and not self._dry_run
+        if busy or not (pool.settled or expired):
             return False
         missing = [name for name in options.arch if not any(target.matches(name) for target in lanes)]
         if (missing or not lanes) and now_s < wait_s:

@@ -6,15 +6,20 @@ import collections
 import heapq
 import itertools
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from tunefleet.model import Case, Target
 from tunefleet.scheduler.builds import Builds
-from tunefleet.scheduler.contest import Contest, Heat, Phase, Ticket
+from tunefleet.scheduler.contest import Contest, Phase, Ticket
+from tunefleet.scheduler.intake import Intake
+from tunefleet.scheduler.roster import Roster
 from tunefleet.search_spaces.strategy import Capacity
 from tunefleet.workers import protocol as p
 
 _ASKED_AT_ONCE = 16
+_FAILURES_IN_FRONT = 64  # A case with no valid config goes before all others until this many have failed.
+_LEAST_TRIAL_S = 0.02
+_FINALS_SLACK, _BATCH_SLACK_S = 1.2, 0.3
 _CONTESTS_AT_ONCE = 32  # few enough for a child to keep all their inputs
 
 
@@ -22,20 +27,23 @@ class TicketQueue:
     """Tickets in batches of one heat, the heats taking turns."""
 
     def __init__(self) -> None:
-        self._by_heat: collections.OrderedDict[tuple[Heat, bool], collections.deque[Ticket]] = collections.OrderedDict()
+        self._by_heat: collections.OrderedDict[Hashable, collections.deque[Ticket]] = collections.OrderedDict()
         self.size = 0
 
     def add(self, tickets: Iterable[Ticket]) -> None:
         for ticket in tickets:
-            self._by_heat.setdefault((ticket.heat, ticket.compile_here), collections.deque()).append(ticket)
+            self._by_heat.setdefault((ticket.heat, ticket.compile_here, ticket.again), collections.deque()).append(
+                ticket
+            )
             self.size += 1
 
-    def take(self, count: int, unless_doubted_by: str | None, rotate: bool = True) -> list[Ticket]:
+    def take(self, count: Callable[[Contest], int], unless_doubted_by: str | None) -> list[Ticket]:
         for group in list(itertools.islice(self._by_heat, 64)):
             queue = self._by_heat[group]
             taken: list[Ticket] = []
             passed: list[Ticket] = []
-            while queue and len(taken) < count:
+            most = count(queue[0].contest)
+            while queue and len(taken) < most:
                 ticket = queue.popleft()
                 self.size -= 1
                 if not ticket.void:
@@ -43,30 +51,27 @@ class TicketQueue:
             self.add(passed)
             if not queue:
                 del self._by_heat[group]
-            elif rotate or not taken:
+            else:
                 self._by_heat.move_to_end(group)
             if taken:
                 return taken
         return []
 
-    def clear(self) -> None:
-        self._by_heat.clear()
-        self.size = 0
-
 
 class Lane:
-    def __init__(self, target: Target, cases: Iterable[Case], budgeted: bool) -> None:
+    def __init__(self, target: Target, roster: Roster, budgeted: bool) -> None:
         self.target, self._budgeted = target, budgeted
-        self.to_describe = collections.deque(cases)
-        self.undescribed = len(self.to_describe)
-        self.described: list[p.Described] = []
-        self.opened = False
+        self.intake = Intake(target, roster)
+        self.several_workloads = len(roster.to_inspect) > 1
+        self.opening = self.opened = False
         self.contests: list[Contest] = []
         self.by_case: dict[Case, list[Contest]] = {}
         self.unclosed = 0
         self.searching = 0
         self.fresh, self.ready = TicketQueue(), TicketQueue()  # never attempted; attempted and now able to run
         self.finals: collections.deque[Contest] = collections.deque()
+        self.checks: collections.deque[Contest] = collections.deque()  # the finals that follow no search
+        self.in_final = 0  # searches that have ended and have no winner yet
         self.confirms: collections.deque[Case] = collections.deque()
         self.confirmed: dict[Case, str | None] = {}  # the failure, if any
         self.concluded: list[Contest] = []  # closed, and not yet passed on to the store
@@ -76,10 +81,14 @@ class Lane:
         self.caches: collections.Counter[str] = collections.Counter()
         self.attempting = 0  # fresh tickets on a device just now
         self.foreseen = 0  # compiles that a worker has yet to ask for while it describes a case
-        self.stopping = False
+        self.closing = False  # the finals need all the time that is left
+        self.faults: dict[str, set[str]] = collections.defaultdict(set)  # by workload, the workers that it has stopped
         self.trials, self.trial_s = 0, 0.0
         self.finals_done, self.final_s = 0, 0.0
+        self._checks_left, self._checks_done, self._check_s = 0, 0, 0.0
+        self._unconfirmed = 0
         self._askable: list[tuple[tuple[float, ...], int, Contest]] = []
+        self._to_rerun: set[Contest] = set()
         self._listed: set[Contest] = set()
         self._index: dict[Contest, int] = {}
         self._family: dict[Contest, Hashable] = {}
@@ -100,25 +109,33 @@ class Lane:
             if contest.phase is Phase.SEARCH:
                 self.unclosed += 1
                 self.searching += 1
+                self._checks_left += contest.strategy is None
+                self._to_rerun.update([contest] if contest.reruns else [])
                 self._family[contest] = (contest.strategy and contest.strategy.family) or contest
                 self._families.setdefault(self._family[contest], []).append(contest)
                 self.wake(contest)
+        wholes = (heat.scene for c in contests if c.phase is Phase.SEARCH for heat in c.heats if not heat.scene.direct)
+        self._unconfirmed = len({scene.case for scene in wholes})
 
-    def _priority(self, contest: Contest) -> tuple[float, ...]:
+    def priority(self, contest: Contest) -> tuple[float, ...]:
         if not self._budgeted:
             return self._index[contest] // _CONTESTS_AT_ONCE, contest.asked
-        if contest.best is None:
-            return 0, contest.asked
-        # The chance that a trial sets a record falls as one over the trials so far, and faster without a recent one.
-        tried = len(contest.strategy.times) + len(contest.tickets) if contest.strategy else 0
-        return 1, tried + contest.measured - contest.improved_at
+        if contest.best is None and contest.strategy is not None:
+            return (0 if contest.failed < _FAILURES_IN_FRONT else 3), contest.asked
+        if contest.strategy is None or contest.best is None or contest in self._to_rerun:
+            return (1,)
+        # The chance that a trial sets a record falls as one over the trials so far, and so does the size of the gain.
+        # Both fall faster without a recent record.
+        tried = len(contest.strategy.times) + len(contest.tickets) + contest.measured - contest.improved_at
+        cost_s = max(contest.spent_s / max(contest.measured, 1), _LEAST_TRIAL_S)
+        return 2, -contest.weight * contest.best[0] / (tried**2 * cost_s)
 
     def wake(self, contest: Contest) -> None:
         """Something has changed, so its strategy may have more to propose, or be done."""
         if contest.phase is Phase.SEARCH and contest not in self._listed:
             self._listed.add(contest)
             self._awake.setdefault(self._family[contest], set()).add(contest)
-            heapq.heappush(self._askable, (self._priority(contest), self._index[contest], contest))
+            heapq.heappush(self._askable, (self.priority(contest), self._index[contest], contest))
 
     def coming(self) -> int:
         """How many more compiles may be asked for in the next moments."""
@@ -142,13 +159,21 @@ class Lane:
         while self._askable and self.fresh.size < wanted:
             _, _, contest = heapq.heappop(self._askable)
             self._listed.remove(contest)
-            count = 2 if self._budgeted and contest.best is None else _ASKED_AT_ONCE
-            tickets = contest.ask(count, self._capacity()) if contest.phase is Phase.SEARCH else []
+            tickets = self._ask(contest) if contest.phase is Phase.SEARCH else []
             if tickets:
                 self.fresh.add(tickets)
                 self.wake(contest)
-            elif not contest.tickets:
+            elif contest.phase is not Phase.SEARCH or not (contest.tickets or contest.reruns):
                 self._rest(contest)
+
+    def _ask(self, contest: Contest) -> list[Ticket]:
+        if contest in self._to_rerun:
+            self._to_rerun.remove(contest)
+            return list(contest.reruns)
+        unanswered = self._budgeted and contest.best is None
+        if unanswered and self.closing and contest.tickets:
+            return []
+        return contest.ask(2 if unanswered else _ASKED_AT_ONCE, self._capacity())
 
     def _rest(self, contest: Contest) -> None:
         family = self._family[contest]
@@ -166,54 +191,45 @@ class Lane:
     def end_search(self, contest: Contest) -> None:
         contest.phase = Phase.FINAL
         self.searching -= 1
-        self.finals.append(contest)
+        self.in_final += contest.strategy is not None
+        self.queue_final(contest)
 
-    def stop(self) -> None:
-        """Ends every search where it stands."""
-        self.stopping = True
-        self.fresh.clear()
-        self.ready.clear()
-        for contest in self.contests:
-            if contest.phase is Phase.SEARCH:
-                contest.stop()
-                self.end_search(contest)
+    def queue_final(self, contest: Contest, first: bool = False) -> None:
+        queue = self.checks if contest.strategy is None else self.finals
+        (queue.appendleft if first else queue.append)(contest)
 
-    def stop_one(self) -> bool:
-        """Ends the search that has least to gain, unless one has ended already. False if there is none to end."""
-        if self.searching == self.unclosed:
-            answered = [contest for contest in self.contests if contest.phase is Phase.SEARCH and contest.best]
-            if not answered:
-                return False
-            contest = max(answered, key=self._priority)
-            contest.stop()
-            self.wake(contest)  # It comes to rest there, so that its family doesn't wait for it.
-            self.end_search(contest)
-        return True
+    def stop(self, contest: Contest) -> None:
+        """Ends a search where it stands."""
+        contest.stop()
+        self.wake(contest)  # It comes to rest there, so that its family doesn't wait for it.
+        self.end_search(contest)
 
-    def abandon(self, contest: Contest, reason: str) -> None:
+    def abandon(self, contest: Contest, reason: str | None) -> None:
+        """Closes it with no winner, and leaves the store's answer as it is."""
         if contest.phase is Phase.CLOSED:
             return
         if contest.phase is Phase.SEARCH:
-            contest.stop()
-            self.wake(contest)  # It comes to rest there, so that its family doesn't wait for it.
-            self.searching -= 1
+            self.stop(contest)
         contest.failure, contest.winner, contest.cut_short = reason, None, True
         self._close(contest)
         self._queue_confirms(contest)
 
-    def on_decided(self, contest: Contest, task: p.Final, decided: p.Decided) -> None:
+    def on_decided(self, contest: Contest, task: p.Final, decided: p.Decided, took_s: float) -> None:
         if contest.phase is not Phase.FINAL:
             return
         if decided.winner is None:
             contest.excluded.update(task.finalists)
-            self.finals.appendleft(contest)
+            self.queue_final(contest, first=True)
             return
-        self.finals_done += 1
-        self.final_s += decided.device_s
+        if contest.strategy is None:
+            self._checks_done, self._check_s = self._checks_done + 1, self._check_s + took_s
+        else:
+            self.finals_done, self.final_s = self.finals_done + 1, self.final_s + took_s
         contest.crown(decided)
         self.decide(contest)
 
     def decide(self, contest: Contest) -> None:
+        self.in_final -= contest.strategy is not None
         contest.phase, contest.decided_now = Phase.DECIDED, True
         if contest.winner is None or all(heat.scene.direct for heat in contest.heats):
             self._close(contest)
@@ -226,6 +242,7 @@ class Lane:
                 self.confirms.append(heat.scene.case)
 
     def on_confirmed(self, case: Case, failure: str | None) -> None:
+        self._unconfirmed -= case not in self.confirmed
         self.confirmed[case] = failure
         for contest in self.by_case[case]:
             cases = [heat.scene.case for heat in contest.heats if not heat.scene.direct]
@@ -235,6 +252,8 @@ class Lane:
                 self._close(contest)
 
     def _close(self, contest: Contest) -> None:
+        self._checks_left -= contest.strategy is None
+        self.in_final -= contest.phase is Phase.FINAL and contest.strategy is not None
         contest.close()
         self.unclosed -= 1
         self.concluded.append(contest)
@@ -242,5 +261,9 @@ class Lane:
     def finals_need_s(self) -> float:
         """How long the finals still to come will take."""
         trial_s = self.trial_s / self.trials if self.trials else 0.0
-        each_s = 1.2 * self.final_s / self.finals_done if self.finals_done else 0.15 + 12 * trial_s
-        return self.unclosed * each_s / max(1, min(len(self.devices), self.unclosed))
+        check_s = self._check_s / self._checks_done if self._checks_done else None
+        final_s = self.final_s / self.finals_done if self.finals_done else max(0.15 + 12 * trial_s, 2 * (check_s or 0))
+        finals = self.unclosed - self._checks_left + self._unconfirmed
+        total_s = finals * final_s + self._checks_left * (check_s or final_s / 2)
+        # A device must first finish its batch, and the last final can't be shared out.
+        return _FINALS_SLACK * (total_s - final_s) / max(1, len(self.devices)) + 2 * final_s + _BATCH_SLACK_S

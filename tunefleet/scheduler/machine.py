@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tunefleet.model import Case, Config, Outcome, Status, Target
+from tunefleet.model import Case, Config, Fields, Outcome, Status, Target
 from tunefleet.scheduler import events as e
+from tunefleet.scheduler.budget import Budget
 from tunefleet.scheduler.contest import Contest, Phase, Ticket
 from tunefleet.scheduler.lane import Lane
+from tunefleet.scheduler.roster import Roster
 from tunefleet.workers import protocol as p
 
 _FAULTS_IN_A_ROW = 3
 _STRIKES = 2
-_BATCH_S, _BATCH = 0.15, 32
+_BATCH_S, _BATCH, _SLOW_S = 0.15, 32, 1.0
 _BACKLOG = 256  # of queued compiles, past which no new config is attempted
 
 
@@ -24,13 +27,15 @@ class _Worker:
     name: str
     hello: p.Hello
     number: int = 0
+    sent_s: float = 0.0
+    cancelled: bool = False
     task: p.Task | None = None
     lane: Lane | None = None
     contest: Contest | None = None
     tickets: dict[Config, Ticket] = field(default_factory=dict)
     attempting: bool = False
     answered: bool = False
-    faults: int = 0
+    faults: list[str | None] = field(default_factory=list)  # the workloads of its latest tasks, if they all faulted
     faulted: bool = False
     strikes: int = 0
 
@@ -42,10 +47,10 @@ def can_compile_for(hello: p.Hello, target: Target) -> bool:
 
 
 class Machine:
-    def __init__(
-        self, cases: Sequence[Case], budget_s: float | None = None, prefetch: Callable[[Case], int] = lambda case: 0
-    ) -> None:
-        self._cases, self._budget_s, self._prefetch = cases, budget_s, prefetch
+    def __init__(self, roster: Roster, budget_s: float | None = None, prefetch: int = 0) -> None:
+        """``prefetch``: a workload's first case has any space up to this size compiled at once."""
+        self._roster, self._budget_s, self._prefetch = roster, budget_s, prefetch
+        self._budgets: dict[Lane, Budget] = {}
         self.lanes: dict[Target, Lane] = {}
         self._workers: dict[str, _Worker] = {}
         self._idle: dict[str, _Worker] = {}
@@ -75,8 +80,13 @@ class Machine:
                     self.lanes[event.target].open(event.contests)
         self._dispatch()
         for lane in self.lanes.values():
+            intake = lane.intake
+            self._out += (e.Report(lane.target, mistake.case, mistake) for mistake in intake.mistakes)
             self._out += map(e.Conclude, lane.concluded)
-            lane.concluded.clear()
+            intake.mistakes, lane.concluded = [], []
+            if not intake.unanswered and not lane.opening:
+                self._out.append(e.Open(lane.target, intake.described))
+                lane.opening, intake.described = True, []
         out, self._out = self._out, []
         return out
 
@@ -87,7 +97,9 @@ class Machine:
         target = worker.hello.target
         if target is not None:
             if target not in self.lanes:
-                self.lanes[target] = Lane(target, self._cases, self._budget_s is not None)
+                lane = self.lanes[target] = Lane(target, self._roster, self._budget_s is not None)
+                if self._budget_s is not None:
+                    self._budgets[lane] = Budget(lane, self._budget_s, self._roster.nightly)
             worker.lane = self.lanes[target]
             worker.lane.devices.add(worker.name)
             worker.lane.caches[worker.hello.cache] += 1
@@ -121,13 +133,17 @@ class Machine:
             lane.attempting -= len(worker.tickets) * worker.attempting
             lane.ready.add(worker.tickets.values())
             worker.tickets = {}
+            assert worker.contest is not None
+            worker.contest.spent_s += self.now_s - worker.sent_s
+            if lane in self._budgets:
+                self._budgets[lane].note_spent(worker.contest)
         elif not worker.answered:
-            if isinstance(task, p.Describe):
-                lane.to_describe.appendleft(task.case)
+            if isinstance(task, p.Inspect | p.Describe):
+                lane.intake.queue.appendleft(task)
             elif isinstance(task, p.Confirm):
                 lane.confirms.appendleft(task.scene.case)
             elif worker.contest is not None:
-                lane.finals.appendleft(worker.contest)
+                lane.queue_final(worker.contest, first=True)
 
     # Replies
 
@@ -139,9 +155,7 @@ class Machine:
                 worker.faults *= worker.faulted
                 self._release(worker)
             case p.Fault():
-                worker.faults, worker.faulted = worker.faults + 1, True
-                if reply.fatal or worker.faults >= _FAULTS_IN_A_ROW:
-                    self._remove(worker, reply.message)
+                self._on_fault(worker, lane, reply)
             case p.Measured() if isinstance(task, p.Final):
                 self._on_rejected(worker, reply)
             case p.Measured() | p.Needs():
@@ -157,26 +171,39 @@ class Machine:
                     self._settle(lane, ticket, reply.failure)
             case _ if worker.answered:
                 pass
-            case p.Described():
-                worker.answered = True
-                lane.described.append(reply)
-                self._one_described(lane)
+            case p.Signature() | p.Described():
+                self._on_intake(worker, lane, reply)
             case p.Mistake():
                 self._on_mistake(worker, lane, reply)
             case p.Decided() if isinstance(task, p.Final) and worker.contest is not None:
                 worker.answered = True
-                lane.on_decided(worker.contest, task, reply)
+                lane.on_decided(worker.contest, task, reply, max(reply.device_s, self.now_s - worker.sent_s))
             case p.Confirmed() if isinstance(task, p.Confirm):
                 worker.answered = True
                 self._out.append(e.Report(lane.target, task.scene.case, reply))
                 lane.on_confirmed(task.scene.case, reply.failure)
 
-    def _one_described(self, lane: Lane, count: int = 1) -> None:
-        lane.undescribed -= count
-        lane.foreseen = 0
-        if not lane.undescribed:
-            self._out.append(e.Open(lane.target, lane.described))
-            lane.described = []
+    def _on_intake(self, worker: _Worker, lane: Lane, reply: p.Signature | p.Described | p.Mistake) -> None:
+        worker.answered, lane.foreseen = True, 0
+        lane.intake.answer(reply)
+
+    def _on_fault(self, worker: _Worker, lane: Lane, fault: p.Fault) -> None:
+        workload = p.workload_of(worker.task)
+        worker.faults.append(workload)
+        worker.faulted = True
+        if not fault.fatal and len(worker.faults) < _FAULTS_IN_A_ROW:
+            return
+        if not fault.fatal and lane.several_workloads and workload is not None and set(worker.faults) == {workload}:
+            # Once it has stopped a second worker, or would stop the last, the workload is the likelier cause.
+            lane.faults[workload].add(worker.name)
+            if len(lane.faults[workload]) > 1 or len(lane.devices) == 1:
+                worker.faults = []
+                self._on_mistake(worker, lane, p.Mistake(Case(workload, Fields()), f"{workload}: {fault.message}", 3))
+                lane.intake.drop(lambda case: case.workload == workload)
+                for contest in (c for case, cs in lane.by_case.items() if case.workload == workload for c in cs):
+                    lane.abandon(contest, f"{workload}: {fault.message}")
+                return
+        self._remove(worker, fault.message)
 
     def _on_needs(self, worker: _Worker, lane: Lane, needs: p.Needs, ticket: Ticket | None) -> None:
         if ticket is not None or not needs.wanted:
@@ -196,9 +223,9 @@ class Machine:
         outcome = reply.outcome
         self.cache_misses += reply.local_compiles
         if outcome is None:
-            ticket.contest.drop(ticket.config)
+            ticket.contest.refuse(ticket)
             return lane.wake(ticket.contest)
-        lane.trials += 1
+        lane.trials += not ticket.again
         lane.trial_s += outcome.device_s
         assert isinstance(worker.task, p.Measure)
         at_run_time = outcome.status not in (Status.OK, Status.COMPILE_ERROR)
@@ -214,9 +241,14 @@ class Machine:
         return self._record(lane, ticket, outcome)
 
     def _record(self, lane: Lane, ticket: Ticket, outcome: Outcome) -> None:
-        self._out.append(e.Save(ticket.heat.id, ticket.config, outcome))
-        ticket.contest.tell(ticket, outcome)
-        lane.wake(ticket.contest)
+        contest = ticket.contest
+        if not ticket.again:
+            contest.tell(ticket, outcome)
+        if not ticket.again or contest.tell_rerun(ticket, outcome):
+            self._out.append(e.Save(ticket.heat.id, ticket.config, outcome, first=not ticket.again))
+        if contest.failure is not None:
+            lane.abandon(contest, contest.failure)
+        lane.wake(contest)
 
     def _on_rejected(self, worker: _Worker, reply: p.Measured) -> None:
         assert worker.contest is not None
@@ -227,10 +259,10 @@ class Machine:
                 self._out.append(e.Save(heat.id, reply.config, reply.outcome, first=False))
 
     def _on_mistake(self, worker: _Worker, lane: Lane, mistake: p.Mistake) -> None:
+        if isinstance(worker.task, p.Inspect | p.Describe):
+            return self._on_intake(worker, lane, mistake)
         worker.answered = True
         self._out.append(e.Report(lane.target, mistake.case, mistake))
-        if isinstance(worker.task, p.Describe):
-            return self._one_described(lane)
         for contest in lane.by_case.get(mistake.case, ()):
             lane.abandon(contest, mistake.message)
         return None
@@ -240,33 +272,26 @@ class Machine:
     def _on_tick(self, now_s: float) -> None:
         self.now_s = now_s
         for lane in self.lanes.values():
-            if self._budget_s is not None and not lane.finished:
-                self._keep_budget(lane, self._budget_s - now_s)
+            if lane in self._budgets and not lane.finished:
+                self._keep_budget(lane, self._budgets[lane])
             late = lane.builds.stragglers(now_s)
             for ticket in late:
                 contest = ticket.contest
                 only_late = {other.config for other in late if other.contest is contest} >= contest.tickets.keys()
-                if only_late and contest.best and contest.strategy and not contest.strategy.patient and not ticket.void:
+                hasty = contest.best and contest.strategy and not contest.strategy.patient
+                if only_late and hasty and not ticket.void and not ticket.again:
                     contest.drop(ticket.config, counts=True)
                     lane.wake(contest)
 
-    def _keep_budget(self, lane: Lane, left_s: float) -> None:
-        if not lane.opened:
-            if left_s <= 0 and lane.to_describe:
-                count = len(lane.to_describe)
-                for case in lane.to_describe:
-                    self._out.append(e.Report(lane.target, case, p.Mistake(case, f"{case}: the budget ended first", 1)))
-                lane.to_describe.clear()
-                self._one_described(lane, count)
-            return
-        if lane.stopping or left_s > lane.finals_need_s():
-            return
-        if left_s > 0 and not lane.finals_done and lane.unclosed > 1 and lane.stop_one():
-            return  # Its final will show how long the others' take.
-        if left_s <= 0 or any(contest.best for contest in lane.contests) or not lane.searching:
-            lane.stop()
-            for worker in self._workers.values():
-                if worker.lane is lane and isinstance(worker.task, p.Measure | p.Compile):
+    def _keep_budget(self, lane: Lane, budget: Budget) -> None:
+        budget.keep(self.now_s)
+        for worker in self._workers.values():
+            if worker.lane is lane and worker.task is not None and not (worker.cancelled or worker.answered):
+                verdict = budget.overdue(worker.task, self.now_s - worker.sent_s, self.now_s)
+                if isinstance(verdict, p.Mistake):
+                    self._on_intake(worker, lane, verdict)
+                if verdict:
+                    worker.cancelled = True
                     self._out.append(e.Cancel(worker.name))
 
     # Giving out work
@@ -302,29 +327,43 @@ class Machine:
     def _send(self, worker: _Worker, task: p.Task, contest: Contest | None = None) -> None:
         self._number += 1
         worker.number, worker.task, worker.contest = self._number, task, contest
-        worker.answered = worker.faulted = False
+        worker.answered = worker.faulted = worker.cancelled = False
+        worker.sent_s = self.now_s
         del self._idle[worker.name]
         self._out.append(e.Send(worker.name, self._number, task))
 
     def _feed_device(self, worker: _Worker, lane: Lane) -> None:
-        if lane.to_describe:
-            case = lane.to_describe.popleft()
-            return self._send(worker, p.Describe(case, self._prefetch(case) if lane.compilers else 0))
+        if lane.intake.queue:
+            task = lane.intake.queue.popleft()
+            if isinstance(task, p.Describe) and lane.compilers and task.case in lane.intake.first_cases.values():
+                task = dataclasses.replace(task, prefetch=self._prefetch)
+            return self._send(worker, task)
         # An attempt at a new config is what finds the next compile, so it comes first while cores would sit idle.
         hungry = lane.builds.in_use and lane.builds.queued < len(lane.compilers) * lane.builds.group_size
-        if hungry and self._send_trials(worker, lane, fresh=True):
+        if hungry and not lane.closing and self._send_trials(worker, lane, fresh=True):
             return None
-        if self._send_confirm(worker, lane) or self._send_final(worker, lane) or self._send_trials(worker, lane, False):
+        if self._send_confirm(worker, lane) or self._send_final(worker, lane, lane.finals):
             return None
-        if lane.builds.queued < _BACKLOG:
-            self._send_trials(worker, lane, fresh=True)
+        # With too little time for everything, a case with no answer comes before a check of one that has.
+        if not lane.closing and self._send_final(worker, lane, lane.checks):
+            return None
+        if self._send_trials(worker, lane, fresh=False):
+            return None
+        if lane.builds.queued >= _BACKLOG or not self._send_trials(worker, lane, fresh=True):
+            self._send_final(worker, lane, lane.checks)
         return None
 
     def _send_trials(self, worker: _Worker, lane: Lane, fresh: bool) -> bool:
         queue = lane.fresh if fresh else lane.ready
         share = math.ceil((lane.fresh.size + lane.ready.size) / len(lane.devices))
         count = int(_BATCH_S * lane.trials / lane.trial_s) if lane.trial_s else 8 if lane.builds.in_use else 2
-        tickets = queue.take(max(1, min(count, _BATCH, share)), worker.name if len(lane.devices) > 1 else None)
+
+        def batch(contest: Contest) -> int:
+            """A few at a time for a kernel whose trials are slow, or under a budget may yet prove so."""
+            slow = contest.spent_s > _SLOW_S * contest.measured > 0 or (lane in self._budgets and not contest.measured)
+            return max(1, min(count, 2 if slow else _BATCH, share))
+
+        tickets = queue.take(batch, worker.name if len(lane.devices) > 1 else None)
         if not tickets:
             return False
         first = tickets[0]
@@ -336,16 +375,17 @@ class Machine:
             first.contest.site,
             tuple(worker.tickets),
             first.heat.best_us,
-            tuple(first.heat.witnesses),
+            () if first.again else tuple(first.heat.witnesses),
             first.compile_here or not lane.compilers,
             lane.builds.artifacts_for(needed, worker.hello.cache),
+            first.again,
         )
         self._send(worker, task, first.contest)
         return True
 
-    def _send_final(self, worker: _Worker, lane: Lane) -> bool:
-        while lane.finals:
-            contest = lane.finals.popleft()
+    def _send_final(self, worker: _Worker, lane: Lane, queue: collections.deque[Contest]) -> bool:
+        while queue:
+            contest = queue.popleft()
             if contest.phase is not Phase.FINAL:
                 continue
             task = contest.final_task()

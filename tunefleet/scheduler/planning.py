@@ -9,11 +9,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from tunefleet.db import trials, winners
+from tunefleet.db import bans, trials, winners
 from tunefleet.db.database import Database
-from tunefleet.model import Config, Key, Known, Search, Status, Target, digest, key_family, key_position
+from tunefleet.model import HELD, Config, Key, Known, Search, Status, Target, digest, key_family, key_position
+from tunefleet.scheduler import regressions
 from tunefleet.scheduler.contest import Contest, Heat, score
 from tunefleet.scheduler.options import Options
+from tunefleet.scheduler.roster import Roster, Terms
 from tunefleet.search_spaces.space import Listed, Space
 from tunefleet.search_spaces.strategy import RandomStrategy, Strategy
 from tunefleet.workers import protocol as p
@@ -39,12 +41,13 @@ def group_by_site(target: Target, described: Sequence[p.Described], timer: str) 
 
 
 class Planner:
-    def __init__(self, database: Database, options: Options) -> None:
-        self._database, self._options = database, options
+    def __init__(self, database: Database, options: Options, roster: Roster) -> None:
+        self._database, self._options, self._roster = database, options, roster
         self._families: dict[Any, Any] = {}
         self._histories = functools.lru_cache(maxsize=256)(self._history)
         self._stored = functools.cache(self._searches_by_family)
         self._winners = functools.cache(self._winners_by_key)
+        self._bans = functools.cache(lambda kernel: database.read(lambda c: bans.in_force(c, options.tag, kernel), []))
 
     def _history(self, search: int) -> dict[Config, Known]:
         return self._database.read(lambda connection: trials.history(connection, search), {})
@@ -55,9 +58,10 @@ class Planner:
             families[key_family(row.key)][row.key].append(row)
         return families
 
-    def _winners_by_key(self, kernel: str) -> dict[Key, list[winners.StoredWinner]]:
+    def _winners_by_key(self, kernel: str, history: bool) -> dict[Key, list[winners.StoredWinner]]:
         by_key = defaultdict(list)
-        for stored in self._database.read(lambda c: winners.find_winners(c, self._options.tag, kernel), []):
+        which: dict[str, Any] = dict(current=False, latest=regressions.HISTORY) if history else {}
+        for stored in self._database.read(lambda c: winners.find_winners(c, self._options.tag, kernel, **which), []):
             by_key[stored.key].append(stored)
         return by_key
 
@@ -65,7 +69,9 @@ class Planner:
         sites = group_by_site(target, described, "wall" if target.arch == "cpu" else self._options.timer)
         searches = [search for members in sites.values() for _, _, search in members]
         for kernel in {search.kernel for search in searches}:
-            self._stored(kernel)  # Read before this job's own searches are added.
+            # Read before this job's own searches are added, and after the winners, which refer to searches.
+            self._winners(kernel, self._roster.nightly)
+            self._stored(kernel)
         if dry_run:
             ids = self._database.read(lambda c: [trials.find_search(c, s) or 0 for s in searches], [0] * len(searches))
         else:
@@ -81,48 +87,76 @@ class Planner:
             return first
         return Listed(config for config in first if all(space.find(config) is not None for space in others))
 
+    def _terms(self, searches: Sequence[Search]) -> Terms:
+        own = Terms(self._options.strategy, self._options.trials)
+        each = [self._roster.terms(search.target, search.case) or own for search in searches]
+        return dataclasses.replace(each[0], weight=sum(terms.weight for terms in each))
+
     def _contest(self, site: p.Site, members: list[Member], ids: list[int]) -> Contest:
-        options = self._options
+        options, searches = self._options, [search for _, _, search in members]
         _, info, search = members[0]
-        space = self._space(members)
+        space, terms = self._space(members), self._terms(searches)
         # The key's winners from before this job, on every version and target. Oldest first.
-        earlier = self._winners(search.kernel).get(search.key, [])
+        earlier = self._winners(search.kernel, False).get(search.key, [])
         same = (w for w in earlier if w.fingerprint == search.fingerprint and w.target == search.target)
         incumbent = next((stored.winner for stored in same), None)
-        whole = digest(sorted(trials.search_digest(member) for _, _, member in members), space.digest)
-        signatures = (digest(whole, options.strategy, options.trials, options.seed), whole)
+        whole = digest(sorted(map(trials.search_digest, searches)), space.digest)
+        signatures = (digest(whole, terms.strategy, terms.trials, options.seed), whole)
+        banned = functools.partial(bans.is_banned, self._bans(search.kernel), search.target, search.key)
 
         heats = []
         retries = False
         for id_, (case, member_info, member) in zip(ids, members, strict=True):
-            stored = {config: known for config, known in self._history(id_).items() if space.find(config) is not None}
+            stored = {c: k for c, k in self._history(id_).items() if space.find(c) is not None and not banned(c)}
             known = {config: k for config, k in stored.items() if not self._deserves_more_time(k)}
             retries |= len(known) < len(stored)
             heats.append(Heat(id_, member, dataclasses.replace(case.scene, time_whole=member_info.time_whole), known))
-        contest = Contest(site, heats, None, incumbent, info.default, signatures, options.margin)
-        contest.reused = sum(len(heat.known) for heat in heats)
-        if incumbent is not None and incumbent.signature in signatures and not retries:
+        contest = Contest(site, heats, space, incumbent, info.default, signatures, options.margin, terms.weight)
+        contest.reused, contest.banned = sum(len(heat.known) for heat in heats), banned
+        # A rollback holds for as long as its config is known to be right on every case.
+        held = incumbent is not None and incumbent.signature == HELD and score(heats, incumbent.config)[1] is not None
+        finished = held or (incumbent is not None and incumbent.signature in signatures and not retries)
+        if finished and not self._roster.nightly:
             contest.winner = incumbent
             contest.close()
             return contest
-        hints = [*([incumbent.config] if incumbent else []), *(stored.winner.config for stored in reversed(earlier))]
-        contest.search_with(self._strategy(heats, space, [*hints, *filter(None, [info.default])]))
+        contest.past = self._past(searches, space)
+        if not finished:
+            hints = [w.config for w in (incumbent, contest.past, *(s.winner for s in reversed(earlier))) if w]
+            contest.search_with(self._strategy(heats, space, terms, [*hints, *filter(None, [info.default])]))
         self._weigh_siblings(contest)
+        if self._roster.nightly:
+            contest.plan_reruns()
         return contest
+
+    def _past(self, searches: Sequence[Search], space: Space) -> regressions.Past | None:
+        search, threshold = searches[0], self._roster.threshold
+        if threshold is None:
+            return None
+        finals = self._winners(search.kernel, True).get(search.key, ())
+        history = [stored for stored in finals if stored.target.device == search.target.device]
+        if not history or bans.is_banned(
+            self._bans(search.kernel), search.target, search.key, history[-1].winner.config
+        ):
+            return None
+        rows = {row.id: row for row in self._stored(search.kernel)[key_family(search.key)][search.key]}
+        return regressions.past_of(
+            history, rows, searches, space.find(history[-1].winner.config) is not None, threshold
+        )
 
     def _deserves_more_time(self, known: Known) -> bool:
         return known.status is Status.TIMEOUT and (known.timeout_s or 0) < self._options.timeout
 
-    def _strategy(self, heats: list[Heat], space: Space, hints: list[Config]) -> Strategy:
-        options, search = self._options, heats[0].search
+    def _strategy(self, heats: list[Heat], space: Space, terms: Terms, hints: list[Config]) -> Strategy:
+        search = heats[0].search
         # A config that some of the key's cases have yet to run is still to be asked for.
         known = {c: score(heats, c)[1] for c in heats[0].known if all(c in heat.known for heat in heats)}
         hints = [*hints, *(c for heat in heats for c in heat.known if c not in known)]
-        arguments = (space, known, hints, options.trials, options.seed)
-        if options.strategy == "random":
+        arguments = (space, known, hints, terms.trials, self._options.seed)
+        if terms.strategy == "random":
             return RandomStrategy(*arguments)
-        small = space.size <= ALWAYS_EXHAUSTED and (options.trials or space.size) >= space.size
-        if options.strategy == "exhaustive" or (options.strategy == "auto" and small):
+        small = space.size <= ALWAYS_EXHAUSTED and (terms.trials or space.size) >= space.size
+        if terms.strategy == "exhaustive" or (terms.strategy == "auto" and small):
             return Strategy(*arguments)
         from tunefleet.search_spaces.guided import Family, GuidedStrategy
 
@@ -131,7 +165,7 @@ class Planner:
             times = {config: known.time_us for config, known in self._histories(row.id).items()}
             remoteness = (row.fingerprint != search.fingerprint) + (row.target.device != search.target.device)
             family.add_stored(row.id, key_position(row.key), times, remoteness)
-        may_exhaust = options.strategy == "auto"
+        may_exhaust = terms.strategy == "auto"
         return GuidedStrategy(*arguments, family=family, position=key_position(search.key), may_exhaust=may_exhaust)
 
     def _relatives(self, search: Search, own: set[int]) -> list[trials.SearchRow]:

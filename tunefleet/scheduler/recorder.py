@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 import time
 import uuid
+from collections.abc import Sequence
 from typing import Any
 
-from tunefleet.db import jobs, trials, winners
+from tunefleet.db import bans, findings, jobs, trials, winners
 from tunefleet.db.database import Database
+from tunefleet.findings import Finding
 from tunefleet.model import Search, digest
 from tunefleet.scheduler import events as e
 from tunefleet.scheduler.contest import Contest
@@ -27,6 +29,7 @@ class Recorder:
         self.device_s = 0.0
         self._rows: list[dict[str, Any]] = []
         self._concluded: list[Contest] = []
+        self._findings: list[Finding] = []
         self._checks: dict[tuple[int, str], tuple[int, Search]] = {}  # how each workload checks each version now
         self._flushed_at = self._beat_at = time.monotonic()
 
@@ -47,6 +50,7 @@ class Recorder:
 
     def conclude(self, contest: Contest) -> None:
         self._concluded.append(contest)
+        self.device_s += contest.winner.device_s if contest.winner and contest.decided_now else 0.0
 
     def flush(self, force: bool = False, **job_state: str) -> None:
         now = time.monotonic()
@@ -67,6 +71,8 @@ class Recorder:
                 self._write_conclusion(connection, job, contest)
             for version, search in self._checks.values() if job_state else ():
                 winners.doubt_older(connection, self._options.tag, version, search)
+            found = [*self._findings, *(finding for contest in self._concluded for finding in contest.findings)]
+            findings.save(connection, self._about[0], job, found)
             jobs.update(connection, job, **counts, **job_state)
 
         self.database.write(write)
@@ -81,16 +87,14 @@ class Recorder:
         self._checks.update({(version, heat.search.case.workload): (version, heat.search) for heat in contest.heats})
         if winner is None:
             winners.withdraw(connection, tag, version, search.key)
+        elif bans.is_banned(bans.in_force(connection, tag, search.kernel), search.target, search.key, winner.config):
+            return  # since this job began
         elif contest.decided_now:
-            reason = (
-                "new"
-                if contest.incumbent is None
-                else "kept"
-                if contest.incumbent.config == winner.config
-                else "replaced"
-            )
+            before = contest.previous
+            reason = "new" if before is None else "kept" if before == winner.config else "replaced"
             uid = digest(self._about[0], trials.search_digest(search))
             winners.promote(connection, uid, job, tag, version, search.key, winner, reason)
 
-    def finish(self, status: str, message: str) -> None:
+    def finish(self, status: str, message: str, found: Sequence[Finding] = ()) -> None:
+        self._findings = list(found)
         self.flush(force=True, status=status, message=message)

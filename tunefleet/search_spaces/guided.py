@@ -15,7 +15,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from tunefleet.model import Config, canonical, is_size
-from tunefleet.search_spaces.space import Grid, Space
+from tunefleet.search_spaces.space import Space
 from tunefleet.search_spaces.strategy import Capacity, Strategy, shuffled
 from tunefleet.search_spaces.surrogate import Encoder, Surrogate, warp
 
@@ -64,11 +64,7 @@ class Family:
 
 class _Model:
     def __init__(self, space: Space, shape_columns: int) -> None:
-        if isinstance(space, Grid):
-            self.axes = {name: list(values.values()) for name, values in space.axes.items()}
-        else:
-            names = {name for config in space for name in config}
-            self.axes = {name: list({repr(c.get(name)): c.get(name) for c in space}.values()) for name in sorted(names)}
+        self.axes = space.values
         self.encoder = Encoder(self.axes)
         self.surrogate = Surrogate(self.encoder, shape_columns)
         self.learnt_from = 0

@@ -59,12 +59,13 @@ class Grid:
         return [*other, *self]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Grid, (plain(self._axis_lists()),)
+        return Grid, (plain(self.values),)
 
     def __repr__(self) -> str:
-        return f"grid({', '.join(f'{name}={values!r}' for name, values in self._axis_lists().items())})"
+        return f"grid({', '.join(f'{name}={values!r}' for name, values in self.values.items())})"
 
-    def _axis_lists(self) -> dict[str, list[Any]]:
+    @property
+    def values(self) -> dict[str, list[Any]]:
         return dict(zip(self.axes, self._values, strict=True))
 
     def find(self, config: Config) -> Config | None:
@@ -99,6 +100,12 @@ class Listed:
     def size(self) -> int:
         return len(self._order)
 
+    @functools.cached_property
+    def values(self) -> dict[str, list[Any]]:
+        """The values that each parameter takes; None among them if some config lacks it."""
+        names = sorted({name for config in self for name in config})
+        return {name: list({repr(c.get(name)): c.get(name) for c in self}.values()) for name in names}
+
     def __iter__(self) -> Iterator[Config]:
         return iter(self._order)
 
@@ -129,6 +136,17 @@ Space = Grid | Listed
 def grid(**axes: Iterable[Any]) -> Grid:
     """Every combination of the given values: ``grid(BM=[64, 128], num_warps=[4, 8])``."""
     return Grid(axes)
+
+
+def edges(space: Space, config: Config) -> tuple[str, ...]:
+    """The parameters that a config has at one end of a range of three or more, as ``BM=256 (largest)``."""
+    found = []
+    for name, values in space.values.items():
+        sizes, value = list(filter(is_size, values)), config.get(name)
+        # Below 1 there is nothing to try.
+        if len(sizes) >= 3 and is_size(value) and (value == max(sizes) or value == min(sizes) not in (0, 1)):
+            found.append(f"{name}={value} ({'largest' if value == max(sizes) else 'smallest'})")
+    return tuple(found)
 
 
 def compile_effort(config: Config) -> float:

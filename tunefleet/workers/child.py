@@ -77,6 +77,8 @@ class _DeviceWorker:
         match task:
             case p.Identify():
                 self._send(p.Identified(context.hello, context.device.count))
+            case p.Inspect():
+                self._send(describe.signature(studio, task))
             case p.Describe():
                 with context.exclusive():
                     self._send(describe.describe(studio, task))

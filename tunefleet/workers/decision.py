@@ -28,12 +28,12 @@ def choose(
     def noise(config: Config) -> float:
         return math.hypot(*(timings[config].noise_us / timings[config].time_us for timings in rounds)) / len(rounds)
 
-    best = min(candidates, key=slowdown)
+    def beats(config: Config, other: Config, least: float, widest: float = math.inf) -> bool:
+        band = max(least, min(_SIGMAS * math.hypot(noise(config), noise(other)), widest))
+        return slowdown(other) > slowdown(config) * (1 + band)
 
-    def ties(config: Config, least: float) -> bool:
-        band = max(least, min(_SIGMAS * math.hypot(noise(config), noise(best)), _WIDEST_TIE))
-        return slowdown(config) <= slowdown(best) * (1 + band)
-
-    if incumbent is not None and incumbent in candidates and ties(incumbent, margin):
-        return incumbent
-    return min((config for config in candidates if ties(config, _TIE)), key=lambda config: config.text)
+    left = list(candidates)
+    if incumbent is not None and incumbent in candidates:
+        left = [config for config in candidates if beats(config, incumbent, margin)] or [incumbent]
+    best = min(left, key=slowdown)
+    return min((c for c in left if not beats(best, c, _TIE, _WIDEST_TIE)), key=lambda config: config.text)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 import itertools
 import random
 import sys
@@ -15,7 +16,8 @@ from typing import Any
 from tunefleet.backends.hooks import COMPILERS, KernelCall, Planned
 from tunefleet.errors import BadInput
 from tunefleet.model import Basis, Config, Fields, Status, digest, plain
-from tunefleet.runtime.fingerprint import Walk, first_fingerprint
+from tunefleet.naming import qualified_name
+from tunefleet.runtime.fingerprint import Walk, first_fingerprint, wrapped_by
 from tunefleet.runtime.tunable import Tunable, TunableCall
 from tunefleet.runtime.workload import Workload
 from tunefleet.search_spaces.space import Listed, Space, compile_effort
@@ -38,6 +40,29 @@ def _is_direct(workload: Workload) -> bool:
         return False
     reached = Walk(workload.function.function).reached
     return not any(isinstance(other, Tunable) or hasattr(other, "configs") for other in reached)
+
+
+def _kernel_name(wrapper: Any) -> str | None:
+    if isinstance(wrapper, Tunable):
+        return wrapper.name
+    function = wrapped_by(wrapper)
+    return qualified_name(function) if inspect.isfunction(function) else None
+
+
+def signature(studio: Studio, task: p.Inspect) -> p.Signature:
+    studio.context.case = task.case
+    with studio.context.staged("import"):
+        workload = loading.load_workload(task.case.workload)
+        reached = Walk(workload.function).reached
+    named, open_ended = loading.parameters_of(workload)
+    return p.Signature(
+        task.case.workload,
+        tuple(named),
+        frozenset(name for name, parameter in named.items() if parameter.default is parameter.empty),
+        frozenset(n for n, v in named.items() if isinstance(v.default, float) or v.annotation in (float, "float")),
+        open_ended,
+        frozenset(filter(None, map(_kernel_name, reached))),
+    )
 
 
 def allowed_configs(studio: Studio, call: KernelCall, site: p.Site) -> Space:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,16 +14,19 @@ from tunefleet.workers import protocol as p
 from tunefleet.workers.bench import Bench
 from tunefleet.workers.compare import coarsest
 from tunefleet.workers.decision import choose
+from tunefleet.workers.devices import Device
 from tunefleet.workers.failures import message_of
 from tunefleet.workers.measure import validate
 from tunefleet.workers.sampling import interleave
 from tunefleet.workers.scenes import MakeWatch, Refused, Studio
 from tunefleet.workers.steering import visiting
+from tunefleet.workers.timers import Stopwatch
 
 _BASELINE = "baseline"
 # A winner is checked at least this many times, and more for as long as this many seconds last.
 _RECHECKS = ((8, float("inf")), (32, 2.0), (256, 0.03))
 _FRESH_INPUTS = ((1, float("inf")), (3, 0.02))
+_PAUSES_S = (0.05, 0.2)  # before each further round, so that a passing disturbance can pass
 
 
 def _repeats(schedule: tuple[tuple[int, float], ...]) -> Iterator[int]:
@@ -29,6 +34,11 @@ def _repeats(schedule: tuple[tuple[int, float], ...]) -> Iterator[int]:
     while any(done < count and time.perf_counter() - started < limit_s for count, limit_s in schedule):
         yield done
         done += 1
+
+
+def _control_watch(device: Device, control: Callable[[], Any], timer: str) -> Stopwatch:
+    """Always by one method, whatever the kernels beside it need."""
+    return Stopwatch(device, control, None, "events")
 
 
 class _Rejected(Exception):
@@ -60,6 +70,7 @@ class _Final:
                 winner = choose(finalists, [r.timings for r in rounds], task.incumbent, task.margin, task.elsewhere)
                 for scene in task.scenes:
                     self._recheck(scene, winner)
+                rounds = [self._settled(scene, r, winner) for scene, r in zip(task.scenes, rounds, strict=True)]
             except _Rejected as rejected:
                 self._context.send(rejected.reply)
                 self._timed.remove(rejected.reply.config)
@@ -67,7 +78,9 @@ class _Final:
                     return None
                 continue
             self._flag_impossible(rounds, winner)
-            return p.Decided(winner, tuple(rounds), tuple(self._flags), time.perf_counter() - started)
+            self._flags.update(dict.fromkeys(flag for round_ in rounds for flag in round_.disturbances))
+            took_s = time.perf_counter() - started
+            return p.Decided(winner, tuple(rounds), tuple(self._flags), took_s, self._context.device.card)
         return p.Decided(None)
 
     def _require(self, scene: p.Scene, config: Config, outcome: Outcome, when: str = "") -> None:
@@ -103,17 +116,29 @@ class _Final:
             disturbances += device.disturbances()
             if not disturbances:
                 break
-        self._flags.update(dict.fromkeys(disturbances))
+        controls = [timings.pop(name).time_us for name in list(timings) if isinstance(name, int)]
         baseline = timings.pop(_BASELINE, None)
         if baseline is not None and baseline.timer != timings[self._timed[0]].timer:
             self._flags[f"the baseline needs the {baseline.timer} timer, so its time is left out"] = None
             baseline = None
-        return p.Round(timings, baseline)
+        return p.Round(timings, baseline, tuple(controls), tuple(dict.fromkeys(disturbances)))
+
+    def _settled(self, scene: p.Scene, round_: p.Round, winner: Config) -> p.Round:
+        """A winner that is slower than it used to be must be so in several rounds. The best of them stands."""
+        for pause_s in _PAUSES_S:
+            if round_.timings[winner].time_us <= self._task.alarms_us.get(scene.case, math.inf):
+                break
+            time.sleep(pause_s)
+            round_ = min(round_, self._round(scene), key=lambda each: each.timings[winner].time_us)
+        return round_
 
     def _time(self, scene: p.Scene) -> dict[Any, Timing]:
         studio, context = self._studio, self._context
         bench = studio.bench(scene)
-        extras: dict[Any, MakeWatch] = {}
+        device = context.device
+        extras: dict[Any, MakeWatch] = {
+            index: functools.partial(_control_watch, device, control) for index, control in enumerate(device.controls())
+        }
         if (
             scene.direct
             and self._task.with_baseline
@@ -124,7 +149,7 @@ class _Final:
 
         def turn(name: Any) -> None:
             context.config = name if isinstance(name, Config) else None
-            context.stage("time" if isinstance(name, Config) else "baseline")
+            context.stage("baseline" if name == _BASELINE else "time")
 
         def take(make: dict[Any, MakeWatch]) -> dict[Any, Timing]:
             aside = [config for config in self._timed if config not in self._task.finalists]

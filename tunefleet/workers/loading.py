@@ -91,11 +91,16 @@ def load_workload(address: str) -> Workload:
     raise BadInput(f"{problem}. {hint}")
 
 
-def bind_params(workload: Workload, case: Case) -> dict[str, Any]:
-    """The case's parameters with the defaults filled in, and dtypes' names turned back into dtypes."""
+def parameters_of(workload: Workload) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The named parameters, and whether it takes others too."""
     parameters = inspect.signature(workload.build).parameters
     named = {n: p for n, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-    open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return named, any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def bind_params(workload: Workload, case: Case) -> dict[str, Any]:
+    """The case's parameters with the defaults filled in, and dtypes' names turned back into dtypes."""
+    named, open_ended = parameters_of(workload)
     for name in case.params:
         if name not in named and not open_ended:
             raise BadInput(f"{case.workload} has no parameter {name}. {suggest(name, named)}")

@@ -55,7 +55,10 @@ def measure(studio: Studio, task: p.Measure) -> None:
         context.local_compiles = 0
         try:
             with context.exclusive(), context.deferring(not task.compile_here):
-                outcome = trial(studio, task.scene, task.site, config, best_us)
+                if task.again:
+                    outcome = validate(studio, task.scene, task.site, config)
+                else:
+                    outcome = trial(studio, task.scene, task.site, config, best_us)
         except Deferred as deferred:
             context.send(deferred.needs(task.site.kernel, config))
             continue
@@ -63,13 +66,17 @@ def measure(studio: Studio, task: p.Measure) -> None:
             context.send(p.Measured(task.scene.case, config, None))
             continue
         context.send(p.Measured(task.scene.case, config, outcome, context.local_compiles))
-        if outcome.timing is None or context.check_wear(studio.held_bytes):
+        if outcome.status is not Status.OK or context.check_wear(studio.held_bytes):
             return
-        best_us = min(best_us or outcome.timing.time_us, outcome.timing.time_us)
+        if outcome.timing is not None:
+            best_us = min(best_us or outcome.timing.time_us, outcome.timing.time_us)
 
 
 def vouch(studio: Studio, task: p.Vouch) -> None:
     context = studio.context
+    if not task.witnesses:
+        with context.exclusive():
+            return context.send(p.Vouched()) if context.device.is_sound() else None
     for config in task.witnesses:
         with context.exclusive(), contextlib.suppress(Refused):
             if validate(studio, task.scene, task.site, config).status is Status.OK:

@@ -52,6 +52,13 @@ class Artifact:
 
 
 @dataclass(frozen=True)
+class Inspect:
+    """Asks for a workload's signature."""
+
+    case: Case  # with no parameters
+
+
+@dataclass(frozen=True)
 class Describe:
     case: Case
     prefetch: int = 0  # ask at once for the compiles of any space that is no larger than this
@@ -67,6 +74,9 @@ class Measure:
     witnesses: tuple[Config, ...] = ()  # known to be good, so a device that fails them is at fault
     compile_here: bool = False
     artifacts: tuple[Artifact, ...] = ()
+    again: bool = (
+        False  # the configs passed in an earlier job: compile and validate them, and leave timing to the final
+    )
 
 
 @dataclass(frozen=True)
@@ -79,6 +89,7 @@ class Final:
     default: Config | None = None  # timed for comparison, whether or not it is a finalist
     elsewhere: Mapping[Config, tuple[float, ...]] = field(default_factory=dict)  # slowdowns on the key's other cases
     peers: tuple[Config, ...] = ()  # other valid configs, which show how the function is meant to behave
+    alarms_us: Mapping[Case, float] = field(default_factory=dict)  # a winner slower than this is timed again
     with_baseline: bool = True
     artifacts: tuple[Artifact, ...] = ()
 
@@ -104,7 +115,13 @@ class Check:
     arch: str | None = None  # compile for this architecture, and launch nothing
 
 
-Task = Check | Describe | Measure | Final | Confirm | Compile
+Task = Check | Inspect | Describe | Measure | Final | Confirm | Compile
+
+
+def workload_of(task: Task | None) -> str | None:
+    if isinstance(task, Measure | Confirm | Final):
+        return (task.scenes[0] if isinstance(task, Final) else task.scene).case.workload
+    return None if task is None or isinstance(task, Compile) else task.case.workload
 
 
 # Replies
@@ -120,6 +137,16 @@ class Hello:
     cpu: str
     target: Target | None = None
     device_id: str = ""
+
+
+@dataclass(frozen=True)
+class Signature:
+    workload: str
+    parameters: tuple[str, ...]
+    required: frozenset[str]
+    fractional: frozenset[str]  # the parameters that are declared as floats
+    open_ended: bool  # it takes any other parameter too
+    kernels: frozenset[str]  # those that its function is seen to reach
 
 
 @dataclass(frozen=True)
@@ -166,6 +193,8 @@ class Round:
 
     timings: Mapping[Config, Timing]
     baseline: Timing | None = None
+    controls_us: tuple[float, ...] = ()
+    disturbances: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -174,6 +203,7 @@ class Decided:
     rounds: tuple[Round, ...] = ()
     flags: tuple[str, ...] = ()
     device_s: float = 0.0
+    card: str = ""
 
 
 @dataclass(frozen=True)
@@ -208,6 +238,7 @@ class Mistake:
     case: Case
     message: str
     exit_code: int = 2
+    deadly: bool = False  # it took the child with it
 
 
 @dataclass(frozen=True)
@@ -230,7 +261,21 @@ class Done:
     """The last reply to every task."""
 
 
-Reply = Hello | Described | Needs | Measured | Decided | Confirmed | Checked | Built | Mistake | Fault | Note | Done
+Reply = (
+    Hello
+    | Signature
+    | Described
+    | Needs
+    | Measured
+    | Decided
+    | Confirmed
+    | Checked
+    | Built
+    | Mistake
+    | Fault
+    | Note
+    | Done
+)
 
 
 # Between a supervisor and its child
@@ -249,7 +294,7 @@ class Identified:
 
 @dataclass(frozen=True)
 class Vouch:
-    """Asks whether any of some known-good configs still passes."""
+    """Asks whether any of some known-good configs still passes, or with none, the device's own test."""
 
     scene: Scene
     site: Site

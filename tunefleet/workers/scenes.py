@@ -197,7 +197,7 @@ class Studio:
             bench.run(self.operation(bench, scene, scene.pins, visit), bench.arguments.fresh())
         if not taken:
             raise RuntimeError(f"the workload did not call {site.kernel} with {site.key} this time")
-        return {name: _total([timings[name] for timings in taken]) for name in taken[0]}
+        return {**taken[0], **{config: _total([timings[config] for timings in taken]) for config in configs}}
 
     def _call_watch(self, call: KernelCall, site: Site, config: Config, blocks: list[memory.Block]) -> MakeWatch:
         def make(timer: str) -> Stopwatch:

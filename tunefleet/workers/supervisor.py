@@ -56,7 +56,8 @@ class Supervisor:
 
     def run(self, task: p.Task) -> None:
         handlers: dict[type, Callable[[Any], None]] = {
-            p.Check: self._check,
+            p.Check: self._once,
+            p.Inspect: self._once,
             p.Describe: self._describe,
             p.Measure: self._measure,
             p.Final: self._final,
@@ -89,11 +90,11 @@ class Supervisor:
         if death.stage.name in _WORKLOAD_STAGES and not death.external:
             hint = ". If it is only slow, raise --timeout" if death.late else ""
             message = f"{case}: {_WORKLOAD_STAGES[death.stage.name]} failed: {death.cause}{hint}"
-            self._emit(p.Mistake(death.stage.case or case, message))
+            self._emit(p.Mistake(death.stage.case or case, message, deadly=True))
         else:
             self._emit(p.Fault(death.cause))
 
-    def _check(self, task: p.Check) -> None:
+    def _once(self, task: p.Check | p.Inspect) -> None:
         if death := self._attempt(task, self._emit):
             self._emit(p.Mistake(task.case, f"{task.case}: {death.cause}"))
 
@@ -105,7 +106,9 @@ class Supervisor:
             if death.stage.name in _WORKLOAD_STAGES or death.stage.name == "start":
                 return self._report_setup(death, task.case)
         assert death is not None
-        self._emit(p.Mistake(task.case, f"{task.case} fails with each of its first configs: {death.cause}"))
+        self._emit(
+            p.Mistake(task.case, f"{task.case} fails with each of its first configs: {death.cause}", deadly=True)
+        )
 
     def _measure(self, task: p.Measure) -> None:
         pending = list(task.configs)
@@ -114,11 +117,11 @@ class Supervisor:
             if failure is None:
                 continue
             ran = failure.outcome is not None and failure.outcome.status is not Status.COMPILE_ERROR
-            if ran and task.witnesses and not self._vouch(task):
+            if ran and (task.witnesses or task.again) and not self._vouch(task):
                 self.close()
                 doubtful = True
                 # One witness alone may have passed by luck, as a racy config does.
-                if not self._vouch(task) and len(task.witnesses) > 1:
+                if not self._vouch(task) and len(task.witnesses) != 1:
                     self._emit(p.Fault("the device fails configs that are known to be good", fatal=True))
                     return
             if doubtful:

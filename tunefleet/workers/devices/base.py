@@ -6,10 +6,13 @@ import abc
 import functools
 import math
 import os
+import socket
 from collections.abc import Callable
 from typing import Any
 
 from tunefleet.errors import Unavailable
+
+_CONTROL_SIDE, _CONTROL_WORDS = 2048, 16 << 20
 
 
 class Device(abc.ABC):
@@ -35,6 +38,19 @@ class Device(abc.ABC):
 
     def allocated_bytes(self) -> int:
         return 0
+
+    @property
+    def card(self) -> str:
+        """Tells this device, as it is set up now, from others of its model."""
+        return f"{socket.gethostname()} {self.id}"
+
+    def controls(self) -> list[Callable[[], Any]]:
+        """Fixed work to time beside kernels, so that a slow device can be told from a slow kernel."""
+        return [lambda: sum(range(20_000))]
+
+    def is_sound(self) -> bool:
+        """Whether it gets a computation right that involves none of the user's code."""
+        return True
 
 
 class Accelerator(Device):
@@ -64,6 +80,23 @@ class Accelerator(Device):
     def flush(self) -> None:
         """Evicts everything from the last-level cache."""
         self._flush_buffer.zero_()
+
+    @functools.cached_property
+    def _control_matrix(self) -> Any:
+        import torch
+
+        # Small whole numbers, whose products add up exactly.
+        return (torch.arange(_CONTROL_SIDE**2, device=self.torch_device) % 3 - 1).view(_CONTROL_SIDE, -1).half()
+
+    def controls(self) -> list[Callable[[], Any]]:
+        """One is bound by the clock, and one by the memory."""
+        matrix, (source, destination) = self._control_matrix, self._flush_buffer[:_CONTROL_WORDS].chunk(2)
+        return [lambda: matrix @ matrix, lambda: destination.copy_(source)]
+
+    def is_sound(self) -> bool:
+        matrix = self._control_matrix
+        on_host = matrix.cpu().float()
+        return bool((matrix @ matrix)[::64].cpu().float().equal(on_host[::64] @ on_host))
 
     def _time_us(self, work: Callable[[], Any]) -> float:
         times = []

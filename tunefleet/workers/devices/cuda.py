@@ -63,6 +63,13 @@ class CudaDevice(Accelerator):
             return pynvml, pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self.id}")
         return None
 
+    @functools.cached_property
+    def card(self) -> str:
+        with contextlib.suppress(Exception):
+            if not self._rocm and self._nvml is not None:
+                return f"GPU-{self.id}, driver {self._nvml[0].nvmlSystemGetDriverVersion()}"
+        return f"GPU-{self.id}"
+
     def disturbances(self) -> list[str]:
         if self._rocm or self._nvml is None:
             return []

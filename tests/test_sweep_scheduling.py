@@ -1,0 +1,121 @@
+"""Sweeps' budgets and verdicts, with simulated workers on a simulated clock."""
+
+import collections
+import dataclasses
+
+import pytest
+from simulation import TARGET, SimulatedPool, cases, simulate
+
+from tunefleet.api.queries import best, trials
+from tunefleet.db import winners
+from tunefleet.db.database import Database
+from tunefleet.model import Config, Fields, Outcome, Status, Timing
+from tunefleet.scheduler.options import Options
+from tunefleet.scheduler.roster import Terms
+from tunefleet.scheduler.sweeps.file import Entry
+from tunefleet.scheduler.sweeps.roster import SweepRoster
+from tunefleet.workers import protocol as p
+from tunefleet.workers.decision import choose
+
+
+def night(shapes, budget=None, pool=SimulatedPool, weights=None, **fleet):
+    rows = [{**case.params, "weight": (weights or {}).get(case.params["N"], 1)} for case in cases(shapes)]
+    entry = Entry("simulated:work", Terms("exhaustive", None), rows, {}, None, None)
+    with Database(None) as database:
+        answered = database.read(lambda connection: winners.last_answered(connection, "default"), {})
+    roster = SweepRoster([("simulated:work", entry)], 0.05, answered)
+    return simulate(None, shapes, pool, Options(budget=budget, margin=0.02), roster, **fleet)
+
+
+@pytest.mark.parametrize(("devices", "compilers", "final_s"), [(1, 0, 0.2), (1, 4, 0.9), (4, 8, 0.02), (4, 2, 2.0)])
+def test_a_sweep_uses_its_budget_answers_every_case_and_ends_in_time(monkeypatch, devices, compilers, final_s):
+    monkeypatch.setattr("simulation.FINAL_S", final_s)
+    pool, _, contests = night(30, 60, configs=2000, devices=devices, compilers=compilers)
+    assert 57 < pool.now_s <= 60.2 and all(contest.winner for contest in contests)
+
+
+def test_time_goes_where_the_weight_is():
+    night(6, 30, weights={32: 100}, configs=2000)
+    tried = collections.Counter(trial.key["N"] for trial in trials())
+    assert tried.pop(32) > 3 * max(tried.values()) and min(tried.values()) > 10
+
+
+def test_a_budget_too_short_for_every_case_reaches_them_all_in_a_few_nights():
+    answered = []
+    for _ in range(7):
+        pool, _, _ = night(400, 20, configs=3)
+        answered.append(len(best("kernel")))
+        assert pool.now_s <= 20.2
+    assert answered[0] < 100 and answered == sorted(answered) and answered[-1] > 380
+
+
+def test_a_kernel_that_always_hangs_costs_no_other_its_answer():
+    class Hangs(SimulatedPool):
+        def answer(self, worker, task):
+            if isinstance(task, p.Measure) and task.scene.case.params["N"] == 16:
+                return [(10, p.Measured(task.scene.case, c, Outcome(Status.TIMEOUT))) for c in task.configs]
+            return super().answer(worker, task)
+
+    pool, _, contests = night(8, 60, Hangs, configs=2000)
+    assert pool.now_s <= 60.2 and [contest.winner is not None for contest in contests] == [False] + [True] * 7
+
+
+def changed(slowdown=1.0, control=1.0, card="one", toolchain=None, status=None):
+    class Pool(SimulatedPool):
+        target = dataclasses.replace(TARGET, toolchain=Fields(toolchain or {}))
+
+        def outcome(self, worker, case, config):
+            return Outcome(status, "simulated") if status else super().outcome(worker, case, config)
+
+        def answer(self, worker, task):
+            for takes_s, reply in super().answer(worker, task):
+                if isinstance(reply, p.Decided):
+                    timings = {
+                        c: Timing(t.time_us * slowdown, 0, 20, "events") for c, t in reply.rounds[0].timings.items()
+                    }
+                    reply = dataclasses.replace(reply, card=card, rounds=(p.Round(timings, None, (control,)),))
+                yield takes_s, reply
+
+    (contest,) = night(1, pool=Pool, configs=4)[2]
+    return [(finding.kind, *finding.changed) for finding in contest.findings]
+
+
+@pytest.mark.parametrize(
+    ("tonight", "found"),
+    [
+        (dict(slowdown=1.04), []),
+        (dict(slowdown=1.2), [("regression",)]),
+        (dict(slowdown=1.2, control=1.18), [("slow_device", "device")]),
+        (dict(slowdown=1.2, control=0.8, card="two"), [("regression", "device")]),
+        (dict(slowdown=1.2, toolchain={"triton": "9"}), [("regression", "toolchain")]),
+        (dict(status=Status.WRONG, toolchain={"triton": "9"}), [("regression", "toolchain")]),
+    ],
+)
+def test_a_regression_says_what_changed(tonight, found):
+    assert changed() == [] and changed(**tonight) == found
+
+
+def test_a_slow_drift_is_caught_and_a_lucky_night_raises_no_alarm():
+    assert [changed(slowdown) for slowdown in (1, 1, 0.93, 1)] == [[]] * 4
+    assert [bool(changed(slowdown)) for slowdown in (1.02, 1.04, 1.06, 1.06)] == [False, False, True, False]
+
+
+def test_a_busy_card_is_reported_but_overturns_no_winner():
+    changed()
+    before = best("kernel")
+    assert changed(status=Status.OUT_OF_RESOURCES) == [("regression",)]
+    assert best("kernel") == before and changed() == []
+
+
+@pytest.mark.parametrize(
+    ("times", "spread_us", "winner"),
+    [
+        (dict(held=100, b=98.5), 0, "held"),
+        (dict(held=100, b=97), 0, "b"),
+        (dict(held=100, b=92), 8, "held"),
+        (dict(held=100, a=98.3, b=97.9), 0, "b"),  # a ties with b and sorts first, but has not earned the place
+    ],
+)
+def test_a_challenger_must_win_by_the_margin_and_beyond_noise(times, spread_us, winner):
+    timings = {Config(name=name): Timing(time_us, spread_us, 25, "events") for name, time_us in times.items()}
+    assert choose(list(timings), [timings], Config(name="held"), 0.02, {}) == {"name": winner}

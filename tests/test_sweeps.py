@@ -1,0 +1,218 @@
+"""Sweeps from end to end, on a simulated device model."""
+
+import http.server
+import json
+import os
+import sqlite3
+import threading
+from pathlib import Path
+
+import pytest
+from servers import wait_until
+
+import tunefleet
+from tunefleet.api.queries import jobs, trials
+
+FILE = """
+budget = "5m"
+threshold = "12%"
+
+[[sweep]]
+workload = "nightly.py:scaled"
+grid = { M = [1, 2] }
+
+[[sweep]]
+workload = "nightly.py:shifted"
+cases = [{ X = 1 }]
+"""
+ONE = 'threshold = 0.12\n[[sweep]]\nworkload = "nightly.py:scaled"\ncases = [{ M = 1 }]\n'
+
+
+@pytest.fixture
+def simulated(workloads, tmp_path):
+    return dict(
+        TUNEFLEET_DEVICE="simulated_device:Simulated", SIMULATED_MODEL="Model A", SIMULATED_PACE=str(tmp_path / "pace")
+    )
+
+
+@pytest.fixture
+def sweep(simulated, monkeypatch, write):
+    for name, value in simulated.items():
+        monkeypatch.setenv(name, value)
+    write(ONE, "nightly.toml")
+    return lambda **options: tunefleet.sweep("nightly.toml", compile_workers=0, **options)
+
+
+def edit(name, old, new):
+    text = Path(name).read_text()
+    assert old in text
+    Path(name).write_text(text.replace(old, new))
+
+
+def tile(**key):
+    return tunefleet.best("scale", key or dict(M=1))[0].config["tile"]
+
+
+def test_five_nights_on_a_cluster(cli, write, simulated, ray_cluster):
+    ray_cluster.add_node(simulated, num_gpus=1)
+    write(FILE, "nightly.toml")
+    night = f"sweep nightly.toml --ray {ray_cluster.address}"
+
+    def configs(result):
+        return {(w["kernel"], *w["key"].values()): w["config"] for w in result["winners"]}
+
+    first = cli.json(night)
+    assert first["measured"] == 12 and configs(first) == {
+        ("nightly:scale", 1): {"tile": 2},
+        ("nightly:scale", 2): {"tile": 2},
+        ("nightly:shift", 1): {"step": 4},
+    }
+
+    second = cli.json(night)
+    assert (second["measured"], second["changes"], configs(second)) == (0, [], configs(first))
+    assert [reign.reason for reign in tunefleet.history("shift")] == ["new", "kept"]
+
+    edit("nightly.py", "3.0 *", "3.9 *")
+    third = cli.json(night, code=4)
+    assert {trial.kernel for trial in trials(job=third["job"])} == {"nightly:scale"} and third["measured"] == 6
+    assert [(f["kind"], f["kernel"], f["changed"]) for f in third["findings"]] == [
+        ("regression", "nightly:scale", ["kernel"])
+    ] * 2
+
+    edit("nightly.toml", "{ X = 1 }", "{ X = 1 }, { X = 2 }")
+    Path("hold").touch()
+    fourth = cli.start(night)
+    wait_until(lambda: trials(job=4))
+    assert "another sweep of nightly.toml is running on this store (job 4" in cli(night, code=3).err
+    fourth.kill()
+    fourth.communicate()
+    Path("hold").unlink()
+    kept = len(trials(job=4))
+
+    fifth = cli.json(night)
+    assert 0 < kept < 6 and fifth["measured"] == 6 - kept and fifth["findings"] == []
+    assert configs(fifth) == {**configs(first), ("nightly:shift", 2): {"step": 4}}
+    assert [job.status for job in jobs()] == ["done", "done", "failed", "lost", "done"]
+
+
+def test_a_slow_card_is_not_blamed_on_the_kernel_and_hides_no_regression(sweep):
+    sweep()
+    Path("pace").write_text("1.5")
+    result = sweep()
+    assert result.exit_code == 0 and [(f.kind, f.changed) for f in result.findings] == [("slow_device", ("device",))]
+    edit("nightly.py", "3.0 *", "4.5 *")
+    assert [finding.kind for finding in sweep().findings] == ["regression"]
+
+
+def test_a_regression_outlives_a_job_by_hand_and_a_killed_sweep_and_is_reported_once(sweep):
+    sweep()
+    edit("nightly.py", "3.0 *", "4.5 *")
+    tunefleet.tune("nightly.py:scaled", [dict(M=1)])
+    found = sweep()
+    with sqlite3.connect("store.db") as store:
+        store.execute("UPDATE jobs SET status = 'running' WHERE id = ?", [found.job])  # as a kill at its end leaves it
+    assert found.exit_code == 4 and sweep().findings == found.findings
+    assert sweep().exit_code == 0
+
+
+def test_a_winner_that_turns_wrong_is_replaced_and_the_webhook_hears(sweep, cli, store):
+    heard = []
+
+    class Hook(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            heard.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(404)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hook) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {"TUNEFLEET_WEBHOOK": f"http://127.0.0.1:{server.server_port}/s3cret-path"}
+        cli("sweep nightly.toml", env=env)
+        Path("wrong2").touch()
+        ran = cli("sweep nightly.toml", code=4, env=env)
+        server.shutdown()
+    (body,) = heard
+    assert body["exit_code"] == 4 and "the winner tile=2 is now wrong (output 0" in body["text"]
+    assert "the webhook answered 404" in ran.err and "s3cret" not in ran.out + ran.err + str(jobs())
+    assert tile() == 3 and "tile=2 to tile=3" in ran.out
+    assert [finding.kind for finding in tunefleet.report().attention] == ["regression", "newly_wrong"]
+    assert sweep().exit_code == 0
+
+
+def test_later_sweeps_respect_a_rollback_and_a_ban(sweep, cli, store):
+    sweep()
+    assert "has an earlier winner" in cli("rollback scale", code=1).err
+    Path("wider").touch()
+    wider = sweep()
+    (change,) = wider.changes
+    assert (change.config, change.gain) == ({"tile": 1}, pytest.approx(1, abs=0.3))
+
+    assert cli.json(f"rollback scale --job {wider.job} --reason flaky")["changes"][0]["config"] == {"tile": 2}
+    assert sweep().findings == [] and tunefleet.tune("nightly.py:scaled", [dict(M=1)]).cases[0].config == {"tile": 2}
+    assert tile() == tile(M=5) == 2
+
+    assert "tile=2 to tile=3" in cli("ban scale --config tile=2").out
+    assert tile() == tile(M=5) == 3
+    edit("nightly.py", "3.0 *", "2.9 *")
+    result = sweep()
+    assert result.exit_code == 0 and {trial.config["tile"] for trial in trials(job=result.job)} == {3, 4}
+
+    first, second = cli.json("ban --list")
+    assert (first["reason"], second["key"]) == ("flaky", {})
+    cli(f"ban --lift {first['id']}")
+    assert sweep().measured == 1 and tile() == 1
+    assert "Did you mean tile?" in cli("ban scale --config tiel=2", code=2).err
+    assert [reign.reason for reign in tunefleet.history("scale")] == (
+        ["new", "replaced", "rollback", "kept", "ban", "kept", "replaced"]
+    )
+
+
+def test_broken_workloads_stop_no_other(sweep, cli, write):
+    write("import no_such_module", "broken.py")
+    write("import os; os.abort()", "deadly.py")
+    write("raise OSError(28, 'No space left on device')", "stuck.py")
+    others = ["missing.py:x", "broken.py:x", "deadly.py:x", "stuck.py:x", "nightly.py:shifted"]
+    write(
+        ONE + "".join(f'[[sweep]]\nworkload = "{name}"\ngrid = {{ Y = [1, 2] }}\n' for name in others), "nightly.toml"
+    )
+    result = cli.json("sweep nightly.toml", code=1)
+    assert len(result["winners"]) == 1 and [finding["kind"] for finding in result["findings"]] == ["broken"] * 5
+    said = " ".join(finding["message"] for finding in result["findings"])
+    assert all(cause in said for cause in ("no file", "no_such_module", "SIGABRT", "No space", "no parameter Y"))
+    write('[[sweep]]\nworkload = "broken.py:x"', "nightly.toml")
+    assert "no_such_module" in cli("sweep nightly.toml", code=2).err
+
+
+def test_shapes_misses_and_a_dry_run(sweep, cli, write):
+    write("m;Weight\n3;2,5\n", "lists/shapes.csv")
+    missed = [("nightly:scale", "model_a", 7), ("nightly:scale", "sm_90", 8), ("other:kernel", "model_a", 9)]
+    lines = [dict(kernel=kernel, arch=arch, key=dict(M=M), count=3) for kernel, arch, M in missed]
+    lines.append(dict(lines[0], key=dict(M=7, layout="strided")))
+    write("\n".join(map(json.dumps, lines)), "misses.jsonl")
+    write('store = "kept.db"\n' + ONE + 'shapes = "lists/shapes.csv"\nmisses = "misses.jsonl"', "nightly.toml")
+    os.chdir("lists")
+    plan = cli.json("sweep ../nightly.toml --dry-run")["plan"]
+    assert [(item["key"]["M"], item["action"], item["to_measure"]) for item in plan] == [
+        (M, "search", 3) for M in (3, 1, 7)
+    ]
+    os.chdir("..")
+    assert not list(Path().glob("*.db*"))
+    (skipped,) = sweep().findings
+    assert (skipped.kind, skipped.key["layout"]) == ("skipped", "strided") and len(trials(store="kept.db")) == 9
+    after = sweep(dry_run=True)
+    assert {(item.action, item.assumed) for item in after.plan} == {("check", False)} and 0 < after.estimated_s < 60
+
+
+def test_one_lock_holds_at_a_time_and_ends_with_its_holder(store):
+    from tunefleet.db.database import Database
+    from tunefleet.db.locks import locked
+
+    with Database(store) as one, Database(store) as other:
+        with locked(one, "ab" * 16) as first, locked(other, "ab" * 16) as second, locked(other, "cd" * 16) as third:
+            assert (first, second, third) == (True, False, True)
+
+        def free():
+            with locked(other, "ab" * 16) as had:
+                return had
+
+        assert wait_until(free, 5)

@@ -1,0 +1,156 @@
+"""The commands for keeping a fleet tuned: sweeps, their report, and overruling their winners."""
+
+from typing import Annotated, Any
+
+import typer
+
+from tunefleet.cli import arguments as a
+from tunefleet.cli import output
+from tunefleet.errors import BadInput
+from tunefleet.wording import micros, short_key
+
+Reason = Annotated[str, typer.Option(metavar="TEXT", help="Kept with the ban.")]
+
+
+def sweep(
+    file: Annotated[str, typer.Argument(metavar="FILE.toml")],
+    ray: a.Ray = None,
+    arch: a.Archs = None,
+    budget: a.Budget = None,
+    tag: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the file's, or default.")] = None,
+    timeout: a.Timeout = None,
+    max_devices: a.MaxDevices = None,
+    compile_workers: a.CompileWorkers = None,
+    wait: a.Wait = None,
+    dry_run: a.DryRun = False,
+    store: a.Store = None,
+    verbose: a.Verbose = False,
+    as_json: a.Json = False,
+) -> None:
+    """Check what is tuned, search what is new or changed, and exit 4 on a regression. Flags override the file."""
+    from tunefleet.api import sweeping
+    from tunefleet.cli import job_summary, progress
+
+    fleet = dict(ray=ray, arch=arch or None, max_devices=max_devices, compile_workers=compile_workers, wait=wait)
+    options: dict[str, Any] = dict(fleet, budget=budget, tag=tag, timeout=timeout, verbose=verbose)
+    with progress.watching(verbose) as watcher:
+        result = sweeping.sweep(file, store=store, dry_run=dry_run, watcher=watcher, **options)
+    job_summary.finish(result, as_json)
+
+
+def report(
+    path: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE.html", help="Where to write the page.")
+    ] = None,
+    markdown: Annotated[
+        str | None, typer.Option(metavar="FILE.md", help="Default: the summary goes to stdout.")
+    ] = None,
+    arch: a.Arch = None,
+    tag: a.Tag = "default",
+    store: a.Store = None,
+    as_json: a.Json = False,
+) -> None:
+    """Write one self-contained page on the store's state, and a Markdown summary."""
+    from tunefleet.api import reporting
+
+    done = reporting.report(path, markdown=markdown, arch=arch, tag=tag, store=store)
+    for file in done.files:
+        output.say(f"Wrote {file}.")
+    if as_json:
+        output.show_json(done)
+    elif markdown is None:
+        output.show(done.markdown.rstrip())
+
+
+def history(
+    kernel: a.Kernel,
+    key: a.KeyWords = None,
+    arch: a.Arch = None,
+    tag: a.Tag = "default",
+    store: a.Store = None,
+    as_json: a.Json = False,
+) -> None:
+    """List each key's winners over time."""
+    from tunefleet.api import overruling
+
+    with output.empty_without_answer(as_json):
+        found = overruling.history(kernel, a.one_combination(key), arch=arch, tag=tag, store=store)
+    if as_json:
+        return output.show_json(found)
+    rows = [
+        (
+            *(r.target.device, short_key(r.key), r.created_at, r.job, r.fingerprint[2:8], r.config, micros(r.time_us)),
+            ", ".join(filter(None, [r.reason, r.alarm, "current" * r.current])),
+        )
+        for r in sorted(found, key=lambda reign: (reign.target.device, reign.key.text))
+    ]
+    return output.table(("device", "key", "when", "job", "version", "config", "time", "note"), rows, ("job", "time"))
+
+
+def _show(done: Any, as_json: bool) -> None:
+    if as_json:
+        return output.show_json(done)
+    _show_bans(done.bans)
+    output.show_changes(done.changes, output.show)
+    return output.show("Export again to take this to production. To undo it: tunefleet ban --lift ID")
+
+
+def _show_bans(bans: Any) -> None:
+    rows = [
+        (b.id, b.kernel, b.arch or "all", short_key(b.key) or "all", b.config, b.created_at, b.reason) for b in bans
+    ]
+    output.table(("id", "kernel", "devices", "keys", "banned", "since", "reason"), rows, ("id",))
+
+
+def rollback(
+    kernel: a.Kernel,
+    key: a.KeyWords = None,
+    job: Annotated[int | None, typer.Option(metavar="ID", help="Only the winners that this job put in place.")] = None,
+    reason: Reason = "",
+    arch: a.Arch = None,
+    tag: a.Tag = "default",
+    store: a.Store = None,
+    as_json: a.Json = False,
+) -> None:
+    """Put back the previous winner of the keys that match. Later jobs keep it."""
+    from tunefleet.api import overruling
+
+    with output.empty_without_answer(as_json):
+        fields = a.one_combination(key)
+        done = overruling.rollback(kernel, fields, job=job, reason=reason, arch=arch, tag=tag, store=store)
+    _show(done, as_json)
+
+
+def ban(
+    kernel: Annotated[str | None, typer.Argument(metavar="KERNEL")] = None,
+    key: a.KeyWords = None,
+    config: Annotated[
+        list[str] | None,
+        typer.Option(metavar="'NAME=VALUE ...'", help="Ban every config with these values. Default: the winner."),
+    ] = None,
+    reason: Reason = "",
+    listing: Annotated[bool, typer.Option("--list", help="List the bans in force.")] = False,
+    lift: Annotated[int | None, typer.Option(metavar="ID", help="End a ban, or a rollback.")] = None,
+    arch: a.Arch = None,
+    tag: a.Tag = "default",
+    store: a.Store = None,
+    as_json: a.Json = False,
+) -> None:
+    """Rule a config out on the keys that match. It is never run, crowned or served there again."""
+    from tunefleet.api import overruling
+
+    with output.empty_without_answer(as_json):
+        if lift is not None:
+            ended = overruling.lift(lift, tag=tag, store=store)
+            return (
+                output.show_json(ended) if as_json else output.show(f"{ended.config} competes again in the next job.")
+            )
+        if listing:
+            found = overruling.list_bans(kernel, tag=tag, store=store)
+            return output.show_json(found) if as_json else _show_bans(found) if found else output.say("No bans.")
+        if kernel is None:
+            raise BadInput("name a kernel, as in: tunefleet ban matmul M=256. Or give --list or --lift.")
+        values = a.config_values(config) if config else None
+        fields = a.one_combination(key)
+        done = overruling.ban(kernel, fields, config=values, reason=reason, arch=arch, tag=tag, store=store)
+    return _show(done, as_json)

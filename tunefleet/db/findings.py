@@ -1,0 +1,38 @@
+"""What jobs have found that needs attention."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+
+import sqlalchemy as sa
+
+from tunefleet.db import tables as t
+from tunefleet.db.database import clean, insert
+from tunefleet.findings import Finding
+from tunefleet.model import Key, canonical, digest
+
+
+def save(connection: sa.Connection, uid: str, job: int, findings: Iterable[Finding]) -> None:
+    rows = {
+        digest(uid, found.to_json()): dict(
+            job_id=job,
+            kind=found.kind,
+            kernel=clean(found.kernel),
+            key=found.key.text,
+            device=clean(found.device),
+            message=clean(found.message),
+            changed=canonical(found.changed),
+        )
+        for found in findings
+    }
+    if rows:
+        statement = insert(connection, t.findings).on_conflict_do_nothing()
+        connection.execute(statement, [{**row, "digest": name} for name, row in rows.items()])
+
+
+def of_jobs(connection: sa.Connection, jobs: Sequence[int]) -> list[Finding]:
+    rows = connection.execute(sa.select(t.findings).where(t.findings.c.job_id.in_(jobs)).order_by(t.findings.c.id))
+    return [
+        Finding(r.kind, r.kernel, Key.parse(r.key), r.device, r.message, tuple(json.loads(r.changed))) for r in rows
+    ]

@@ -1,0 +1,126 @@
+// The charts. Plotly reads its labels as markup, so all text goes through `literal`.
+"use strict";
+
+const literal = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+const LINES = 24;
+const BARS = 40;
+
+function plot(id, traces, { x = {}, y = {}, empty = "Nothing to show.", ...more } = {}) {
+  const blank = !traces.some((trace) => trace.x.length);
+  const axis = { gridcolor: colour("line"), zerolinecolor: colour("line"), automargin: true, visible: !blank };
+  const layout = {
+    margin: { l: 10, r: 10, t: 10, b: 10 },
+    font: { color: colour("quiet"), size: 11, family: "system-ui, sans-serif" },
+    paper_bgcolor: "transparent",
+    plot_bgcolor: "transparent",
+    showlegend: false,
+    hovermode: "closest",
+    xaxis: { ...axis, ...x },
+    yaxis: { ...axis, ...y },
+    ...more,
+    ...(blank && { annotations: [{ text: empty, showarrow: false, xref: "paper", yref: "paper" }], shapes: [] }),
+  };
+  Plotly.react(id, traces, layout, { displayModeBar: false, responsive: true });
+}
+
+// At most `count` rows, spread evenly, with the chosen one among them.
+function sample(rows, chosen, count) {
+  const step = Math.ceil(rows.length / count);
+  return rows.filter((row, index) => index % step === 0 || row === chosen);
+}
+
+// Each key without the fields that all of them share.
+function shortKeys(rows) {
+  const words = rows.map((row) => row.key.split(" "));
+  const shared = new Set((words[0] ?? []).filter((word) => words.every((other) => other.includes(word))));
+  return words.map((own) => literal(own.filter((word) => !shared.has(word)).join(" ") || own.join(" ")));
+}
+
+function speedChart(rows, chosen) {
+  const timed = rows.filter((row) => row.baseline);
+  const few = timed.length <= BARS;
+  const x = timed.map((_, index) => index + 1);
+  const trace = {
+    ...(few ? { type: "bar" } : { mode: "markers" }),
+    x,
+    y: timed.map((row) => row.baseline),
+    hovertext: timed.map((row) => `${literal(row.key)}: ${row.baseline}×`),
+    hoverinfo: "text",
+    marker: {
+      color: timed.map((row) => colour(row === chosen ? "accent" : "quiet")),
+      opacity: timed.map((row) => (row === chosen ? 1 : 0.45)),
+      size: timed.map((row) => (row === chosen ? 11 : 4)),
+    },
+  };
+  const level = { type: "line", xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1, line: { width: 1, dash: "dash", color: colour("ink") } };
+  plot("speed", [trace], {
+    x: few ? { tickvals: x, ticktext: shortKeys(timed) } : { title: { text: "shapes, in the table's first order" } },
+    y: { ticksuffix: "×", rangemode: "tozero" },
+    shapes: [level],
+    empty: "This workload has no baseline.",
+  });
+}
+
+// One line for each of some rows, the chosen one on top.
+function lines(rows, chosen, trace) {
+  const shown = sample(rows, chosen, LINES).sort((a, b) => (a === chosen) - (b === chosen));
+  return shown.map((row) => {
+    const { line, ...own } = trace(row);
+    const style = { color: colour(row === chosen ? "accent" : "quiet"), width: row === chosen ? 2.5 : 1, ...line };
+    return { mode: "lines+markers", marker: { size: 4 }, opacity: row === chosen ? 1 : 0.45, hoverinfo: "text", line: style, ...own };
+  });
+}
+
+function nightsChart(rows, chosen, nights) {
+  const trace = (row) => ({
+    x: row.history.map(([job]) => nights[job]),
+    y: row.history.map(([, time]) => time / row.history[0][1] - 1),
+    hovertext: row.history.map(([job, time, ...notes]) => `${literal(row.key)}<br>job ${job}: ${time} µs, ${notes.join(" ")}`),
+    marker: {
+      size: row.history.map(([, , reason, alarm]) => (alarm || !["kept", "new"].includes(reason) ? 9 : 4)),
+      color: row.history.map(([, , , alarm]) => colour(alarm === "regression" ? "bad" : row === chosen ? "accent" : "quiet")),
+    },
+  });
+  const traces = lines(rows.filter((row) => row.history.length > 1), chosen, trace);
+  const reach = traces.flatMap((each) => each.y.map((value) => value * 1.15));
+  const range = [Math.min(-0.05, ...reach), Math.max(0.05, ...reach)];
+  plot("nights", traces, { x: { type: "date" }, y: { tickformat: "+.0%", range }, empty: "There is only one night so far." });
+}
+
+function progressChart(rows, chosen) {
+  const trace = (row) => ({
+    x: row.progress.map(([spent]) => spent),
+    y: row.progress.map(([, time]) => time / row.progress.at(-1)[1]),
+    hovertext: row.progress.map(([spent, time]) => `${literal(row.key)}<br>${time} µs after ${spent} s`),
+    line: { shape: "hv" },
+  });
+  const x = { title: { text: "seconds of compiling and measuring" }, rangemode: "tozero" };
+  plot("progress", lines(rows, chosen, trace), { x, y: { type: "log", ticksuffix: "×", tickformat: ".3~r" } });
+}
+
+function parametersChart(group) {
+  const top = group.parameters.slice(0, 12).reverse();
+  const y = top.map((_, index) => index);
+  const trace = { type: "bar", orientation: "h", x: top.map(([, cost]) => cost), y, hoverinfo: "x", marker: { color: colour("accent") } };
+  plot("parameters", [trace], {
+    x: { tickformat: "+.1~%" },
+    y: { tickvals: y, ticktext: top.map(([name]) => literal(name)), showgrid: false },
+    empty: "No parameter has passed with two values.",
+  });
+}
+
+function hoursChart(rows) {
+  const traces = [...new Set(rows.map((row) => row.device))].map((device) => {
+    const own = rows.filter((row) => row.device === device);
+    return { type: "bar", name: literal(device), x: own.map((row) => row.day), y: own.map((row) => row.hours), width: 0.6 };
+  });
+  const days = [...new Set(rows.map((row) => row.day))];
+  plot("hours", traces, {
+    x: { type: "category", categoryarray: days, nticks: 12, range: [-0.5, Math.max(days.length, 7) - 0.5] },
+    y: { title: { text: "hours" }, exponentformat: "none" },
+    barmode: "stack",
+    showlegend: true,
+    legend: { orientation: "h", y: 1.15 },
+  });
+}

@@ -1,0 +1,111 @@
+// Fills the page from its data, and keeps it in step with the filters.
+"use strict";
+
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const times = (ratio) => `${ratio.toFixed(2)}×`;
+const percent = (change) => `${change > 0 ? "+" : ""}${(100 * change).toFixed(1)}%`;
+const micros = (time) => (time >= 1000 ? `${(time / 1000).toPrecision(4)} ms` : `${time} µs`);
+
+const KERNEL = { title: "Kernel", field: "kernel" };
+const DEVICE = { title: "Device", field: "device" };
+const KEY = { title: "Key", field: "key", style: "code" };
+const CONFIG = { title: "Config", field: "config", style: "code" };
+
+let winners = [];
+
+function showChosen(chosen) {
+  byId("detail").hidden = !chosen;
+  if (!chosen) return;
+  const alike = (row) => row.kernel === chosen.kernel && row.device === chosen.device;
+  const [rows, group] = [winners.filter(alike), data.groups.find(alike)];
+  byId("chosen").textContent = `${chosen.kernel} on ${chosen.device}`;
+  byId("toolchain").textContent = `In blue: ${chosen.key} (timer: ${chosen.timer}) · ${group.toolchain}`;
+  speedChart(rows, chosen);
+  nightsChart(rows, chosen, data.nights);
+  progressChart(rows, chosen);
+  parametersChart(group);
+}
+
+const tables = {
+  attention: new Table("attention", [
+    { title: "What", field: "label", style: (row) => `label ${row.kind}` },
+    KERNEL, KEY, DEVICE,
+    { title: "Detail", field: "message", style: "long" },
+  ], { size: 10 }),
+  winners: new Table("winners", [
+    KERNEL, { title: "Arch", field: "arch" }, DEVICE, KEY, CONFIG,
+    { title: "Time", field: "time_us", show: micros, numeric: true },
+    { title: "Rate", field: "rate", numeric: true },
+    { title: "vs baseline", field: "baseline", show: times, numeric: true, style: (row) => (row.baseline < 0.95 ? "bad" : row.baseline >= 1 ? "good" : "") },
+    { title: "vs default", field: "default", show: times, numeric: true },
+    { title: "Since last", field: "change", show: percent, numeric: true, style: (row) => (row.change > 0.05 ? "bad" : "") },
+    { title: "Notes", field: "notes" },
+  ], { size: 12, choose: showChosen }),
+  edges: new Table("edges", [
+    KERNEL, DEVICE,
+    { title: "Parameter", field: "edge", style: "code" },
+    { title: "Winners there", field: "count", numeric: true },
+    { title: "Keys", field: "keys", style: "code long" },
+  ], { size: 10 }),
+  failures: new Table("failures", [
+    { title: "Trials", field: "count", numeric: true },
+    { title: "Status", field: "status" },
+    KERNEL, DEVICE,
+    { title: "For example", field: "message", style: "code long" },
+    CONFIG,
+    { title: "Trial", field: "trial", numeric: true },
+  ], { size: 10 }),
+};
+
+function edgesOf(rows) {
+  const found = new Map();
+  for (const { kernel, device, key, edges } of rows) {
+    for (const edge of edges) {
+      const name = JSON.stringify([kernel, device, edge]);
+      const row = found.get(name) ?? found.set(name, { kernel, device, edge, count: 0, keys: "" }).get(name);
+      if (++row.count <= 4) row.keys += row.count === 4 ? "; …" : (row.keys && "; ") + key;
+    }
+  }
+  return [...found.values()].sort((a, b) => b.count - a.count);
+}
+
+// M=16 finds neither M=160 nor BM=16. Any other word may be part of a longer one.
+function matcher() {
+  const words = byId("text").value.toLowerCase().split(/\s+/).filter(Boolean).map((word) => word.replace(/^.+=.+$/, " $& "));
+  const chosen = ["kernel", "device"].map((field) => [field, byId(field).value]);
+  return (row) => {
+    row.words ??= ` ${Object.values(row).filter((value) => typeof value === "string").join(" ")} `.toLowerCase();
+    return chosen.every(([field, value]) => !value || row[field] === value) && words.every((word) => row.words.includes(word));
+  };
+}
+
+function refresh() {
+  const matches = matcher();
+  winners = data.winners.filter(matches);
+  if (!winners.includes(tables.winners.chosen)) {
+    tables.winners.chosen = winners.find((row) => row.history.at(-1)?.[3] === "regression") ?? winners[0];
+  }
+  tables.attention.show(data.attention.filter(matches));
+  tables.winners.show(winners);
+  tables.edges.show(edgesOf(winners));
+  tables.failures.show(data.failures.filter(matches));
+  showChosen(tables.winners.chosen);
+  const hours = data.hours.filter((row) => [row.device, ""].includes(byId("device").value));
+  const total = hours.reduce((sum, row) => sum + row.hours, 0);
+  byId("total").textContent = `${+total.toPrecision(3)} hours in trials and finals. Waiting for compiles is not counted.`;
+  hoursChart(hours);
+}
+
+for (const field of ["kernel", "device"]) {
+  const values = new Set([...data.groups, ...data.attention].map((row) => row[field]).filter(Boolean));
+  byId(field).append(...[...values].sort(inOrder).map((value) => new Option(value, value)));
+}
+let pending;
+byId("filters").oninput = () => {
+  clearTimeout(pending);
+  pending = setTimeout(refresh, 120);
+};
+byId("filters").onsubmit = (event) => event.preventDefault();
+matchMedia("(prefers-color-scheme: dark)").onchange = refresh;
+refresh();

@@ -1,0 +1,94 @@
+// A table that sorts and pages. Only one page is in the document, and every cell is set as text.
+"use strict";
+
+function element(tag, className, text) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  if (text !== undefined) made.textContent = text;
+  return made;
+}
+
+const inOrder = new Intl.Collator("en", { numeric: true }).compare;
+
+class Table {
+  // A column is {title, field, style, show}. `style` may be a function of the row.
+  constructor(id, columns, { size = 15, choose = null } = {}) {
+    Object.assign(this, { root: document.getElementById(id), columns, size, choose });
+    Object.assign(this, { rows: [], page: 0, by: null, sign: 1, chosen: null });
+  }
+
+  show(rows) {
+    Object.assign(this, { rows: [...rows], page: 0 });
+    this.sort();
+    this.draw();
+  }
+
+  sort() {
+    if (!this.by) return;
+    const blank = (value) => value === null || value === "";
+    this.rows.sort((first, second) => {
+      const [a, b] = [first[this.by], second[this.by]];
+      if (blank(a) || blank(b)) return blank(a) - blank(b);
+      return this.sign * (typeof a === "number" ? a - b : inOrder(a, b));
+    });
+  }
+
+  heading(column) {
+    const cell = element("th", column.numeric ? "number" : "");
+    const button = cell.appendChild(element("button", "", column.title));
+    if (this.by === column.field) cell.setAttribute("aria-sort", this.sign > 0 ? "ascending" : "descending");
+    button.onclick = () => {
+      Object.assign(this, { sign: this.by === column.field ? -this.sign : 1, by: column.field });
+      this.show(this.rows);
+      this.root.querySelector("[aria-sort] button").focus();
+    };
+    return cell;
+  }
+
+  line(row, columns) {
+    const line = element("tr");
+    for (const { field, style = "", show = String, numeric } of columns) {
+      const className = `${typeof style === "function" ? style(row) : style} ${numeric ? "number" : ""}`;
+      line.append(element("td", className.trim(), row[field] === null ? "" : show(row[field])));
+    }
+    if (this.choose) {
+      line.tabIndex = 0;
+      if (row === this.chosen) line.setAttribute("aria-current", "true");
+      line.onclick = () => {
+        this.root.querySelector("[aria-current]")?.removeAttribute("aria-current");
+        line.setAttribute("aria-current", "true");
+        this.choose((this.chosen = row));
+      };
+      line.onkeydown = (event) => event.key === "Enter" && line.click();
+    }
+    return line;
+  }
+
+  pager(start, end) {
+    const pager = element("div", "pager");
+    for (const [label, step, possible] of [["Previous", -1, start > 0], ["Next", 1, end < this.rows.length]]) {
+      const button = pager.appendChild(element("button", "", label));
+      button.disabled = !possible;
+      button.onclick = () => {
+        this.page += step;
+        this.draw();
+        this.root.querySelectorAll(".pager button")[+(step > 0)].focus();
+      };
+    }
+    pager.append(element("span", "", `${start + 1} to ${end} of ${this.rows.length.toLocaleString("en")}`));
+    return pager;
+  }
+
+  draw() {
+    if (!this.root) return;
+    if (!this.rows.length) return this.root.replaceChildren(element("p", "quiet", "None."));
+    const columns = this.columns.filter(({ field }) => this.rows.some((row) => row[field] || row[field] === 0));
+    const start = this.page * this.size;
+    const end = Math.min(start + this.size, this.rows.length);
+    const scroll = element("div", "scroll");
+    const table = scroll.appendChild(element("table"));
+    table.createTHead().insertRow().append(...columns.map((column) => this.heading(column)));
+    table.createTBody().append(...this.rows.slice(start, end).map((row) => this.line(row, columns)));
+    this.root.replaceChildren(scroll, ...(this.rows.length > this.size ? [this.pager(start, end)] : []));
+  }
+}

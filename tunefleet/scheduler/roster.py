@@ -1,0 +1,43 @@
+"""What a job is to tune."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tunefleet.model import Case, Target
+from tunefleet.workers import protocol as p
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How one case is to be searched."""
+
+    strategy: str
+    trials: int | None
+    weight: float = 1.0
+
+
+class Roster:
+    """Cases that are known from the start, and the same on every target."""
+
+    # Set for a sweep, which also checks finished cases, outlives broken workloads, and never overruns its budget.
+    threshold: float | None = None
+    answered: Mapping[tuple[str, Case], datetime.datetime] = {}  # when each case last had a final, by device model
+
+    def __init__(self, cases: Sequence[Case]) -> None:
+        self._cases = cases
+        self.to_inspect: Sequence[str] = ()  # the workloads whose signatures `cases` needs
+
+    @property
+    def nightly(self) -> bool:
+        return self.threshold is not None
+
+    def cases(self, target: Target, signatures: Mapping[str, p.Signature]) -> tuple[Sequence[Case], list[p.Mistake]]:
+        """The most urgent first."""
+        return self._cases, []
+
+    def terms(self, target: Target, case: Case) -> Terms | None:
+        """None: the job's own options."""
+        return None

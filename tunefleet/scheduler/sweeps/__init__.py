@@ -1,0 +1,1 @@
+"""Sweep files, and the cases that they stand for."""
