@@ -5,6 +5,7 @@ interleaved round, by a timer that is not tunefleet's.
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -87,30 +88,19 @@ def judge(job: str, cases: list[dict], sides: list[list[dict]]) -> list[list[flo
     import importlib
 
     import torch
+    from rounds import one_round
 
     module, name = WORKLOADS[job].replace(".py", "").split(":")
     workload = getattr(importlib.import_module(module), name)
-    flush = torch.empty(64 << 20, dtype=torch.int32, device="cuda")
     times = []
     for case in cases:
         with torch.device("cuda"):
             arguments = workload(**case)
         picks = [next(w["config"] for w in winners if case.items() <= w["key"].items()) for winners in sides]
         picks = [json.dumps(config, sort_keys=True) for config in picks]
-        events = {pick: [] for pick in picks}
-        for lap in range(41):
-            for pick in list(events)[:: 1 if lap % 2 else -1]:
-                config = json.loads(pick)
-                for _ in range(3):
-                    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-                    torch.cuda._sleep(500_000)
-                    flush.zero_()
-                    start.record()
-                    workload.function(*arguments, config=config)
-                    end.record()
-                    events[pick] += [(start, end)] * bool(lap)
-        torch.cuda.synchronize()
-        times.append([statistics.median(start.elapsed_time(end) for start, end in events[pick]) for pick in picks])
+        calls = {pick: functools.partial(workload.function, *arguments, config=json.loads(pick)) for pick in picks}
+        found = one_round(calls)
+        times.append([found[pick] for pick in picks])
     return times
 
 

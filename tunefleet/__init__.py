@@ -6,6 +6,7 @@ Importing this package loads the standard library only. The tuner behind ``tune`
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tunefleet.backends.carver import carver_space
 from tunefleet.errors import BadInput, NoAnswer, TunefleetError, Unavailable
 from tunefleet.model import VERSION as __version__
 from tunefleet.production import use, use_environment
@@ -32,6 +33,7 @@ __all__ = [
     "ascend_space",
     "ban",
     "best",
+    "carver_space",
     "export",
     "grid",
     "history",

@@ -43,6 +43,10 @@ _MODELS_BY_ARCH = {
     "gfx942": "mi300a mi300x mi325x",
 }
 
+# The most that one block may have.
+_SHARED_KB = dict(sm_70=96, sm_75=64, sm_80=163, sm_86=99, sm_87=163, sm_89=99, sm_90=227, sm_100=227, sm_120=99)
+_SHARED_KB |= dict(gfx90a=64, gfx942=64, gfx950=160)
+
 
 def dtype_name(dtype: object) -> str:
     """``float16`` for ``torch.float16``, NumPy's ``float16``, ``fp16`` and their like."""
@@ -236,6 +240,11 @@ class Target(Record):
     device: str
     arch: str
     toolchain: Fields
+
+    @property
+    def shared_bytes(self) -> int | None:
+        """The most shared memory that one block may use, if that is known of the architecture."""
+        return _SHARED_KB[self.arch] << 10 if self.arch in _SHARED_KB else None
 
     def matches(self, wanted: str) -> bool:
         """Whether an ``--arch`` value names this architecture or this device model."""

@@ -65,6 +65,14 @@ class KernelCall(abc.ABC):
     def space(self, target: Target | None, more: Iterable[Config] = ()) -> Any:
         """A grid or a list of configs for these arguments, with whichever of ``more`` a library's pruning lets by."""
 
+    def hints(self, target: Target | None) -> Iterable[Config]:
+        """Configs to try first, whether or not they are in the space."""
+        return ()
+
+    @property
+    def has_hints(self) -> bool:
+        return False
+
     def own_choice(self, names: Iterable[str]) -> Config | None:
         """What a launch with no autotuner was given for these parameters."""
         return None

@@ -1,4 +1,4 @@
-"""C = A @ B.T in TileLang, on a GPU, an NPU or a CPU. B is [N, K], as the weights of a linear layer are."""
+"""A @ B.T in TileLang, with an optional ReLU, on a GPU, an NPU or a CPU. B is [N, K], as weights are."""
 
 from typing import Any
 
@@ -10,20 +10,28 @@ import tunefleet
 
 
 @tilelang.jit
-def _gpu_kernel(M: int, N: int, K: int, dtype: str, BM: int, BN: int, BK: int, stages: int, threads: int) -> Any:
+def _gpu_kernel(
+    N: int, K: int, dtype: str, relu: bool, BM: int, BN: int, BK: int, stages: int, threads: int, panel: int
+) -> Any:
+    M = T.dynamic("M")  # One compile serves every batch size.
+
     @T.prim_func
-    def gemm(A: T.Tensor((M, K), dtype), B: T.Tensor((N, K), dtype), C: T.Tensor((M, N), dtype)) -> None:  # type: ignore[valid-type]
+    def gemm(A: T.Tensor((M, K), dtype), B: T.Tensor((N, K), dtype), C: T.Tensor((M, N), dtype)) -> None:
         with T.Kernel(T.ceildiv(N, BN), T.ceildiv(M, BM), threads=threads) as (column, row):
             a_tile = T.alloc_shared((BM, BK), dtype)
             b_tile = T.alloc_shared((BN, BK), dtype)
             c_tile = T.alloc_shared((BM, BN), dtype)
             total = T.alloc_fragment((BM, BN), "float32")
-            T.use_swizzle(panel_size=8)
+            # Rasterization: blocks run in panels of this many rows, so those in flight share their inputs in L2.
+            T.use_swizzle(panel_size=panel, enable=panel > 0)
             T.clear(total)
             for step in T.Pipelined(T.ceildiv(K, BK), num_stages=stages):
                 T.copy(A[row * BM, step * BK], a_tile)
                 T.copy(B[column * BN, step * BK], b_tile)
                 T.gemm(a_tile, b_tile, total, transpose_B=True)
+            if relu:
+                for i, j in T.Parallel(BM, BN):
+                    total[i, j] = T.max(total[i, j], 0)
             T.copy(total, c_tile)
             T.copy(c_tile, C[row * BM, column * BN])
 
@@ -31,9 +39,9 @@ def _gpu_kernel(M: int, N: int, K: int, dtype: str, BM: int, BN: int, BK: int, s
 
 
 @tilelang.jit(target="c", target_host="c", execution_backend="cython", compile_flags=["-O3", "-march=native"])
-def _cpu_kernel(M: int, N: int, K: int, dtype: str, BM: int, BN: int, BK: int) -> Any:
+def _cpu_kernel(M: int, N: int, K: int, dtype: str, relu: bool, BM: int, BN: int, BK: int) -> Any:
     @T.prim_func
-    def gemm(A: T.Tensor((M, K), dtype), B: T.Tensor((N, K), dtype), C: T.Tensor((M, N), dtype)) -> None:  # type: ignore[valid-type]
+    def gemm(A: T.Tensor((M, K), dtype), B: T.Tensor((N, K), dtype), C: T.Tensor((M, N), dtype)) -> None:
         with T.Kernel(T.ceildiv(N, BN), T.ceildiv(M, BM)) as (column, row):
             a_tile = T.alloc_local((BM, BK), "float32")
             b_tile = T.alloc_local((BK, BN), "float32")
@@ -48,7 +56,7 @@ def _cpu_kernel(M: int, N: int, K: int, dtype: str, BM: int, BN: int, BK: int) -
                 for i, k, j in T.grid(BM, BK, BN):
                     total[i, j] += a_tile[i, k] * b_tile[k, j]
             for i, j in T.grid(BM, BN):
-                C[row * BM + i, column * BN + j] = total[i, j]
+                C[row * BM + i, column * BN + j] = T.max(total[i, j], 0) if relu else total[i, j]
 
     return gemm
 
@@ -59,38 +67,76 @@ def _npu_kernel(*args: Any, **config: Any) -> Any:
     return kernel(*args, **config)
 
 
-def _space(target: Any, M: int, N: int, K: int, dtype: str) -> Any:
+_DEFAULT = dict(BM=64, BN=64, BK=32, stages=2, threads=128, panel=0)
+_GPU_GRID = tunefleet.grid(
+    BM=[64, 128, 256], BN=[32, 64, 128, 256], BK=[64, 128], stages=[3, 4, 6, 8], threads=[128, 256], panel=[0, 8]
+)
+
+
+def _space(target: Any, M: int, N: int, K: int, dtype: str, relu: bool = False) -> Any:
     if target.arch.startswith("Ascend"):
         from tunefleet.kernels.tilelang_gemm_ascend import space
 
+        if relu:
+            raise tunefleet.BadInput("tilelang_gemm has no ReLU on an NPU")
         return space(target.arch, M, N, K, dtype)
     if target.arch == "cpu":
         return tunefleet.grid(BM=[32, 64], BN=[16, 32, 64, 128], BK=[16, 32, 64])
-    tiles = tunefleet.grid(BM=[64, 128, 256], BN=[64, 128, 256], BK=[32, 64], stages=[2, 3, 4], threads=[128, 256])
-    # The accumulator must fit in registers, and a tile twice as tall as the problem only wastes work.
-    return [c for c in tiles if c["BM"] * c["BN"] <= 128 * c["threads"] and c["BM"] <= max(64, 2 * M)]
+    # The rest is right but can't be fast: idle threads or rows, small tiles for a large problem, a panel of one row.
+    return [_DEFAULT] + [
+        c
+        for c in _GPU_GRID
+        if c["BM"] * c["BN"] >= 32 * c["threads"] - 2048
+        and c["BM"] <= max(64, 2 * M)
+        and (c["BM"] * c["BN"] >= 128 * 128 or M * N <= 512 * c["BM"] * c["BN"])
+        and (not c["panel"] or M > 2 * c["BM"])
+    ]
+
+
+def _hints(target: Any, M: int, N: int, K: int, dtype: str) -> Any:
+    return tunefleet.carver_space(max(M, 128), N, K, dtype, top=4) if target.arch.startswith("sm_") else []
+
+
+def _fits(config: Any, dtype: str, target: Any) -> bool:
+    if "threads" not in config or target.arch.startswith("Ascend"):
+        return "threads" not in config
+    tile, size = config["BM"] * config["BN"], getattr(torch, dtype).itemsize
+    shared = size * max((config["BM"] + config["BN"]) * config["BK"] * config["stages"], tile)
+    return bool(tile <= 128 * config["threads"] and shared <= (target.shared_bytes or shared))
 
 
 @tunefleet.tunable(
     space=_space,
-    key=lambda a, b: dict(M=a.shape[0], N=b.shape[0], K=a.shape[1]),
+    hints=_hints,
+    key=lambda a, b, relu=False: dict(M=a.shape[0], N=b.shape[0], K=a.shape[1]),
+    where=_fits,
+    default=_DEFAULT,
     name="tilelang_gemm",
 )
-def gemm(a: torch.Tensor, b: torch.Tensor, *, config: Any) -> torch.Tensor:
-    (M, K), N = a.shape, b.shape[0]
+def gemm(a: torch.Tensor, b: torch.Tensor, relu: bool = False, *, config: Any) -> torch.Tensor:
+    (M, K), N, dtype = a.shape, b.shape[0], str(a.dtype).removeprefix("torch.")
+    if a.device.type == "cpu":
+        kernel = _cpu_kernel(M, N, K, dtype, relu, config["BM"], config["BN"], config["BK"])
+    elif a.device.type == "npu":
+        kernel = _npu_kernel(M, N, K, dtype, **config)
+    else:
+        kernel = _gpu_kernel(N, K, dtype, relu, **config)
     c = a.new_empty(M, N)
-    kernel = {"cpu": _cpu_kernel, "npu": _npu_kernel}.get(a.device.type, _gpu_kernel)
-    kernel(M, N, K, str(a.dtype).removeprefix("torch."), **config)(a.contiguous(), b.contiguous(), c)
+    kernel(a.contiguous(), b.contiguous(), c)
     return c
+
+
+def _with_torch(a: torch.Tensor, b: torch.Tensor, relu: bool) -> torch.Tensor:
+    return (a @ b.T).relu_() if relu else a @ b.T
 
 
 @tunefleet.workload(
     gemm,
-    reference=lambda a, b: a.float() @ b.float().T,
-    baseline=lambda a, b: a @ b.T,
+    reference=lambda a, b, relu: _with_torch(a.float(), b.float(), relu),
+    baseline=_with_torch,
     flops=lambda M, N, K: 2 * M * N * K,
 )
-def tilelang_gemm(M: int, N: int, K: int, dtype: torch.dtype | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+def tilelang_gemm(M: int, N: int, K: int, dtype: torch.dtype | None = None, relu: bool = False) -> Any:
     """float16 on an accelerator and float32 on a CPU, unless ``dtype`` says otherwise."""
     dtype = dtype or (torch.float32 if torch.empty(0).device.type == "cpu" else torch.float16)
-    return torch.randn(M, K, dtype=dtype), torch.randn(N, K, dtype=dtype)
+    return torch.randn(M, K, dtype=dtype), torch.randn(N, K, dtype=dtype), bool(relu)

@@ -23,7 +23,7 @@ def program(M: int, N: int, K: int, dtype: str, BM: int, BN: int, BK: int, stage
     cores = min(tiles, _CUBE_CORES)
 
     @T.prim_func
-    def gemm(A: T.Tensor((M, K), dtype), B: T.Tensor((N, K), dtype), C: T.Tensor((M, N), dtype)) -> None:  # type: ignore[valid-type]
+    def gemm(A: T.Tensor((M, K), dtype), B: T.Tensor((N, K), dtype), C: T.Tensor((M, N), dtype)) -> None:
         with T.Kernel(cores) as core:
             a_tile = T.alloc_l1((BM, BK), dtype)
             b_tile = T.alloc_l1((BN, BK), dtype)

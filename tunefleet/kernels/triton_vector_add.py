@@ -13,7 +13,7 @@ _MAX_NPU_PROGRAMS = 65535
 
 
 @triton.jit
-def _exp_add(x, y, out, N, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _exp_add(x, y, out, N, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < N
     total = tl.exp(tl.load(x + at, inside).to(tl.float32)) + tl.load(y + at, inside).to(tl.float32)

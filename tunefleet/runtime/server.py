@@ -89,6 +89,8 @@ class Server:
         space = as_space(call.space(target)) if own or others else None
         for choice in lookup(own, others, key):
             live = space.find(choice.config) if space is not None else None
+            if live is None and call.has_hints and choice.match == "exact":
+                live = choice.config  # It may have been a hint, and those can take seconds to list.
             if live is not None and (call.travels or choice.match == "exact") and call.allows(live, target):
                 config, match = live, choice.match
                 why = choice.why() if self._logging else ""

@@ -61,6 +61,7 @@ class Tunable:
         where: Callable[..., bool] | None,
         default: Any,
         name: str | None,
+        hints: Any = (),
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function = function
@@ -74,6 +75,7 @@ class Tunable:
         self.key = key
         self.default = None if default is None else as_config(default)
         self._space = KeyFunction("space", space) if callable(space) else as_space(space)
+        self.hints = KeyFunction("hints", hints) if callable(hints) else as_space(hints)
         self._where = None if where is None else KeyFunction("where", where, positional=1)
         self.has_where = where is not None
 
@@ -153,6 +155,14 @@ class TunableCall(hooks.KernelCall):
     def space(self, target: Target | None, more: Iterable[Config] = ()) -> Space:
         return self.tunable.space_for(self.key, target)
 
+    def hints(self, target: Target | None) -> Iterable[Config]:
+        hints = self.tunable.hints
+        return as_space(hints.bind(self.key, target)()) if isinstance(hints, KeyFunction) else hints
+
+    @property
+    def has_hints(self) -> bool:
+        return isinstance(self.tunable.hints, KeyFunction) or self.tunable.hints.size > 0
+
     def allows(self, config: Config, target: Target | None) -> bool:
         if self._filter is None:
             self._filter = self.tunable.filter_for(self.key, target)
@@ -191,6 +201,7 @@ def tunable(
     where: Callable[..., bool] | None = None,
     default: Any = None,
     name: str | None = None,
+    hints: Any = (),
 ) -> Callable[[Callable[..., Any]], Tunable]:
     """Makes a function with a ``config`` parameter tunable.
 
@@ -200,7 +211,8 @@ def tunable(
         where: takes a config and any key fields, and says whether the config may run.
         default: the config to use where nothing was tuned.
         name: the kernel's name in the store; ``module:qualname`` unless given.
+        hints: configs to try first, given as ``space`` is. Those that it lacks join it. Serving never asks for them.
     """
     if inspect.isfunction(space) and "config" in inspect.signature(space).parameters:
         raise BadInput("@tunable needs a space: write @tunefleet.tunable(space=tunefleet.grid(...))")
-    return lambda function: Tunable(function, space, key, where, default, name)
+    return lambda function: Tunable(function, space, key, where, default, name, hints)

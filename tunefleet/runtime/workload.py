@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ class Workload:
     backward: bool
     flops: Callable[..., float] | None
     bytes: Callable[..., float] | None
+    grid: Mapping[str, Sequence[Any]]
 
     @property
     def name(self) -> str:
@@ -48,6 +49,7 @@ def workload(
     backward: bool = False,
     flops: Callable[..., float] | None = None,
     bytes: Callable[..., float] | None = None,
+    grid: Mapping[str, Sequence[Any]] | None = None,
 ) -> Callable[[Callable[..., Any]], Workload]:
     """Decorates a function that builds ``function``'s arguments: a tuple is positional, a dict is keywords.
 
@@ -59,6 +61,7 @@ def workload(
         check: ``check(got, want)`` replaces the comparison, and raises to reject.
         backward: also checks and tunes the gradients of the arguments that require them.
         flops: the work of one call, as a function of the case's parameters. ``bytes`` is its memory traffic.
+        grid: values for some parameters. A case that leaves one out is tuned with each.
     """
     functions = dict(function=function, reference=reference, baseline=baseline, check=check, flops=flops, bytes=bytes)
     for name, value in functions.items():
@@ -67,4 +70,8 @@ def workload(
     for name, limit in dict(rtol=rtol, atol=atol).items():
         if limit is not None and not (isinstance(limit, int | float) and 0 <= limit < math.inf):
             raise BadInput(f"a workload's {name} must be a number that is 0 or more, not {limit!r}")
-    return lambda build: Workload(build, function, reference, baseline, rtol, atol, check, backward, flops, bytes)
+    axes = {} if grid is None else grid
+    if not isinstance(axes, Mapping) or not all(isinstance(v, list | tuple | range) and v for v in axes.values()):
+        raise BadInput(f"a workload's grid must be a dict of lists, such as dict(causal=[True, False]), not {grid!r}")
+    checks = (rtol, atol, check, backward)
+    return lambda build: Workload(build, function, reference, baseline, *checks, flops, bytes, axes)

@@ -16,7 +16,7 @@ class Intake:
     def __init__(self, target: Target, roster: Roster) -> None:
         self._target, self._roster = target, roster
         self.queue: collections.deque[p.Inspect | p.Describe] = collections.deque(
-            p.Inspect(Case(workload, Fields())) for workload in roster.to_inspect
+            p.Inspect(Case(workload, Fields()), roster.nightly) for workload in roster.workloads
         )
         self.unanswered = len(self.queue)
         self.described: list[p.Described] = []

@@ -62,7 +62,7 @@ class Lane:
     def __init__(self, target: Target, roster: Roster, budgeted: bool) -> None:
         self.target, self._budgeted = target, budgeted
         self.intake = Intake(target, roster)
-        self.several_workloads = len(roster.to_inspect) > 1
+        self.several_workloads = len(roster.workloads) > 1
         self.opening = self.opened = False
         self.contests: list[Contest] = []
         self.by_case: dict[Case, list[Contest]] = {}

@@ -123,7 +123,9 @@ class Planner:
         contest.past = self._past(searches, space)
         if not finished:
             hints = [w.config for w in (incumbent, contest.past, *(s.winner for s in reversed(earlier))) if w]
-            contest.search_with(self._strategy(heats, space, terms, [*hints, *filter(None, [info.default])]))
+            contest.search_with(
+                self._strategy(heats, space, terms, [*hints, *filter(None, [info.default]), *info.hints])
+            )
         self._weigh_siblings(contest)
         if self._roster.nightly:
             contest.plan_reruns()

@@ -20,7 +20,7 @@ class Terms:
 
 
 class Roster:
-    """Cases that are known from the start, and the same on every target."""
+    """Cases that are the same on every target."""
 
     # Set for a sweep, which also checks finished cases, outlives broken workloads, and never overruns its budget.
     threshold: float | None = None
@@ -28,7 +28,7 @@ class Roster:
 
     def __init__(self, cases: Sequence[Case]) -> None:
         self._cases = cases
-        self.to_inspect: Sequence[str] = ()  # the workloads whose signatures `cases` needs
+        self.workloads = list(dict.fromkeys(case.workload for case in cases))
 
     @property
     def nightly(self) -> bool:
@@ -36,7 +36,8 @@ class Roster:
 
     def cases(self, target: Target, signatures: Mapping[str, p.Signature]) -> tuple[Sequence[Case], list[p.Mistake]]:
         """The most urgent first."""
-        return self._cases, []
+        loaded = (case for case in self._cases if case.workload in signatures)
+        return [each for case in loaded for each in signatures[case.workload].cases(case.params)], []
 
     def terms(self, target: Target, case: Case) -> Terms | None:
         """None: the job's own options."""

@@ -53,15 +53,17 @@ def signature(studio: Studio, task: p.Inspect) -> p.Signature:
     studio.context.case = task.case
     with studio.context.staged("import"):
         workload = loading.load_workload(task.case.workload)
-        reached = Walk(workload.function).reached
+        reached = Walk(workload.function).reached if task.kernels else []
     named, open_ended = loading.parameters_of(workload)
     return p.Signature(
         task.case.workload,
         tuple(named),
-        frozenset(name for name, parameter in named.items() if parameter.default is parameter.empty),
+        frozenset(name for name, parameter in named.items() if parameter.default is parameter.empty)
+        - workload.grid.keys(),
         frozenset(n for n, v in named.items() if isinstance(v.default, float) or v.annotation in (float, "float")),
         open_ended,
         frozenset(filter(None, map(_kernel_name, reached))),
+        {name: plain(list(values)) for name, values in workload.grid.items()},
     )
 
 
@@ -81,7 +83,12 @@ def allowed_configs(studio: Studio, call: KernelCall, site: p.Site) -> Space:
 
 
 def _info(studio: Studio, call: KernelCall, site: p.Site) -> p.SiteInfo:
-    return p.SiteInfo(site, first_fingerprint(*call.code), allowed_configs(studio, call, site), call.default())
+    space, target = allowed_configs(studio, call, site), studio.context.hello.target
+    with loading.blaming(f"listing the hints of {site.kernel} failed"):
+        hints = tuple(config for config in call.hints(target) if call.allows(config, target))
+    if hints and isinstance(space, Listed):
+        space = Listed([*space, *hints])
+    return p.SiteInfo(site, first_fingerprint(*call.code), space, call.default(), hints)
 
 
 def _prefetch(studio: Studio, call: KernelCall, configs: list[Config]) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from tunefleet.backends.hooks import Build
 from tunefleet.model import Basis, Case, Config, Fields, Key, Outcome, Target, Timing
@@ -56,6 +58,7 @@ class Inspect:
     """Asks for a workload's signature."""
 
     case: Case  # with no parameters
+    kernels: bool = False  # Finding them reads all the code that it reaches.
 
 
 @dataclass(frozen=True)
@@ -147,6 +150,13 @@ class Signature:
     fractional: frozenset[str]  # the parameters that are declared as floats
     open_ended: bool  # it takes any other parameter too
     kernels: frozenset[str]  # those that its function is seen to reach
+    grid: Mapping[str, list[Any]] = field(default_factory=dict)
+
+    def cases(self, params: Mapping[str, Any]) -> list[Case]:
+        """One for each value of whatever the workload's own grid has and ``params`` leaves out."""
+        axes = {name: values for name, values in self.grid.items() if name not in params}
+        points = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+        return [Case(self.workload, Fields(params, **point)) for point in points]
 
 
 @dataclass(frozen=True)
@@ -155,6 +165,7 @@ class SiteInfo:
     fingerprint: str
     space: Space
     default: Config | None
+    hints: tuple[Config, ...] = ()
     time_whole: bool = True
 
 

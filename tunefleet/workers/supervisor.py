@@ -56,8 +56,8 @@ class Supervisor:
 
     def run(self, task: p.Task) -> None:
         handlers: dict[type, Callable[[Any], None]] = {
-            p.Check: self._once,
-            p.Inspect: self._once,
+            p.Check: self._check,
+            p.Inspect: self._inspect,
             p.Describe: self._describe,
             p.Measure: self._measure,
             p.Final: self._final,
@@ -94,7 +94,11 @@ class Supervisor:
         else:
             self._emit(p.Fault(death.cause))
 
-    def _once(self, task: p.Check | p.Inspect) -> None:
+    def _inspect(self, task: p.Inspect) -> None:
+        if death := self._attempt(task, self._emit):
+            self._report_setup(death, task.case)
+
+    def _check(self, task: p.Check) -> None:
         if death := self._attempt(task, self._emit):
             self._emit(p.Mistake(task.case, f"{task.case}: {death.cause}"))
 

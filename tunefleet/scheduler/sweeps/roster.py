@@ -29,7 +29,7 @@ class SweepRoster(Roster):
     ) -> None:
         """``entries`` come with their workloads' addresses."""
         self._entries, self.threshold, self.answered = entries, threshold, answered
-        self.to_inspect = list(dict.fromkeys(address for address, _ in entries))
+        self.workloads = list(dict.fromkeys(address for address, _ in entries))
         self._terms: dict[Target, dict[Case, Terms]] = {}
         self.missed: dict[tuple[Target, Case], list[tuple[str, Key]]] = collections.defaultdict(list)
         self.skipped: list[Finding] = []
@@ -69,7 +69,7 @@ class SweepRoster(Roster):
             weight = 1.0 if "weight" in signature.parameters else params.pop("weight", 1.0)
             for name in () if signature.open_ended else params.keys() - set(signature.parameters):
                 raise BadInput(f"{signature.workload} has no parameter {name}. {suggest(name, signature.parameters)}")
-            yield Case(signature.workload, Fields(plain(params))), weight
+            yield from ((case, weight) for case in signature.cases(plain(params)))
         yield from self._from_misses(target, entry.misses or (), signature, listed[0])
 
     def _from_misses(

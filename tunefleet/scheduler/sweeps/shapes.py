@@ -17,7 +17,7 @@ from tunefleet.workers.protocol import Signature
 
 _SEPARATORS = ",;\t| "
 _ABOVE_HEADER = 50  # rows, at most
-_REMARKS = re.compile(r"#.*|notes?|comments?|description|label", re.IGNORECASE)
+_REMARKS = re.compile(r"#.*|(note|comment|remark)s?|description|label|name|layer|model", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,'’\s]\d{3})+")
 
 Row = tuple[int, list[str]]  # its line, and its cells
@@ -133,7 +133,8 @@ def _folded(name: str) -> str:
 
 def _value(name: str, cell: str, fractional: bool, separator: str) -> Any:
     if _GROUPED.fullmatch(cell) and not (fractional and separator == "," and re.fullmatch(r"[+-]?\d+\.\d+", cell)):
-        if re.fullmatch(r"[+-]?\d+[.,]\d+", cell):
+        # Where commas part the cells, none is a decimal point.
+        if re.fullmatch(r"[+-]?\d+\.\d+" if separator == "," else r"[+-]?\d+[.,]\d+", cell):
             raise BadInput(f"{name}={cell} could be a fraction or thousands: save numbers with no thousands separator")
         cell = re.sub(r"[^\d-]", "", cell)
     value = parse_value(cell.replace(",", ".") if re.fullmatch(r"[+-]?\d+,\d+(e[+-]?\d+)?", cell, re.I) else cell)

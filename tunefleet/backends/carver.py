@@ -1,0 +1,49 @@
+"""Tiles that TileLang's Carver recommends for a GEMM."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from tunefleet.errors import BadInput, Unavailable
+from tunefleet.model import Config, dtype_name
+
+
+def carver_space(M: int, N: int, K: int, dtype: Any = "float16", *, top: int = 10) -> list[Config]:
+    """Carver's best ``top`` configs for ``[M, K] @ [N, K].T`` on this process's GPU, the best first.
+
+    Each has ``BM``, ``BN``, ``BK``, ``stages``, ``threads`` and ``panel``, the width for ``T.use_swizzle`` or 0 for
+    none. Carver asks the device, so call this within a ``space`` or ``hints`` function. It has tensor-core tiles for
+    16-bit floats only, and for other dtypes the list is empty.
+    """
+    if not all(type(size) is int and size > 0 for size in (M, N, K, top)):
+        raise BadInput(f"M, N, K and top must be whole numbers above zero, not {M!r}, {N!r}, {K!r} and {top!r}")
+    # Carver's tiles divide the sizes, and 40 rows for M = 1000 suit no tensor core.
+    rounded = (max(16, 1 << (size - 1).bit_length()) for size in (M, N, K))
+    return list(_hints(*rounded, dtype_name(dtype), top))
+
+
+@functools.lru_cache(maxsize=256)
+def _hints(M: int, N: int, K: int, dtype: str, top: int) -> tuple[Config, ...]:
+    from tilelang.carver.arch import get_arch
+    from tilelang.carver.template import MatmulTemplate
+
+    try:
+        device = get_arch("cuda")
+    except (RuntimeError, ValueError) as error:
+        raise Unavailable(f"Carver needs an NVIDIA GPU in the process that asks for hints: {error}") from None
+    template = MatmulTemplate(M=M, N=N, K=K, trans_B=True, in_dtype=dtype, out_dtype=dtype, accum_dtype="float32")
+    configs = (
+        Config(
+            BM=int(hint.block[0]),
+            BN=int(hint.block[1]),
+            BK=int(hint.rstep[0]),
+            stages=int(hint.pipeline_stage),
+            threads=int(32 * math.prod(hint.block) // math.prod(hint.warp)),
+            panel=int(getattr(hint.rasterization_plan, "panel_width_", None) or 0),
+        )
+        for hint in template.with_arch(device).recommend_hints(topk=top) or ()
+        if hint.use_tc
+    )
+    return tuple(dict.fromkeys(configs))
