@@ -135,3 +135,32 @@ def test_kernels_that_share_a_run_of_nvcc_get_the_machine_code_of_their_own(tmp_
         print(len(runs), greedy.status, cache_files.read_note(first).registers > 0, len(alone) > 500, machine_code(grouped) == alone)
     """
     assert run(script, tmp_path, monkeypatch)[-1] == "1 out_of_resources True True True"
+
+
+def test_a_tilelang_kernel_with_layouts_is_the_same_kernel_after_travelling():
+    import pickle
+
+    import tilelang
+    import tilelang.language as T
+
+    from tunefleet.backends.tilelang_pickle import at_home
+    from tunefleet.kernels.tilelang_gemm_ladder import intrinsics
+
+    function = intrinsics.get_tir(64, 64, 64, BM=64, BN=64, BK=32, threads=128)
+    assert at_home(function) is function
+    with tilelang.tvm.target.Target({"kind": "cuda", "arch": "sm_90a"}) as target:
+        original, travelled = (
+            tilelang.lower(each, target=target).kernel_source
+            for each in (function, at_home(pickle.loads(pickle.dumps(function))))
+        )
+    assert "ldmatrix" in original and travelled == original
+
+    @T.prim_func
+    def with_fragment(A: T.Tensor((128,), "float32")):
+        with T.Kernel(1, threads=128):
+            held = T.alloc_fragment((128,), "float32")
+            T.annotate_layout({held: T.Fragment([128], forward_thread_fn=lambda i: 127 - i)})
+            T.copy(A, held)
+
+    left_to_the_device = at_home(pickle.loads(pickle.dumps(with_fragment))) is None
+    assert left_to_the_device == tilelang.__version__.startswith("0.1.15")

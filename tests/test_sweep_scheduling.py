@@ -34,6 +34,19 @@ def test_a_sweep_uses_its_budget_answers_every_case_and_ends_in_time(monkeypatch
     assert 57 < pool.now_s <= 60.2 and all(contest.winner for contest in contests)
 
 
+def test_an_ample_budget_ends_no_search_early_though_the_first_final_is_slow():
+    class SlowStart(SimulatedPool):
+        delay_s = 4
+
+        def answer(self, worker, task):
+            if isinstance(task, p.Final):
+                yield self.delay_s, p.Note("setting up")
+                self.delay_s = 0
+            yield from super().answer(worker, task)
+
+    assert not any(contest.cut_short for contest in night(30, 50, SlowStart, configs=40)[2])
+
+
 def test_time_goes_where_the_weight_is():
     night(6, 30, weights={32: 100}, configs=2000)
     tried = collections.Counter(trial.key["N"] for trial in trials())

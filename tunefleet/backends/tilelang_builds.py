@@ -26,7 +26,7 @@ from tilelang.contrib.cc import get_cplus_compiler
 from tilelang.jit.kernel import JITKernel
 from tilelang.transform.pass_config import normalize_pass_configs
 
-from tunefleet.backends import cache_files, hooks, nvcc_groups
+from tunefleet.backends import cache_files, hooks, nvcc_groups, tilelang_pickle
 from tunefleet.backends.hooks import Binary, Build, CompileFailure
 from tunefleet.model import Resources, Status
 
@@ -46,6 +46,7 @@ class _Member:
     arrived: threading.Event = field(default_factory=threading.Event)
     request: tuple[str, tuple[str, ...], tuple[str, ...]] | None = None
     ptx: concurrent.futures.Future[str | None] = field(default_factory=concurrent.futures.Future)
+    lowered: bool = False
     dynamic_shared: int | None = None
     used: Resources = field(default_factory=Resources)
     busy_s: float = 0.0
@@ -144,6 +145,7 @@ def _checked_codegen(module: Any, *args: Any, **kwargs: Any) -> Any:
     """Ends a compile as soon as shared memory is laid out and found too large, before nvcc runs."""
     member: _Member | None = getattr(_current, "member", None)
     if member is not None:
+        member.lowered = True
         sizes = [function.attrs.get("dyn_shared_memory_buf") for function in module.functions.values()]
         with contextlib.suppress(TypeError, ValueError):  # A size may be symbolic.
             member.dynamic_shared = max(int(size) for size in sizes if size is not None)
@@ -212,7 +214,8 @@ def compile_builds(builds: Sequence[Build], done: Callable[[Build, Path | Except
         for build in builds:
             try:
                 function, options, max_shared = pickle.loads(build.payload)
-                faithful = _locate(function, options)[1] == build.id
+                function = tilelang_pickle.at_home(function)
+                faithful = function is not None and _locate(function, options)[1] == build.id
             except Exception:
                 faithful = False
             if not faithful:
@@ -221,7 +224,9 @@ def compile_builds(builds: Sequence[Build], done: Callable[[Build, Path | Except
             member = _Member(max_shared)
             future = threads.submit(_compile_member, member, function, options)
             member.arrived.wait()
-            if member.request is None:
+            if member.request is None and future.exception() and not member.lowered:
+                done(build, None)  # This is a copy of the function, and lowering fails quickly: let the original speak.
+            elif member.request is None:
                 finish(build, future)
             else:
                 code, *flags = member.request

@@ -13,21 +13,21 @@ from tunefleet.kernels import attention
 @tilelang.jit(pass_configs={tilelang.PassConfigKey.TL_ENABLE_FAST_MATH: True})
 def _kernel(D: int, dtype: str, BM: int, BN: int, stages: int, threads: int) -> Any:
     heads, S = T.dynamic("heads"), T.dynamic("S")  # One compile serves every batch and length.
-    Heads = T.Tensor((heads, S, D), dtype)
+    shape = (heads, S, D)
     scale, by_rows = attention.LOG2_E * D**-0.5, T.GemmWarpPolicy.FullRow
 
     @T.prim_func
-    def attend(Q: Heads, K: Heads, V: Heads, Out: Heads):
-        with T.Kernel(T.ceildiv(S, BM) * heads, threads=threads) as program:
+    def attend(
+        Q: T.Tensor(shape, dtype), K: T.Tensor(shape, dtype), V: T.Tensor(shape, dtype), Out: T.Tensor(shape, dtype)
+    ):
+        with T.Kernel(T.ceildiv(S, BM), heads, threads=threads) as (block, head):
             query = T.alloc_shared((BM, D), dtype)
             keys, values = T.alloc_shared((BN, D), dtype), T.alloc_shared((BN, D), dtype)
             scores, shares = T.alloc_fragment((BM, BN), "float32"), T.alloc_fragment((BM, BN), dtype)
             result, leaving = T.alloc_fragment((BM, D), "float32"), T.alloc_shared((BM, D), dtype)
             peak, fade = T.alloc_fragment((BM,), "float32"), T.alloc_fragment((BM,), "float32")
             weight, added = T.alloc_fragment((BM,), "float32"), T.alloc_fragment((BM,), "float32")
-            # The last rows have most to do, so they start first.
-            head = program // T.ceildiv(S, BM)
-            top = (T.ceildiv(S, BM) - 1 - program % T.ceildiv(S, BM)) * BM
+            top = (T.ceildiv(S, BM) - 1 - block) * BM  # The last rows have most to do, so they start first.
             T.copy(Q[head, top : top + BM, :], query)
             T.clear(result)
             T.clear(weight)

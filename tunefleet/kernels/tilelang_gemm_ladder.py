@@ -152,7 +152,7 @@ _DEFAULT = dict(BM=64, BN=64, BK=32, threads=128)
 
 def _space(rung: str, target: Any) -> list[Any]:
     if rung == "1_naive":
-        return tunefleet.grid(BM=[32, 64], BN=[32, 64], BK=[32], threads=[128, 256]) + []
+        return list(tunefleet.grid(BM=[32, 64], BN=[32, 64], BK=[32], threads=[128, 256]))
     staged = {} if rung == "2_shared" else dict(stages=[3, 4])
     tiles = tunefleet.grid(BM=[128], BN=[128, 256], BK=[32, 64], threads=[128, 256], **staged)
     # The accumulator must fit in registers, and the pipeline in shared memory.

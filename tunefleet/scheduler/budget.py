@@ -11,7 +11,9 @@ OUT_OF_TIME = "the budget ended first"
 _INTAKE_SHARE = 0.5  # of the time that is left once the first case has been described
 _ONE_WORKLOAD_SHARE = 0.4  # that a sweep waits for one import or one reference
 _HOPELESS_SHARE = 0.1  # that a search may spend with no valid config, while others wait
-_CALIBRATE_AT = 8.0  # times the finals' estimated length
+_REHEARSALS = 3
+_REHEARSE_AT = 8.0  # times the finals' estimated length
+_LAST_SHARE = 0.25  # With no more than this left, a guess has to do.
 
 
 class Budget:
@@ -50,16 +52,18 @@ class Budget:
     def _wind_down(self, left_s: float) -> None:
         """Searches end one by one while the finals need all that is left, so a poor estimate corrects itself."""
         lane, need_s = self._lane, self._lane.finals_need_s()
-        lane.closing = left_s <= need_s
-        # One early final shows how long the others will take.
-        calibrate = not lane.finals_done and lane.searching > 1 and left_s <= _CALIBRATE_AT * need_s
-        due = len(lane.devices) - len(lane.finals) if lane.closing else calibrate and not lane.in_final
-        for _ in range(due):
+        # No search is ended on a guess. A few finals are rehearsed first, unless that would be most of them.
+        unsure = len(lane.final_times_s) < _REHEARSALS < lane.searching / 2 and left_s > _LAST_SHARE * self._total_s
+        if unsure and left_s <= _REHEARSE_AT * need_s and not lane.rehearsing:
+            answered = [c for c in lane.contests if c.phase is Phase.SEARCH and c.best]
+            lane.rehearsal = answered[len(lane.final_times_s) * len(answered) // _REHEARSALS] if answered else None
+        lane.closing = left_s <= need_s and not unsure
+        for _ in range(len(lane.devices) - len(lane.finals) if lane.closing else 0):
             searches = [c for c in lane.contests if c.phase is Phase.SEARCH and c.strategy is not None]
             answered = [contest for contest in searches if contest.best]
             # Cases with no winner yet have most to lose, so they go first, if need be before their first trial.
             newcomers = [c for c in searches if c.incumbent is None and (c.best or not c.spent_s)]
-            if lane.closing and newcomers:
+            if newcomers:
                 answered = [contest for contest in newcomers if contest.best]
             if answered:
                 lane.stop(max(answered, key=lane.priority))

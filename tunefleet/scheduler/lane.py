@@ -6,6 +6,7 @@ import collections
 import heapq
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Hashable, Iterable
 
 from tunefleet.model import Case, Target
@@ -71,7 +72,8 @@ class Lane:
         self.fresh, self.ready = TicketQueue(), TicketQueue()  # never attempted; attempted and now able to run
         self.finals: collections.deque[Contest] = collections.deque()
         self.checks: collections.deque[Contest] = collections.deque()  # the finals that follow no search
-        self.in_final = 0  # searches that have ended and have no winner yet
+        self.rehearsal: Contest | None = None  # a final to hold only to see how long one takes
+        self.rehearsing = False
         self.confirms: collections.deque[Case] = collections.deque()
         self.confirmed: dict[Case, str | None] = {}  # the failure, if any
         self.concluded: list[Contest] = []  # closed, and not yet passed on to the store
@@ -84,7 +86,8 @@ class Lane:
         self.closing = False  # the finals need all the time that is left
         self.faults: dict[str, set[str]] = collections.defaultdict(set)  # by workload, the workers that it has stopped
         self.trials, self.trial_s = 0, 0.0
-        self.finals_done, self.final_s = 0, 0.0
+        self.recent_trials_s: collections.deque[float] = collections.deque(maxlen=31)
+        self.final_times_s: collections.deque[float] = collections.deque(maxlen=200)
         self._checks_left, self._checks_done, self._check_s = 0, 0, 0.0
         self._unconfirmed = 0
         self._askable: list[tuple[tuple[float, ...], int, Contest]] = []
@@ -191,7 +194,6 @@ class Lane:
     def end_search(self, contest: Contest) -> None:
         contest.phase = Phase.FINAL
         self.searching -= 1
-        self.in_final += contest.strategy is not None
         self.queue_final(contest)
 
     def queue_final(self, contest: Contest, first: bool = False) -> None:
@@ -224,12 +226,11 @@ class Lane:
         if contest.strategy is None:
             self._checks_done, self._check_s = self._checks_done + 1, self._check_s + took_s
         else:
-            self.finals_done, self.final_s = self.finals_done + 1, self.final_s + took_s
+            self.final_times_s.append(took_s)
         contest.crown(decided)
         self.decide(contest)
 
     def decide(self, contest: Contest) -> None:
-        self.in_final -= contest.strategy is not None
         contest.phase, contest.decided_now = Phase.DECIDED, True
         if contest.winner is None or all(heat.scene.direct for heat in contest.heats):
             self._close(contest)
@@ -253,16 +254,17 @@ class Lane:
 
     def _close(self, contest: Contest) -> None:
         self._checks_left -= contest.strategy is None
-        self.in_final -= contest.phase is Phase.FINAL and contest.strategy is not None
         contest.close()
         self.unclosed -= 1
         self.concluded.append(contest)
 
     def finals_need_s(self) -> float:
         """How long the finals still to come will take."""
-        trial_s = self.trial_s / self.trials if self.trials else 0.0
+        # A worker's first trial and first final pay for setting up, and are left out.
+        trial_s = statistics.median_low(self.recent_trials_s) if len(self.recent_trials_s) > 2 else 0.0
         check_s = self._check_s / self._checks_done if self._checks_done else None
-        final_s = self.final_s / self.finals_done if self.finals_done else max(0.15 + 12 * trial_s, 2 * (check_s or 0))
+        times_s = list(self.final_times_s)[len(self.final_times_s) > 1 :]
+        final_s = statistics.fmean(times_s) if times_s else max(0.15 + 12 * trial_s, 2 * (check_s or 0))
         finals = self.unclosed - self._checks_left + self._unconfirmed
         total_s = finals * final_s + self._checks_left * (check_s or final_s / 2)
         # A device must first finish its batch, and the last final can't be shared out.

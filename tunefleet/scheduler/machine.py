@@ -34,6 +34,7 @@ class _Worker:
     contest: Contest | None = None
     tickets: dict[Config, Ticket] = field(default_factory=dict)
     attempting: bool = False
+    rehearsing: bool = False
     answered: bool = False
     faults: list[str | None] = field(default_factory=list)  # the workloads of its latest tasks, if they all faulted
     faulted: bool = False
@@ -137,6 +138,9 @@ class Machine:
             worker.contest.spent_s += self.now_s - worker.sent_s
             if lane in self._budgets:
                 self._budgets[lane].note_spent(worker.contest)
+        elif worker.rehearsing:
+            lane.final_times_s.append(self.now_s - worker.sent_s)
+            lane.rehearsing = worker.rehearsing = False
         elif not worker.answered:
             if isinstance(task, p.Inspect | p.Describe):
                 lane.intake.queue.appendleft(task)
@@ -175,7 +179,7 @@ class Machine:
                 self._on_intake(worker, lane, reply)
             case p.Mistake():
                 self._on_mistake(worker, lane, reply)
-            case p.Decided() if isinstance(task, p.Final) and worker.contest is not None:
+            case p.Decided() if isinstance(task, p.Final) and worker.contest is not None and not worker.rehearsing:
                 worker.answered = True
                 lane.on_decided(worker.contest, task, reply, max(reply.device_s, self.now_s - worker.sent_s))
             case p.Confirmed() if isinstance(task, p.Confirm):
@@ -227,6 +231,7 @@ class Machine:
             return lane.wake(ticket.contest)
         lane.trials += not ticket.again
         lane.trial_s += outcome.device_s
+        lane.recent_trials_s += [outcome.device_s] * (outcome.timing is not None)
         assert isinstance(worker.task, p.Measure)
         at_run_time = outcome.status not in (Status.OK, Status.COMPILE_ERROR)
         if at_run_time and len(worker.task.witnesses) < 2 and len(lane.devices) > 1 and ticket.doubter is None:
@@ -338,6 +343,8 @@ class Machine:
             if isinstance(task, p.Describe) and lane.compilers and task.case in lane.intake.first_cases.values():
                 task = dataclasses.replace(task, prefetch=self._prefetch)
             return self._send(worker, task)
+        if self._send_rehearsal(worker, lane):
+            return None
         # An attempt at a new config is what finds the next compile, so it comes first while cores would sit idle.
         hungry = lane.builds.in_use and lane.builds.queued < len(lane.compilers) * lane.builds.group_size
         if hungry and not lane.closing and self._send_trials(worker, lane, fresh=True):
@@ -392,11 +399,24 @@ class Machine:
             if task is None:
                 lane.decide(contest)
                 continue
-            needed = (build for config in (*task.finalists, task.default) for build in contest.builds.get(config, ()))  # type: ignore[arg-type]
-            artifacts = lane.builds.artifacts_for(needed, worker.hello.cache)
-            self._send(worker, dataclasses.replace(task, artifacts=artifacts), contest)
+            self._hold_final(worker, lane, contest, task)
             return True
         return self._send_confirm(worker, lane)
+
+    def _send_rehearsal(self, worker: _Worker, lane: Lane) -> bool:
+        contest, lane.rehearsal = lane.rehearsal, None
+        if contest is None or contest.phase is not Phase.SEARCH or (task := contest.final_task()) is None:
+            return False
+        lane.rehearsing = worker.rehearsing = True
+        self._hold_final(worker, lane, contest, task)
+        return True
+
+    def _hold_final(self, worker: _Worker, lane: Lane, contest: Contest, task: p.Final) -> None:
+        configs = filter(None, (*task.finalists, task.default))
+        needed = (build for config in configs for build in contest.builds.get(config, ()))
+        self._send(
+            worker, dataclasses.replace(task, artifacts=lane.builds.artifacts_for(needed, worker.hello.cache)), contest
+        )
 
     def _send_confirm(self, worker: _Worker, lane: Lane) -> bool:
         if not lane.confirms:
