@@ -90,7 +90,7 @@ def test_repeats_agree_and_match_tritons_timer(cli, strategy):
     from tunefleet.kernels.triton_gemm import gemm, triton_gemm
 
     with torch.device("cuda"):
-        a, b = triton_gemm(4096, 4096, 4096)
+        a, b, _ = triton_gemm(4096, 4096, 4096)
     calls = [lambda config=winner["config"]: gemm(a, b, config=config) for winner in winners]
     with device_lock(str(torch.cuda.get_device_properties(0).uuid), lambda: None):
         alone_us = 1e3 * do_bench(calls[0], return_mode="median")

@@ -83,6 +83,7 @@ def test_a_spreadsheets_file_reads_as_a_clean_one(data):
         (b"M,N\n1,2\n3,\n", "line 3: it has no value for N"),
         (b"M,N\n1,4,096\n", "line 2: '096' is under no heading"),
         (b"M;N\n1;4.096\n", "line 2: N=4.096 could be a fraction or thousands"),
+        (b"M,N\n#N/A,2\n", "line 2: M is '#N/A'"),
         (b"M,N\n1,2\nTotal,2\n", "line 3: M must be a number"),
     ],
 )

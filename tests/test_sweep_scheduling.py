@@ -6,10 +6,13 @@ import dataclasses
 import pytest
 from simulation import TARGET, SimulatedPool, cases, simulate
 
+import tunefleet
 from tunefleet.api.queries import best, trials
 from tunefleet.db import winners
 from tunefleet.db.database import Database
 from tunefleet.model import Config, Fields, Outcome, Status, Timing
+from tunefleet.runtime import table
+from tunefleet.runtime.lookup import lookup
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.roster import Terms
 from tunefleet.scheduler.sweeps.file import Entry
@@ -34,17 +37,18 @@ def test_a_sweep_uses_its_budget_answers_every_case_and_ends_in_time(monkeypatch
     assert 57 < pool.now_s <= 60.2 and all(contest.winner for contest in contests)
 
 
-def test_an_ample_budget_ends_no_search_early_though_the_first_final_is_slow():
+def test_an_ample_budget_ends_no_search_early_though_the_first_finals_are_slow():
     class SlowStart(SimulatedPool):
-        delay_s = 4
+        finals = 0
 
         def answer(self, worker, task):
-            if isinstance(task, p.Final):
-                yield self.delay_s, p.Note("setting up")
-                self.delay_s = 0
+            self.finals += isinstance(task, p.Final)
+            if isinstance(task, p.Final) and self.finals <= 3:
+                yield 2.5, p.Note("setting up")
             yield from super().answer(worker, task)
 
-    assert not any(contest.cut_short for contest in night(30, 50, SlowStart, configs=40)[2])
+    for shapes in (30, 32):
+        assert not any(contest.cut_short for contest in night(shapes, 60, SlowStart, configs=40)[2])
 
 
 def test_time_goes_where_the_weight_is():
@@ -99,6 +103,7 @@ def changed(slowdown=1.0, control=1.0, card="one", toolchain=None, status=None):
         (dict(slowdown=1.04), []),
         (dict(slowdown=1.2), [("regression",)]),
         (dict(slowdown=1.2, control=1.18), [("slow_device", "device")]),
+        (dict(slowdown=1.8, control=1.5), [("slow_device", "device")]),
         (dict(slowdown=1.2, control=0.8, card="two"), [("regression", "device")]),
         (dict(slowdown=1.2, toolchain={"triton": "9"}), [("regression", "toolchain")]),
         (dict(status=Status.WRONG, toolchain={"triton": "9"}), [("regression", "toolchain")]),
@@ -132,3 +137,49 @@ def test_a_busy_card_is_reported_but_overturns_no_winner():
 def test_a_challenger_must_win_by_the_margin_and_beyond_noise(times, spread_us, winner):
     timings = {Config(name=name): Timing(time_us, spread_us, 25, "events") for name, time_us in times.items()}
     assert choose(list(timings), [timings], Config(name="held"), 0.02, {}) == {"name": winner}
+
+
+def test_a_final_on_a_busy_card_overturns_no_earlier_pass():
+    class Busy(SimulatedPool):
+        def answer(self, worker, task):
+            if not isinstance(task, p.Final):
+                return super().answer(worker, task)
+            full = Outcome(Status.OUT_OF_RESOURCES)
+            return [*((0.1, p.Measured(task.scenes[0].case, c, full)) for c in task.finalists), (0, p.Decided(None))]
+
+    changed()
+    before = best("kernel"), trials()
+    assert night(1, pool=Busy, configs=4)[2][0].findings[0].kind == "regression"
+    assert (best("kernel"), trials()) == before
+
+
+def test_two_toolchains_side_by_side_are_each_compared_with_themselves():
+    class Mixed(SimulatedPool):
+        def join(self, device):
+            self.target = dataclasses.replace(TARGET, toolchain=Fields(triton=len(self.hellos)))
+            super().join(device)
+
+        def answer(self, worker, task):
+            for takes_s, reply in super().answer(worker, task):
+                if isinstance(reply, p.Decided) and worker == "device0":
+                    timings = {c: Timing(2 * t.time_us, 0, 20, "events") for c, t in reply.rounds[0].timings.items()}
+                    takes_s, reply = 0, dataclasses.replace(reply, rounds=(p.Round(timings),))
+                yield takes_s, reply
+
+    assert not [c.findings for _ in range(3) for c in night(1, pool=Mixed, configs=4, devices=2)[2] if c.findings]
+
+
+def test_a_ban_holds_on_a_key_that_the_current_version_lacks_and_hides_no_regression():
+    class Upgraded(SimulatedPool):
+        target = dataclasses.replace(TARGET, toolchain=Fields(triton="9"))
+
+    night(2, configs=4)
+    (first,) = best("kernel", dict(N=16))
+    tunefleet.ban("kernel", dict(N=32), config=first.config)
+    night(1, pool=Upgraded, configs=4)
+    (borrowed,) = best("kernel", dict(N=32))
+    assert borrowed.match == "nearest" and borrowed.config != first.config == best("kernel", dict(N=20))[0].config
+    (section,) = table.loads(tunefleet.export().text.encode(), "exported")
+    assert next(lookup([section], [], Fields(N=32))).config == borrowed.config
+    tunefleet.ban("kernel", dict(N=16))
+    assert changed(slowdown=2) == [("regression", "toolchain")]

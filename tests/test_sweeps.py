@@ -183,6 +183,25 @@ def test_broken_workloads_stop_no_other(sweep, cli, write):
     assert "no_such_module" in cli("sweep nightly.toml", code=2).err
 
 
+@pytest.mark.parametrize("where", ["kernel", "inputs"])
+def test_a_workload_that_hangs_leaves_the_budget_to_the_others(sweep, write, where):
+    hanging = f"""
+        import time, tunefleet
+        @tunefleet.tunable(space=tunefleet.grid(x=range(9)))
+        def kernel(n, *, config): time.sleep(999 * {where == "kernel"})
+        @tunefleet.workload(kernel, reference=lambda n: n)
+        def work(N): return time.sleep(999 * {where == "inputs"}) or (N,)
+    """
+    write(hanging, "hanging.py")
+    write(
+        FILE.replace("[[sweep]]", '[[sweep]]\nworkload = "hanging.py:work"\ngrid = { N = [1, 2, 3] }\n[[sweep]]', 1),
+        "nightly.toml",
+    )
+    result = sweep(budget=18)
+    assert (len(result.winners), result.exit_code) == (3, 1) and result.duration_s < 18
+    assert all("% of the budget" in finding.message for finding in result.findings)
+
+
 def test_shapes_misses_and_a_dry_run(sweep, cli, write):
     write("m;Weight\n3;2,5\n", "lists/shapes.csv")
     missed = [("nightly:scale", "model_a", 7), ("nightly:scale", "sm_90", 8), ("other:kernel", "model_a", 9)]

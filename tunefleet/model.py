@@ -343,8 +343,7 @@ class Known:
     time_us: float | None = None
     timer: str | None = None
     timeout_s: float | None = None
-    compile_s: float | None = None
-    device_s: float | None = None
+    stored: bool = False  # by an earlier job
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from tunefleet.api.queries import Store, check_fields, normal_fields, resolve_kernel
 from tunefleet.api.results import Change
@@ -16,8 +18,6 @@ from tunefleet.db.winners import StoredWinner
 from tunefleet.errors import BadInput, NoAnswer
 from tunefleet.model import HELD, CaseTime, Config, Key, Record, Target, Timing, Winner, digest, geomean, plain
 from tunefleet.runtime.keys import has_fields
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,9 @@ class _Ruling:
         self.connection, self._uid, self._command, self.kernel, self.tag = connection, uid, command, kernel, tag
         self._job = jobs.begin(connection, uid, command, kernel, tag, {})
         jobs.update(connection, self._job, status="done")
-        self.done = Overruled([], [])
+        self._banned = bans.Banned(bans.in_force(connection, tag, kernel))
+        self._added: set[int] = set()
+        self.changes: list[Change] = []
 
     def reigning(self) -> list[StoredWinner]:
         heads = winners.heads(self.connection, self.tag, self.kernel)
@@ -89,20 +91,25 @@ class _Ruling:
 
     def ban(self, arch: str | None, key: Key, config: Config, reason: str) -> None:
         ban = Ban(0, self.kernel, arch, key, config, reason)
-        number = bans.add(self.connection, self._uid, self._job, self.tag, ban)
-        self.done.bans.extend(b for b in bans.in_force(self.connection, self.tag, self.kernel) if b.id == number)
+        self._added.add(bans.add(self.connection, self._uid, self._job, self.tag, ban))
+
+    @functools.cached_property
+    def _searches(self) -> dict[tuple[str, Target, Key], list[int]]:
+        by_key = defaultdict(list)
+        for row in trials.searches_of(self.connection, self.kernel):
+            by_key[row.fingerprint, row.target, row.key].append(row.id)
+        return by_key
 
     def eligible(self, stored: StoredWinner) -> dict[Config, tuple[CaseTime, ...]]:
         """The other configs that have passed on all of a winner's cases and were never wrong on its key."""
-        in_force = bans.in_force(self.connection, self.tag, self.kernel)
         own = [time.search for time in stored.winner.times]
-        rows = trials.searches_of(self.connection, self.kernel)
-        alike = (r for r in rows if (r.fingerprint, r.target, r.key) == (stored.fingerprint, stored.target, stored.key))
-        found = trials.find_trials(self.connection, searches=[row.id for row in alike])
+        found = trials.find_trials(
+            self.connection, searches=self._searches[stored.fingerprint, stored.target, stored.key]
+        )
         out = {stored.winner.config, *(trial.config for trial in found if trial.status in ("wrong", "crashed"))}
         times: dict[Config, dict[int, CaseTime]] = {}
         for t in found:
-            if t.time_us and t.config not in out and not bans.is_banned(in_force, stored.target, stored.key, t.config):
+            if t.time_us and t.config not in out and not self._banned(stored.target, stored.key, t.config):
                 timing = Timing(t.time_us, t.spread_us or 0.0, t.samples or 1, t.timer or "")
                 times.setdefault(t.config, {})[t.search] = CaseTime(t.search, timing)
         return {config: tuple(map(each.__getitem__, own)) for config, each in times.items() if each.keys() >= set(own)}
@@ -112,11 +119,13 @@ class _Ruling:
         winner = Winner(config, times, stored.winner.verified, (flag,), HELD if held else None)
         uid = digest(self._uid, stored.id)
         winners.promote(self.connection, uid, self._job, self.tag, stored.version, stored.key, winner, self._command)
-        self.done.changes.append(Change(stored.kernel, stored.key, stored.target, stored.winner.config, config))
+        self.changes.append(Change(stored.kernel, stored.key, stored.target, stored.winner.config, config))
 
-    def succeed_banned(self) -> None:
+    def conclude(self) -> Overruled:
+        """Replaces every winner that is now banned."""
         in_force = bans.in_force(self.connection, self.tag, self.kernel)
-        for stored in (w for w in self.reigning() if bans.is_banned(in_force, w.target, w.key, w.winner.config)):
+        self._banned = bans.Banned(in_force)
+        for stored in (w for w in self.reigning() if self._banned(w.target, w.key, w.winner.config)):
             eligible, timer = self.eligible(stored), stored.winner.times[0].timing.timer
 
             def rank(config: Config, eligible: Any = eligible, timer: str = timer) -> tuple[bool, float]:
@@ -126,8 +135,9 @@ class _Ruling:
             if (heir := min(eligible, key=rank, default=None)) is not None:
                 self.replace(stored, heir, eligible[heir], held=False)
             else:
-                self.done.changes.append(Change(stored.kernel, stored.key, stored.target, stored.winner.config, None))
+                self.changes.append(Change(stored.kernel, stored.key, stored.target, stored.winner.config, None))
         bans.dethrone_banned(self.connection)
+        return Overruled([ban for ban in in_force if ban.id in self._added], self.changes)
 
 
 def _rule(command: str, kernel: Any, tag: str, store: Store, work: Callable[[_Ruling], None]) -> Overruled:
@@ -137,11 +147,12 @@ def _rule(command: str, kernel: Any, tag: str, store: Store, work: Callable[[_Ru
 
         def write(connection: Any) -> Overruled:
             if not jobs.exists(connection, uid):  # Otherwise this is a retry of what was committed.
-                rulings.append(_Ruling(connection, uid, command, name, tag))
-                work(rulings[-1])
-            return rulings[-1].done
+                ruling = _Ruling(connection, uid, command, name, tag)
+                work(ruling)
+                done.append(ruling.conclude())
+            return done[-1]
 
-        rulings: list[_Ruling] = []
+        done: list[Overruled] = []
         return database.write(write)
 
 
@@ -165,9 +176,11 @@ def rollback(
     """
 
     def work(ruling: _Ruling) -> None:
+        finals = defaultdict(list)
+        for final in reversed(winners.find_winners(ruling.connection, tag, ruling.kernel, current=False)):
+            finals[final.target.device, final.key].append(final)
         for stored in _matching(ruling.reigning(), normal_fields(key), arch):
-            finals = winners.find_winners(ruling.connection, tag, ruling.kernel, keys=[stored.key], current=False)
-            earlier = [w for w in reversed(finals) if w.target.device == stored.target.device]
+            earlier = finals[stored.target.device, stored.key]
             if job is not None and not any(
                 (w.job, w.winner.config) == (job, stored.winner.config) and w.reason != "kept" for w in earlier
             ):
@@ -176,7 +189,7 @@ def rollback(
             if config := next((w.winner.config for w in earlier if w.winner.config in eligible), None):
                 ruling.replace(stored, config, eligible[config], held=True)
                 ruling.ban(stored.target.device, stored.key, stored.winner.config, reason or "rolled back")
-        if not ruling.done.changes:
+        if not ruling.changes:
             raise NoAnswer(
                 f"no key of {ruling.kernel} that matches has an earlier winner that is valid now: "
                 "see `tunefleet history`, or use `tunefleet ban`"
@@ -219,7 +232,6 @@ def ban(
                 raise BadInput(f"{ruling.kernel} has {len(reigning)} winners: name a key's fields, or give --config")
             for stored in reigning:
                 ruling.ban(stored.target.device, stored.key, stored.winner.config, reason)
-        ruling.succeed_banned()
 
     return _rule("ban", kernel, tag, store, work)
 

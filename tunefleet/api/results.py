@@ -129,8 +129,8 @@ def cases_of(ending: Ending, store: str) -> list[CaseResult]:
         if (whole := wholes.get((case, target))) is not None:
             time_us, baseline_us = (timing.time_us if timing else None for timing in (whole.tuned, whole.baseline))
         elif len(members) == 1 and contest.winner is not None:
-            own = next(times for times in contest.winner.times if times.search == contest.heats[index].id)
-            time_us, baseline_us = own.timing.time_us, own.baseline_us
+            for own in (times for times in contest.winner.times if times.search == contest.heats[index].id):
+                time_us, baseline_us = own.timing.time_us, own.baseline_us
         searches = [contest.heats[index].id for contest, index in members]
         winners = winners_of([contest for contest, _ in members])
         results.append(CaseResult(case.params, target, winners, time_us, baseline_us, case.workload, searches, store))
@@ -177,7 +177,7 @@ def _shortfall(contest: Contest) -> tuple[str, str] | None:
     if not contest.cut_short:
         return "failed", contest.failure or "no config is valid"
     if contest.incumbent is None:
-        return "unanswered", "the budget ended before it had a winner"
+        return "unanswered", contest.failure or "the budget ended before it had a winner"
     return "unfinished", contest.failure or "the budget ended before its winner was checked"
 
 

@@ -52,7 +52,7 @@ def with_cluster(options: Options) -> Options:
 
 def run(job: Job, watcher: Watcher) -> JobResult:
     options = with_cluster(job.options)
-    setup = Setup(job.sources, options.timeout, options.timer, options.verbose)
+    setup = Setup(job.sources, options.timeout, options.timer, options.verbose, options.compile_timeout or 0.0)
     # The pool comes first, so that its workers import torch while the store opens.
     with open_pool(setup, options) as pool, Database(job.store, writing=not job.dry_run) as database:
         database.on_outage = watcher.note

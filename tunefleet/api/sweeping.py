@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import time
 from collections.abc import Iterator
@@ -69,8 +68,9 @@ def _within_budget(given: dict[str, Any]) -> Options:
     if options.budget is None:
         return options
     kept_s = min(0.2 * options.budget, 3 + 0.002 * options.budget)
-    timeout_s = options.timeout if "timeout" in given else min(options.timeout, max(10.0, options.budget / 4))
-    return dataclasses.replace(options, budget=options.budget - kept_s, timeout=timeout_s)
+    short_s = min(options.timeout, max(3.0, options.budget / 8))
+    limits = {} if "timeout" in given else dict(timeout=short_s, compile_timeout=options.timeout)
+    return Options.of(**{**given, **limits, "budget": options.budget - kept_s})
 
 
 def _run(
@@ -87,7 +87,9 @@ def _run(
     if not entries:
         raise BadInput("\n".join(finding.message for finding in found))
     # Not the file's path, which differs from one pod or Ray job to the next.
-    name = digest(read.path.name, options.tag, sorted(options.arch), sorted({e.workload for e in read.entries}))
+    name = digest(
+        read.path.resolve().name, options.tag, sorted(options.arch), sorted({e.workload for e in read.entries})
+    )
     with Database(store, writing=not dry_run) as database, _alone(database, name, read, dry_run):
         answered = database.read(lambda connection: winners.last_answered(connection, options.tag), {})
         roster = SweepRoster(entries, read.threshold, answered)

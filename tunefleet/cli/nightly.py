@@ -92,6 +92,8 @@ def _show(done: Any, as_json: bool) -> None:
         return output.show_json(done)
     _show_bans(done.bans)
     output.show_changes(done.changes, output.show)
+    if not done.changes:
+        output.show("No winner has these values.")
     return output.show("Export again to take this to production. To undo it: tunefleet ban --lift ID")
 
 
@@ -136,7 +138,7 @@ def ban(
     store: a.Store = None,
     as_json: a.Json = False,
 ) -> None:
-    """Rule a config out on the keys that match. It is never run, crowned or served there again."""
+    """Rule a config out on the keys that match. It is never tried, crowned or served there again."""
     from tunefleet.api import overruling
 
     with output.empty_without_answer(as_json):

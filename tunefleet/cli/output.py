@@ -115,7 +115,7 @@ def show_answers(answers: Sequence[Answer], explain: bool = False) -> None:
 
 def show_changes(changes: Sequence[Any], tell: Callable[[str], None]) -> None:
     for change in changes:
-        gain = f", {change.gain:.1%} faster" if change.gain else ""
+        gain = f", {1 + change.gain:.2f}× as fast" if change.gain else ""
         where = f"{change.kernel} {short_key(change.key)} on {change.target.device}"
         tell(f"changed: {where}: {change.before} to {change.config or 'no winner'}{gain}")
 

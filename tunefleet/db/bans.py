@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sa
 
 from tunefleet.db import tables as t
 from tunefleet.db import winners
 from tunefleet.db.database import clean, find_or_add, now, shown_time
-from tunefleet.model import Config, Fields, Key, Record, Target, digest
+from tunefleet.model import Config, Fields, Key, Record, Target, digest, is_size
 from tunefleet.runtime.keys import has_fields
 
 
@@ -48,14 +51,25 @@ def in_force(connection: sa.Connection, tag: str, kernel: str | None = None) -> 
     ]
 
 
-def is_banned(bans: list[Ban], target: Target, key: Key, config: Config) -> bool:
-    return any(ban.forbids(key, config) and ban.holds_on(target) for ban in bans)
+class Banned:
+    """Tests configs against a kernel's bans, of which rollbacks can leave one for every key."""
+
+    def __init__(self, bans: Iterable[Ban]) -> None:
+        self._by_names: dict[tuple[str, ...], dict[tuple[Any, ...], list[Ban]]] = defaultdict(lambda: defaultdict(list))
+        for ban in bans:
+            names = tuple(name for name, value in ban.key.items() if is_size(value))
+            self._by_names[names][tuple(ban.key[name] for name in names)].append(ban)
+
+    def __call__(self, target: Target, key: Key, config: Config) -> bool:
+        sizes = {name: value for name, value in key.items() if is_size(value)} if self._by_names else {}
+        near = (index.get(tuple(map(sizes.get, names)), ()) for names, index in self._by_names.items())
+        return any(ban.forbids(key, config) and ban.holds_on(target) for bans in near for ban in bans)
 
 
 def dethrone_banned(connection: sa.Connection) -> None:
     """No banned config stays a winner, of any version."""
     for tag, kernel in connection.execute(sa.select(t.bans.c.tag, t.bans.c.kernel).distinct()).all():
-        bans = in_force(connection, tag, kernel)
+        banned = Banned(in_force(connection, tag, kernel))
         for stored in winners.find_winners(connection, tag, kernel):
-            if is_banned(bans, stored.target, stored.key, stored.winner.config):
+            if banned(stored.target, stored.key, stored.winner.config):
                 winners.withdraw(connection, tag, stored.version, stored.key)

@@ -38,10 +38,18 @@ class Job(Record):
     options: dict[str, Any]
 
 
-def begin(connection: sa.Connection, uid: str, command: str, subject: str, tag: str, options: Mapping[str, Any]) -> int:
+def begin(
+    connection: sa.Connection,
+    uid: str,
+    command: str,
+    subject: str,
+    tag: str,
+    options: Mapping[str, Any],
+    started_at: datetime.datetime | None = None,
+) -> int:
     values = dict(command=command, subject=subject, tag=tag, options=canonical(options), host=socket.gethostname())
     counts = dict(measured=0, reused=0, cache_misses=0, device_s=0.0)
-    state = dict(status="running", message="", started_at=now(), updated_at=now())
+    state = dict(status="running", message="", started_at=started_at or now(), updated_at=now())
     return find_or_add(connection, t.jobs, uid, {**values, **counts, **state})
 
 

@@ -15,6 +15,7 @@ from tunefleet.db import bans, winners
 from tunefleet.db import tables as t
 from tunefleet.db.database import clean
 from tunefleet.model import Config, Key, canonical, geomean
+from tunefleet.runtime.keys import has_fields
 from tunefleet.runtime.lookup import FAILED, Entry, Rule, Section
 
 
@@ -27,10 +28,8 @@ class StoredSection(Section):
         keys = winners.current_keys(connection, tag, head.version)
         super().__init__(head.kernel, head.fingerprint, head.target, head.default, keys, self._entries, rules)
         self._loaded: dict[Key, Entry] = {}
-        self._bans = [ban for ban in bans.in_force(connection, tag, head.kernel) if ban.holds_on(head.target)]
-
-    def _banned(self, key: Key, config: str) -> bool:
-        return any(ban.forbids(key, Config.parse(config)) for ban in self._bans)
+        in_force = bans.in_force(connection, tag, head.kernel)
+        self.bans = [(ban.key, ban.config) for ban in in_force if ban.holds_on(head.target)]
 
     def stored(self, keys: Sequence[Key]) -> list[winners.StoredWinner]:
         wanted = None if len(keys) > 500 else keys
@@ -43,19 +42,16 @@ class StoredSection(Section):
         s, c, w = t.searches.c, t.trials.c, t.winners.c
         won = sa.select(w.key_digest).where(w.version_id == self.head.version, w.tag == clean(self._tag), w.current)
         unwon = sa.select(s.id).where(s.version_id == self.head.version, s.key_digest.not_in(won))
-        query = sa.select(s.key, c.config, c.status).join_from(t.searches, t.trials).where(c.search_id.in_(unwon))
+        query = sa.select(s.key, c.config).join_from(t.searches, t.trials)
         failures = defaultdict(set)
-        for key, config, status in self._connection.execute(query if self._bans else query.where(c.status != "ok")):
-            if status != "ok" or self._banned(Key.parse(key), config):
-                failures[Key.parse(key)].add(config)
+        for key, config in self._connection.execute(query.where(c.search_id.in_(unwon), c.status != "ok")):
+            failures[Key.parse(key)].add(config)
         return dict(failures)
 
     @functools.cached_property
     def default_is_wrong(self) -> bool:
         if self.default is None:
             return False
-        if self._banned(Key(), self.default.text):
-            return True
         c = t.trials.c
         mine = (t.searches.c.version_id == self.head.version, c.config_digest == winners.text_digest(self.default.text))
         query = sa.select(c.id).join_from(t.searches, t.trials).where(*mine, c.status.in_(["wrong", "crashed"]))
@@ -75,6 +71,7 @@ class StoredSection(Section):
         c = t.trials.c
         by_case: dict[str, list[float]] = defaultdict(list)
         winner = stored.winner.config.text
+        covering = any(has_fields(stored.key, fields) for fields, _ in self.bans)
         for case in stored.winner.times:
             rows = self._connection.execute(
                 sa.select(c.config, c.time_us, c.timer).where(c.search_id == case.search)
@@ -83,7 +80,7 @@ class StoredSection(Section):
             times = {
                 config: time_us or FAILED for config, time_us, method in rows if time_us is None or method == timer
             }
-            times.update({config: FAILED for config, _, _ in rows if self._bans and self._banned(stored.key, config)})
+            times.update({text: FAILED for text in times if covering and self.forbids(stored.key, Config.parse(text))})
             best_us = min(filter(math.isfinite, times.values()), default=1.0)
             for config, time_us in times.items():
                 by_case[config].append(time_us / best_us)

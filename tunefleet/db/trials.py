@@ -136,11 +136,12 @@ def searches_of(connection: sa.Connection, kernel: str) -> list[SearchRow]:
 
 def history(connection: sa.Connection, search: int) -> dict[Config, Known]:
     c = t.trials.c
-    query = sa.select(c.config, c.status, c.time_us, c.timer, c.timeout_s, c.compile_s, c.device_s).where(
-        c.search_id == search
-    )
+    query = sa.select(c.config, c.status, c.time_us, c.timer, c.timeout_s).where(c.search_id == search)
     rows = connection.execute(query.order_by(c.id))
-    return {Config.parse(config): Known(Status(status), *rest) for config, status, *rest in rows}
+    return {
+        Config.parse(config): Known(Status(status), us, timer, limit_s, True)
+        for config, status, us, timer, limit_s in rows
+    }
 
 
 def mean_costs(connection: sa.Connection, kernel: str) -> tuple[float, float] | None:

@@ -53,6 +53,8 @@ def covered(section: Section, count: int) -> tuple[Section, Cover]:
         # A config is never carried to a dtype or a layout that it has not passed on.
         passed = {text for entry in family for text, slowdown in entry.slowdowns.items() if slowdown < FAILED}
         rows += [[e.slowdowns.get(t, _UNTRIED * e.untried if t in passed else FAILED) for t in texts] for e in family]
+    for row, entry in zip(rows, entries, strict=True) if section.bans else ():
+        row[:] = (FAILED if section.forbids(entry.key, Config.parse(t)) else v for t, v in zip(texts, row, strict=True))
     costs = np.minimum(np.log(np.array(rows)), 1e6)
 
     def best_addition(chosen: list[int]) -> tuple[float, int]:

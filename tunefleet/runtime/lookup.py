@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunefleet.model import Config, Key, Target, is_size, key_family, key_position
+from tunefleet.runtime.keys import has_fields
 from tunefleet.runtime.nearest import PointIndex
 
 FAILED = math.inf
@@ -114,6 +115,7 @@ class Section:
         """``entries`` fetches some keys' entries, so that a query of a store need not read them all."""
         self.kernel, self.fingerprint, self.target, self.default = kernel, fingerprint, target, default
         self.keys, self.entries, self.rules = dict.fromkeys(keys), entries, rules
+        self.bans: Sequence[tuple[Key, Config]] = ()  # the fields that a key and a config must have to be ruled out
         self._indexes: dict[Any, tuple[list[Key], Rule, PointIndex]] | None = None
 
     @functools.cached_property
@@ -128,11 +130,17 @@ class Section:
 
     def with_entries(self, entries: Sequence[Entry]) -> Section:
         section = Section.of(self.kernel, self.fingerprint, self.target, self.default, entries, self.rules)
-        section.failures, section.default_is_wrong = self.failures, self.default_is_wrong
+        section.failures, section.default_is_wrong, section.bans = self.failures, self.default_is_wrong, self.bans
         return section
 
+    def forbids(self, key: Key, config: Config) -> bool:
+        return any(has_fields(key, fields) and has_fields(config, values) for fields, values in self.bans)
+
+    def refuses(self, key: Key, config: Config) -> bool:
+        return config.text in self.failures.get(key, ()) or self.forbids(key, config)
+
     def refuses_default(self, config: Config, key: Key) -> bool:
-        return config.text in self.failures.get(key, ()) or (config == self.default and self.default_is_wrong)
+        return self.refuses(key, config) or (config == self.default and self.default_is_wrong)
 
     @staticmethod
     def of(
@@ -191,11 +199,9 @@ class Section:
 def lookup(own: Sequence[Section], others: Sequence[Section], key: Key) -> Iterator[Choice]:
     """From the device model's own sections, and then from those of other models of its architecture."""
     for section in own:
-        yield from (
-            c for c in section.choices(key) if c.match == "exact" or c.config.text not in section.failures.get(key, ())
-        )
+        yield from (c for c in section.choices(key) if c.match == "exact" or not section.refuses(key, c.config))
     for section in sorted(others, key=lambda section: (key not in section.keys, section.target.device)):
         for choice in section.choices(key):
-            if any(choice.config.text in other.failures.get(key, ()) for other in (*own, section)):
+            if any(other.refuses(key, choice.config) for other in (*own, section)):
                 continue
             yield Choice(choice.config, "other-device", section, choice.neighbours, choice.expected)

@@ -98,7 +98,9 @@ class Server:
         else:
             config = call.fallback(key, target)
             if config is not None and any(section.refuses_default(config, key) for section in (*own, *others)):
-                raise NoAnswer(f"{call.kernel} has no tuned config for {key}, and its default failed in tuning")
+                raise NoAnswer(
+                    f"{call.kernel} has no tuned config for {key}, and its default failed in tuning or is banned"
+                )
         if self._logging:
             self._say_once(
                 f"{call.kernel} {key} on {here.device}: {config or 'its own choice'} ({match}: {why})", warn=False

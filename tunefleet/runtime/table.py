@@ -36,6 +36,7 @@ def _section_json(section: Section) -> dict[str, Any]:
             {"key": json.loads(key.text), "configs": sorted(section.failures[key])}
             for key in sorted(section.failures, key=lambda key: key.text)
         ],
+        "bans": [{"key": json.loads(key.text), "config": json.loads(config.text)} for key, config in section.bans],
         "rules": {
             name: dict(dataclasses.asdict(rule), scales=list(rule.scales))
             for name, rule in sorted(section.rules.items())
@@ -113,6 +114,7 @@ def _read_section(data: Any) -> Section:
     )
     section.default_is_wrong = _typed(data["default_is_wrong"], bool)
     section.failures = {Key(_typed(item["key"], dict)): set(item["configs"]) for item in data["failures"]}
+    section.bans = [(Key(_typed(ban["key"], dict)), Config(_typed(ban["config"], dict))) for ban in data["bans"]]
     return section
 
 

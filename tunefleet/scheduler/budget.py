@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from tunefleet.model import Case
+import collections
+
+from tunefleet.model import Case, Status
 from tunefleet.scheduler.contest import Contest, Phase
-from tunefleet.scheduler.lane import Lane
+from tunefleet.scheduler.lane import LEAST_FINAL_S, Lane
 from tunefleet.workers import protocol as p
 
-OUT_OF_TIME = "the budget ended first"
 _INTAKE_SHARE = 0.5  # of the time that is left once the first case has been described
-_ONE_WORKLOAD_SHARE = 0.4  # that a sweep waits for one import or one reference
-_HOPELESS_SHARE = 0.1  # that a search may spend with no valid config, while others wait
-_REHEARSALS = 3
+_WAITED_SHARE = {p.Inspect: 0.4, p.Describe: 0.25}  # that a sweep waits for one import, and for one case's set-up
+_HOPELESS_SHARE = 0.1  # that a workload may spend on cases with no valid config, while others wait
+_FEWEST_REHEARSALS, _MOST_REHEARSALS = 3, 8
 _REHEARSE_AT = 8.0  # times the finals' estimated length
 _LAST_SHARE = 0.25  # With no more than this left, a guess has to do.
 
@@ -21,16 +22,20 @@ class Budget:
         """Unless ``strict``, finals that are due at the deadline are still held."""
         self._lane, self._total_s, self._strict = lane, total_s, strict
         self._intake_ends_s = total_s
+        self._unanswered = lane.intake.unanswered
         self._expired = False
+        self._wasted_s: dict[str, float] = collections.defaultdict(float)
 
     def keep(self, now_s: float) -> None:
         lane, left_s = self._lane, self._total_s - now_s
         if not lane.opened:
             if lane.intake.described:
                 self._intake_ends_s = min(self._intake_ends_s, now_s + _INTAKE_SHARE * left_s)
-            if now_s >= self._intake_ends_s:
+            # Not while one case holds the rest up, as it may yet be given up for that.
+            if now_s >= self._intake_ends_s and (left_s <= 0 or self._unanswered != lane.intake.unanswered):
                 while dropped := lane.intake.drop(lambda case: True):
                     lane.intake.mistakes += map(self._late, dropped)
+            self._unanswered = lane.intake.unanswered
         elif left_s <= 0:
             self._expire()
         else:
@@ -38,7 +43,7 @@ class Budget:
 
     @staticmethod
     def _late(case: Case) -> p.Mistake:
-        return p.Mistake(case, f"{case}: {OUT_OF_TIME}", 1)
+        return p.Mistake(case, f"{case}: the budget ended first", 1)
 
     def _expire(self) -> None:
         lane = self._lane
@@ -52,11 +57,14 @@ class Budget:
     def _wind_down(self, left_s: float) -> None:
         """Searches end one by one while the finals need all that is left, so a poor estimate corrects itself."""
         lane, need_s = self._lane, self._lane.finals_need_s()
-        # No search is ended on a guess. A few finals are rehearsed first, unless that would be most of them.
-        unsure = len(lane.final_times_s) < _REHEARSALS < lane.searching / 2 and left_s > _LAST_SHARE * self._total_s
+        # No search is ended on a guess. Some finals are rehearsed first, and more while there is time to spare.
+        wanted = _MOST_REHEARSALS if left_s > max(self._total_s / 2, need_s / 3) else _FEWEST_REHEARSALS
+        held = len(lane.final_times_s) + len(lane.check_times_s)
+        least_s = LEAST_FINAL_S * lane.unclosed / max(1, len(lane.devices))
+        unsure = held < min(wanted, lane.unclosed // 2) and left_s > max(_LAST_SHARE * self._total_s, least_s)
         if unsure and left_s <= _REHEARSE_AT * need_s and not lane.rehearsing:
             answered = [c for c in lane.contests if c.phase is Phase.SEARCH and c.best]
-            lane.rehearsal = answered[len(lane.final_times_s) * len(answered) // _REHEARSALS] if answered else None
+            lane.rehearsal = answered[held * len(answered) // wanted] if answered else None
         lane.closing = left_s <= need_s and not unsure
         for _ in range(len(lane.devices) - len(lane.finals) if lane.closing else 0):
             searches = [c for c in lane.contests if c.phase is Phase.SEARCH and c.strategy is not None]
@@ -68,23 +76,32 @@ class Budget:
             if answered:
                 lane.stop(max(answered, key=lane.priority))
 
-    def note_spent(self, contest: Contest) -> None:
-        lane = self._lane
-        hopeless = contest.best is None and contest.failed and contest.spent_s > _HOPELESS_SHARE * self._total_s
-        if hopeless and contest.phase is Phase.SEARCH and lane.searching > 1:
-            lane.stop(contest)
+    def note_failure(self, contest: Contest, took_s: float, status: Status) -> None:
+        """Gives a workload's hopeless cases up for tonight, once their failures have taken too much from the others."""
+        lane, workload = self._lane, contest.heats[0].scene.case.workload
+        self._wasted_s[workload] += took_s * (contest.best is None and contest.strategy is not None)
+        if self._wasted_s[workload] <= _HOPELESS_SHARE * self._total_s:
+            return
+        own = [other for other in lane.contests if other.heats[0].scene.case.workload == workload]
+        works = any(other.best or other.winner for other in own) or not lane.several_workloads
+        hopeless = [c for c in own if c.phase is Phase.SEARCH and c.strategy and not c.best and (c.failed or not works)]
+        for other in hopeless if len(hopeless) < lane.unclosed else ():
+            lane.abandon(
+                other, f"the workload's failed trials took {_HOPELESS_SHARE:.0%} of the budget (the last: {status})"
+            )
 
-    def overdue(self, task: p.Task, running_s: float, now_s: float) -> p.Mistake | bool:
+    def overdue(self, task: p.Task, running_s: float, now_s: float, given_up: bool) -> p.Mistake | bool:
         """Whether a running task is to be cancelled. A mistake answers it for good."""
         lane = self._lane
         if isinstance(task, p.Inspect | p.Describe):
-            if now_s >= self._intake_ends_s + (0 if self._strict else self._total_s) and running_s > 1:
-                return self._late(task.case)
-            if self._strict and running_s > _ONE_WORKLOAD_SHARE * self._total_s and lane.several_workloads:
-                message = f"{task.case}: loading it took over {_ONE_WORKLOAD_SHARE:.0%} of the budget"
-                return p.Mistake(task.case, message, deadly=True)
-            return False
+            share = _WAITED_SHARE[type(task)]
+            if self._strict and running_s > share * self._total_s and lane.several_workloads:
+                self._intake_ends_s = self._total_s  # The others' time starts afresh.
+                lane.intake.give_up(task.case.workload)
+                return p.Mistake(task.case, f"{task.case}: setting it up took over {share:.0%} of the budget")
+            patient = not self._strict or (running_s <= share * self._total_s and now_s < self._total_s)
+            return False if patient or now_s < self._intake_ends_s else self._late(task.case)
         if self._expired:
             return self._strict or isinstance(task, p.Measure | p.Compile)
         # A trial that hangs must not cost other cases their finals.
-        return isinstance(task, p.Measure) and lane.closing and bool(lane.finals) and running_s > 1.0
+        return isinstance(task, p.Measure) and (given_up or (lane.closing and bool(lane.finals))) and running_s > 1.0

@@ -151,16 +151,22 @@ class Contest:
         ticket.void = True
         self.reruns.remove(ticket)
         self.builds[ticket.config] = ticket.builds
-        if outcome.status is Status.OK:
-            return False
-        if outcome.status not in _PASSING_FAILURES:
-            self.revise(ticket.heat, ticket.config, outcome)
+        return outcome.status is not Status.OK and self.overturn(ticket.heat, ticket.config, outcome)
+
+    def overturn(self, heat: Heat, config: Config, outcome: Outcome) -> bool:
+        """A config that had passed has failed. Returns whether that is to be stored."""
+        if outcome.status not in _PASSING_FAILURES or not heat.known[config].stored:
+            self.revise(heat, config, outcome)
             return True
-        self.excluded.add(ticket.config)
-        if self.past is not None and self.incumbent is not None and ticket.config == self.incumbent.config:
-            self.findings.append(regressions.broken(self.past, ticket.heat.search, outcome.status, outcome.message))
-            self.failure = "its winner could not be run, and stays"
+        self.excluded.add(config)
+        if self.incumbent is not None and config == self.incumbent.config:
+            self.failure = f"its winner could not be run ({outcome.status}), and stays"
+            self.report_broken(heat.search, outcome.status, outcome.message)
         return False
+
+    def report_broken(self, search: Search, status: Status, message: str) -> None:
+        if self.past is not None:
+            self.findings = [regressions.broken(self.past, search, status, message)]
 
     def tell(self, ticket: Ticket, outcome: Outcome) -> None:
         config = ticket.config
@@ -212,7 +218,7 @@ class Contest:
             if self.past is not None and known and known.status is not Status.OK:
                 unreplaced = self.winner is None and not self.cut_short
                 if known.status in (Status.WRONG, Status.CRASHED) or not self.past.changed or unreplaced:
-                    self.findings = [regressions.broken(self.past, heat.search, known.status, self.downfall)]
+                    self.report_broken(heat.search, known.status, self.downfall)
                     return
 
     def stop(self) -> None:

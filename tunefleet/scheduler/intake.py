@@ -39,9 +39,14 @@ class Intake:
             self.mistakes.append(reply)
             workload = reply.case.workload
             self._deaths[workload] += reply.deadly
-            if self._deaths[workload] >= _DEATHS and workload not in self._working:
-                self.drop(lambda case: case.workload == workload)
+            if self._deaths[workload] >= _DEATHS:
+                self.give_up(workload)
         self._settle()
+
+    def give_up(self, workload: str) -> None:
+        """Drops a workload's other cases, unless one has worked."""
+        if workload not in self._working:
+            self.drop(lambda case: case.workload == workload)
 
     def drop(self, unwanted: Callable[[Case], bool]) -> list[Case]:
         """Takes cases off the queue."""

@@ -7,9 +7,9 @@ import heapq
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from tunefleet.model import Case, Target
+from tunefleet.model import Case, Status, Target
 from tunefleet.scheduler.builds import Builds
 from tunefleet.scheduler.contest import Contest, Phase, Ticket
 from tunefleet.scheduler.intake import Intake
@@ -19,7 +19,7 @@ from tunefleet.workers import protocol as p
 
 _ASKED_AT_ONCE = 16
 _FAILURES_IN_FRONT = 64  # A case with no valid config goes before all others until this many have failed.
-_LEAST_TRIAL_S = 0.02
+_LEAST_TRIAL_S, LEAST_FINAL_S = 0.02, 0.15
 _FINALS_SLACK, _BATCH_SLACK_S = 1.2, 0.3
 _CONTESTS_AT_ONCE = 32  # few enough for a child to keep all their inputs
 
@@ -59,9 +59,15 @@ class TicketQueue:
         return []
 
 
+def _usual(times_s: Sequence[float]) -> float | None:
+    """The mean without the longest few, which paid for setting up a worker."""
+    kept = sorted(times_s)[: len(times_s) - min(len(times_s) // 2, 3)]
+    return statistics.fmean(kept) if kept else None
+
+
 class Lane:
     def __init__(self, target: Target, roster: Roster, budgeted: bool) -> None:
-        self.target, self._budgeted = target, budgeted
+        self.target, self.budgeted = target, budgeted
         self.intake = Intake(target, roster)
         self.several_workloads = len(roster.workloads) > 1
         self.opening = self.opened = False
@@ -88,7 +94,8 @@ class Lane:
         self.trials, self.trial_s = 0, 0.0
         self.recent_trials_s: collections.deque[float] = collections.deque(maxlen=31)
         self.final_times_s: collections.deque[float] = collections.deque(maxlen=200)
-        self._checks_left, self._checks_done, self._check_s = 0, 0, 0.0
+        self.check_times_s: collections.deque[float] = collections.deque(maxlen=200)
+        self._checks_left = 0
         self._unconfirmed = 0
         self._askable: list[tuple[tuple[float, ...], int, Contest]] = []
         self._to_rerun: set[Contest] = set()
@@ -121,7 +128,7 @@ class Lane:
         self._unconfirmed = len({scene.case for scene in wholes})
 
     def priority(self, contest: Contest) -> tuple[float, ...]:
-        if not self._budgeted:
+        if not self.budgeted:
             return self._index[contest] // _CONTESTS_AT_ONCE, contest.asked
         if contest.best is None and contest.strategy is not None:
             return (0 if contest.failed < _FAILURES_IN_FRONT else 3), contest.asked
@@ -157,7 +164,7 @@ class Lane:
     def refill(self) -> None:
         """Asks strategies until the queue is long enough, and sends contests that are done to their finals."""
         wanted = max(256, 32 * len(self.devices), len(self.compilers) * self.builds.group_size)
-        if self._budgeted:
+        if self.budgeted:
             wanted = max(8 * len(self.devices), len(self.compilers) * self.builds.group_size)
         while self._askable and self.fresh.size < wanted:
             _, _, contest = heapq.heappop(self._askable)
@@ -173,10 +180,10 @@ class Lane:
         if contest in self._to_rerun:
             self._to_rerun.remove(contest)
             return list(contest.reruns)
-        unanswered = self._budgeted and contest.best is None
+        unanswered = self.budgeted and contest.best is None
         if unanswered and self.closing and contest.tickets:
             return []
-        return contest.ask(2 if unanswered else _ASKED_AT_ONCE, self._capacity())
+        return contest.ask(1 if unanswered else _ASKED_AT_ONCE, self._capacity())
 
     def _rest(self, contest: Contest) -> None:
         family = self._family[contest]
@@ -223,10 +230,7 @@ class Lane:
             contest.excluded.update(task.finalists)
             self.queue_final(contest, first=True)
             return
-        if contest.strategy is None:
-            self._checks_done, self._check_s = self._checks_done + 1, self._check_s + took_s
-        else:
-            self.final_times_s.append(took_s)
+        (self.check_times_s if contest.strategy is None else self.final_times_s).append(took_s)
         contest.crown(decided)
         self.decide(contest)
 
@@ -249,6 +253,7 @@ class Lane:
             cases = [heat.scene.case for heat in contest.heats if not heat.scene.direct]
             if contest.phase is Phase.DECIDED and failure is not None:
                 contest.winner, contest.failure = None, f"the winners of {case} fail together: {failure}"
+                contest.report_broken(contest.heats[0].search, Status.WRONG, contest.failure)
             if contest.phase is Phase.DECIDED and (failure is not None or all(c in self.confirmed for c in cases)):
                 self._close(contest)
 
@@ -260,11 +265,9 @@ class Lane:
 
     def finals_need_s(self) -> float:
         """How long the finals still to come will take."""
-        # A worker's first trial and first final pay for setting up, and are left out.
         trial_s = statistics.median_low(self.recent_trials_s) if len(self.recent_trials_s) > 2 else 0.0
-        check_s = self._check_s / self._checks_done if self._checks_done else None
-        times_s = list(self.final_times_s)[len(self.final_times_s) > 1 :]
-        final_s = statistics.fmean(times_s) if times_s else max(0.15 + 12 * trial_s, 2 * (check_s or 0))
+        check_s = _usual(self.check_times_s)
+        final_s = _usual(self.final_times_s) or max(LEAST_FINAL_S + 12 * trial_s, 2 * (check_s or 0))
         finals = self.unclosed - self._checks_left + self._unconfirmed
         total_s = finals * final_s + self._checks_left * (check_s or final_s / 2)
         # A device must first finish its batch, and the last final can't be shared out.

@@ -2,43 +2,19 @@
 
 from __future__ import annotations
 
-import collections
-import dataclasses
-import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
-from tunefleet.model import Case, Config, Fields, Outcome, Status, Target
+from tunefleet.model import Case, Fields, Outcome, Status, Target
 from tunefleet.scheduler import events as e
 from tunefleet.scheduler.budget import Budget
-from tunefleet.scheduler.contest import Contest, Phase, Ticket
+from tunefleet.scheduler.contest import Ticket
+from tunefleet.scheduler.dispatch import Dispatcher, Worker
 from tunefleet.scheduler.lane import Lane
 from tunefleet.scheduler.roster import Roster
 from tunefleet.workers import protocol as p
 
 _FAULTS_IN_A_ROW = 3
 _STRIKES = 2
-_BATCH_S, _BATCH, _SLOW_S = 0.15, 32, 1.0
-_BACKLOG = 256  # of queued compiles, past which no new config is attempted
-
-
-@dataclass(eq=False)
-class _Worker:
-    name: str
-    hello: p.Hello
-    number: int = 0
-    sent_s: float = 0.0
-    cancelled: bool = False
-    task: p.Task | None = None
-    lane: Lane | None = None
-    contest: Contest | None = None
-    tickets: dict[Config, Ticket] = field(default_factory=dict)
-    attempting: bool = False
-    rehearsing: bool = False
-    answered: bool = False
-    faults: list[str | None] = field(default_factory=list)  # the workloads of its latest tasks, if they all faulted
-    faulted: bool = False
-    strikes: int = 0
 
 
 def can_compile_for(hello: p.Hello, target: Target) -> bool:
@@ -49,14 +25,12 @@ def can_compile_for(hello: p.Hello, target: Target) -> bool:
 
 class Machine:
     def __init__(self, roster: Roster, budget_s: float | None = None, prefetch: int = 0) -> None:
-        """``prefetch``: a workload's first case has any space up to this size compiled at once."""
-        self._roster, self._budget_s, self._prefetch = roster, budget_s, prefetch
+        self._roster, self._budget_s = roster, budget_s
         self._budgets: dict[Lane, Budget] = {}
         self.lanes: dict[Target, Lane] = {}
-        self._workers: dict[str, _Worker] = {}
-        self._idle: dict[str, _Worker] = {}
+        self._workers: dict[str, Worker] = {}
+        self._dispatcher = Dispatcher(prefetch)
         self._out: list[e.Instruction] = []
-        self._number = 0
         self.now_s = 0.0
         self.cache_misses = 0
 
@@ -71,15 +45,16 @@ class Machine:
                     worker = self._workers.get(name)
                     if worker is not None and worker.task is not None and worker.number == number:
                         self._on_reply(worker, reply)
+                        worker.heard_s = self.now_s
                 case e.Tick():
                     self._on_tick(event.now_s)
                 case e.Joined() if event.worker not in self._workers:
-                    self._on_join(_Worker(event.worker, event.hello))
+                    self._on_join(Worker(event.worker, event.hello))
                 case e.Lost() if event.worker in self._workers:
                     self._remove(self._workers[event.worker])
                 case e.Opened():
                     self.lanes[event.target].open(event.contests)
-        self._dispatch()
+        self._out += self._dispatcher.dispatch(self.lanes.values(), self.now_s)
         for lane in self.lanes.values():
             intake = lane.intake
             self._out += (e.Report(lane.target, mistake.case, mistake) for mistake in intake.mistakes)
@@ -93,8 +68,8 @@ class Machine:
 
     # Workers
 
-    def _on_join(self, worker: _Worker) -> None:
-        self._workers[worker.name] = self._idle[worker.name] = worker
+    def _on_join(self, worker: Worker) -> None:
+        self._workers[worker.name] = self._dispatcher.idle[worker.name] = worker
         target = worker.hello.target
         if target is not None:
             if target not in self.lanes:
@@ -109,10 +84,10 @@ class Machine:
                 if other.hello.target is None and can_compile_for(other.hello, lane.target):
                     lane.compilers.add(other.name)
 
-    def _remove(self, worker: _Worker, reason: str | None = None) -> None:
+    def _remove(self, worker: Worker, reason: str | None = None) -> None:
         self._release(worker)
         del self._workers[worker.name]
-        self._idle.pop(worker.name, None)
+        self._dispatcher.idle.pop(worker.name, None)
         for lane in self.lanes.values():
             lane.compilers.discard(worker.name)
             if worker.name in lane.devices:
@@ -121,11 +96,11 @@ class Machine:
         if reason is not None:
             self._out.append(e.Retire(worker.name, reason))
 
-    def _release(self, worker: _Worker) -> None:
+    def _release(self, worker: Worker) -> None:
         """Ends the worker's task, and puts back whatever it left unanswered."""
         task, lane = worker.task, worker.lane
         worker.task = None
-        self._idle[worker.name] = worker
+        self._dispatcher.idle[worker.name] = worker
         if task is None or lane is None:
             return
         if isinstance(task, p.Compile):
@@ -136,8 +111,6 @@ class Machine:
             worker.tickets = {}
             assert worker.contest is not None
             worker.contest.spent_s += self.now_s - worker.sent_s
-            if lane in self._budgets:
-                self._budgets[lane].note_spent(worker.contest)
         elif worker.rehearsing:
             lane.final_times_s.append(self.now_s - worker.sent_s)
             lane.rehearsing = worker.rehearsing = False
@@ -151,7 +124,7 @@ class Machine:
 
     # Replies
 
-    def _on_reply(self, worker: _Worker, reply: p.Reply) -> None:
+    def _on_reply(self, worker: Worker, reply: p.Reply) -> None:
         lane, task = worker.lane, worker.task
         assert lane is not None
         match reply:
@@ -161,7 +134,7 @@ class Machine:
             case p.Fault():
                 self._on_fault(worker, lane, reply)
             case p.Measured() if isinstance(task, p.Final):
-                self._on_rejected(worker, reply)
+                self._on_rejected(worker, lane, reply)
             case p.Measured() | p.Needs():
                 ticket = worker.tickets.pop(reply.config, None)
                 lane.attempting -= ticket is not None and worker.attempting
@@ -187,11 +160,11 @@ class Machine:
                 self._out.append(e.Report(lane.target, task.scene.case, reply))
                 lane.on_confirmed(task.scene.case, reply.failure)
 
-    def _on_intake(self, worker: _Worker, lane: Lane, reply: p.Signature | p.Described | p.Mistake) -> None:
+    def _on_intake(self, worker: Worker, lane: Lane, reply: p.Signature | p.Described | p.Mistake) -> None:
         worker.answered, lane.foreseen = True, 0
         lane.intake.answer(reply)
 
-    def _on_fault(self, worker: _Worker, lane: Lane, fault: p.Fault) -> None:
+    def _on_fault(self, worker: Worker, lane: Lane, fault: p.Fault) -> None:
         workload = p.workload_of(worker.task)
         worker.faults.append(workload)
         worker.faulted = True
@@ -209,7 +182,7 @@ class Machine:
                 return
         self._remove(worker, fault.message)
 
-    def _on_needs(self, worker: _Worker, lane: Lane, needs: p.Needs, ticket: Ticket | None) -> None:
+    def _on_needs(self, worker: Worker, lane: Lane, needs: p.Needs, ticket: Ticket | None) -> None:
         if ticket is not None or not needs.wanted:
             lane.foreseen = needs.more
             verdict = lane.builds.need(needs, ticket, worker.hello.cache, self._budget_s is not None)
@@ -223,7 +196,7 @@ class Machine:
         elif not ticket.void:
             self._record(lane, ticket, failure)
 
-    def _on_measured(self, worker: _Worker, lane: Lane, reply: p.Measured, ticket: Ticket) -> None:
+    def _on_measured(self, worker: Worker, lane: Lane, reply: p.Measured, ticket: Ticket) -> None:
         outcome = reply.outcome
         self.cache_misses += reply.local_compiles
         if outcome is None:
@@ -243,7 +216,10 @@ class Machine:
             doubter.strikes += 1
             if doubter.strikes >= _STRIKES:
                 self._remove(doubter, "the device fails configs that pass on another")
-        return self._record(lane, ticket, outcome)
+        self._record(lane, ticket, outcome)
+        if outcome.status is not Status.OK and lane in self._budgets:
+            self._budgets[lane].note_failure(ticket.contest, self.now_s - worker.heard_s, outcome.status)
+        return None
 
     def _record(self, lane: Lane, ticket: Ticket, outcome: Outcome) -> None:
         contest = ticket.contest
@@ -255,15 +231,18 @@ class Machine:
             lane.abandon(contest, contest.failure)
         lane.wake(contest)
 
-    def _on_rejected(self, worker: _Worker, reply: p.Measured) -> None:
-        assert worker.contest is not None
-        for heat in worker.contest.heats:
+    def _on_rejected(self, worker: Worker, lane: Lane, reply: p.Measured) -> None:
+        contest, outcome = worker.contest, reply.outcome
+        assert contest is not None and outcome is not None
+        for heat in contest.heats:
             known = heat.known.get(reply.config)
-            if heat.scene.case == reply.case and reply.outcome and known and known.status is Status.OK:
-                worker.contest.revise(heat, reply.config, reply.outcome)
-                self._out.append(e.Save(heat.id, reply.config, reply.outcome, first=False))
+            passed = heat.scene.case == reply.case and known and known.status is Status.OK
+            if passed and contest.overturn(heat, reply.config, outcome):
+                self._out.append(e.Save(heat.id, reply.config, outcome, first=False))
+        if contest.failure is not None:
+            lane.abandon(contest, contest.failure)
 
-    def _on_mistake(self, worker: _Worker, lane: Lane, mistake: p.Mistake) -> None:
+    def _on_mistake(self, worker: Worker, lane: Lane, mistake: p.Mistake) -> None:
         if isinstance(worker.task, p.Inspect | p.Describe):
             return self._on_intake(worker, lane, mistake)
         worker.answered = True
@@ -292,139 +271,10 @@ class Machine:
         budget.keep(self.now_s)
         for worker in self._workers.values():
             if worker.lane is lane and worker.task is not None and not (worker.cancelled or worker.answered):
-                verdict = budget.overdue(worker.task, self.now_s - worker.sent_s, self.now_s)
+                given_up = bool(worker.tickets) and all(ticket.void for ticket in worker.tickets.values())
+                verdict = budget.overdue(worker.task, self.now_s - worker.sent_s, self.now_s, given_up)
                 if isinstance(verdict, p.Mistake):
                     self._on_intake(worker, lane, verdict)
                 if verdict:
                     worker.cancelled = True
                     self._out.append(e.Cancel(worker.name))
-
-    # Giving out work
-
-    def _dispatch(self) -> None:
-        for lane in self.lanes.values():
-            if not lane.compilers:
-                lane.ready.add(lane.builds.give_up())
-        sent = self._feed_devices()
-        # Asking a strategy can take a while, so it waits for a moment when no instruction waits on it.
-        if not sent or any(worker.hello.target for worker in self._idle.values()):
-            for lane in self.lanes.values():
-                lane.refill()
-            self._feed_devices()
-        compilers = [worker for worker in self._idle.values() if worker.hello.target is None]
-        for index, worker in enumerate(compilers):
-            lanes = [lane for lane in self.lanes.values() if lane.builds.queued and worker.name in lane.compilers]
-            for lane in sorted(lanes, key=lambda lane: lane.builds.running):
-                coming = lane.coming()
-                if builds := lane.builds.take(len(compilers) - index, coming, self.now_s):
-                    worker.lane = lane
-                    ship = any(count and cache != worker.hello.cache for cache, count in lane.caches.items())
-                    self._send(worker, p.Compile(builds, ship))
-                    break
-
-    def _feed_devices(self) -> bool:
-        before = self._number
-        for worker in list(self._idle.values()):
-            if worker.hello.target is not None and worker.lane is not None and not worker.lane.finished:
-                self._feed_device(worker, worker.lane)
-        return self._number > before
-
-    def _send(self, worker: _Worker, task: p.Task, contest: Contest | None = None) -> None:
-        self._number += 1
-        worker.number, worker.task, worker.contest = self._number, task, contest
-        worker.answered = worker.faulted = worker.cancelled = False
-        worker.sent_s = self.now_s
-        del self._idle[worker.name]
-        self._out.append(e.Send(worker.name, self._number, task))
-
-    def _feed_device(self, worker: _Worker, lane: Lane) -> None:
-        if lane.intake.queue:
-            task = lane.intake.queue.popleft()
-            if isinstance(task, p.Describe) and lane.compilers and task.case in lane.intake.first_cases.values():
-                task = dataclasses.replace(task, prefetch=self._prefetch)
-            return self._send(worker, task)
-        if self._send_rehearsal(worker, lane):
-            return None
-        # An attempt at a new config is what finds the next compile, so it comes first while cores would sit idle.
-        hungry = lane.builds.in_use and lane.builds.queued < len(lane.compilers) * lane.builds.group_size
-        if hungry and not lane.closing and self._send_trials(worker, lane, fresh=True):
-            return None
-        if self._send_confirm(worker, lane) or self._send_final(worker, lane, lane.finals):
-            return None
-        # With too little time for everything, a case with no answer comes before a check of one that has.
-        if not lane.closing and self._send_final(worker, lane, lane.checks):
-            return None
-        if self._send_trials(worker, lane, fresh=False):
-            return None
-        if lane.builds.queued >= _BACKLOG or not self._send_trials(worker, lane, fresh=True):
-            self._send_final(worker, lane, lane.checks)
-        return None
-
-    def _send_trials(self, worker: _Worker, lane: Lane, fresh: bool) -> bool:
-        queue = lane.fresh if fresh else lane.ready
-        share = math.ceil((lane.fresh.size + lane.ready.size) / len(lane.devices))
-        count = int(_BATCH_S * lane.trials / lane.trial_s) if lane.trial_s else 8 if lane.builds.in_use else 2
-
-        def batch(contest: Contest) -> int:
-            """A few at a time for a kernel whose trials are slow, or under a budget may yet prove so."""
-            slow = contest.spent_s > _SLOW_S * contest.measured > 0 or (lane in self._budgets and not contest.measured)
-            return max(1, min(count, 2 if slow else _BATCH, share))
-
-        tickets = queue.take(batch, worker.name if len(lane.devices) > 1 else None)
-        if not tickets:
-            return False
-        first = tickets[0]
-        worker.tickets, worker.attempting = {ticket.config: ticket for ticket in tickets}, fresh
-        lane.attempting += len(tickets) * fresh
-        needed = (build for ticket in tickets for build in ticket.builds)
-        task = p.Measure(
-            first.heat.scene,
-            first.contest.site,
-            tuple(worker.tickets),
-            first.heat.best_us,
-            () if first.again else tuple(first.heat.witnesses),
-            first.compile_here or not lane.compilers,
-            lane.builds.artifacts_for(needed, worker.hello.cache),
-            first.again,
-        )
-        self._send(worker, task, first.contest)
-        return True
-
-    def _send_final(self, worker: _Worker, lane: Lane, queue: collections.deque[Contest]) -> bool:
-        while queue:
-            contest = queue.popleft()
-            if contest.phase is not Phase.FINAL:
-                continue
-            task = contest.final_task()
-            if task is None:
-                lane.decide(contest)
-                continue
-            self._hold_final(worker, lane, contest, task)
-            return True
-        return self._send_confirm(worker, lane)
-
-    def _send_rehearsal(self, worker: _Worker, lane: Lane) -> bool:
-        contest, lane.rehearsal = lane.rehearsal, None
-        if contest is None or contest.phase is not Phase.SEARCH or (task := contest.final_task()) is None:
-            return False
-        lane.rehearsing = worker.rehearsing = True
-        self._hold_final(worker, lane, contest, task)
-        return True
-
-    def _hold_final(self, worker: _Worker, lane: Lane, contest: Contest, task: p.Final) -> None:
-        configs = filter(None, (*task.finalists, task.default))
-        needed = (build for config in configs for build in contest.builds.get(config, ()))
-        self._send(
-            worker, dataclasses.replace(task, artifacts=lane.builds.artifacts_for(needed, worker.hello.cache)), contest
-        )
-
-    def _send_confirm(self, worker: _Worker, lane: Lane) -> bool:
-        if not lane.confirms:
-            return False
-        case = lane.confirms.popleft()
-        contests = lane.by_case[case]
-        scene = next(heat.scene for heat in contests[0].heats if heat.scene.case == case)
-        winners = {contest.site: contest.winner.config for contest in contests if contest.winner}
-        defaults = {contest.site: contest.default for contest in contests if contest.default is not None}
-        self._send(worker, p.Confirm(scene, winners, defaults))
-        return True

@@ -41,6 +41,7 @@ class Options:
     budget: float | None = None
     trials: int | None = None
     timeout: float = 60.0
+    compile_timeout: float | None = None  # if it is to be longer
     seed: int = 0
     timer: str = "events"
     tag: str = "default"
@@ -64,8 +65,8 @@ class Options:
             raise BadInput(f"margin must be a fraction such as 0.02, not {self.margin!r}")
         if not isinstance(self.tag, str) or not self.tag.strip() or len(self.tag) > 200:
             raise BadInput(f"tag must be a name of 1 to 200 characters, not {self.tag!r}")
-        for name in ("budget", "timeout", "wait"):
-            if getattr(self, name) is not None or name != "budget":
+        for name in ("budget", "compile_timeout", "timeout", "wait"):
+            if getattr(self, name) is not None or name in ("timeout", "wait"):
                 object.__setattr__(self, name, seconds(name, getattr(self, name)))
         object.__setattr__(self, "arch", arch_list(self.arch))
 

@@ -12,6 +12,7 @@ from typing import Any
 from tunefleet.db import bans, trials, winners
 from tunefleet.db.database import Database
 from tunefleet.model import HELD, Config, Key, Known, Search, Status, Target, digest, key_family, key_position
+from tunefleet.runtime.nearest import PointIndex
 from tunefleet.scheduler import regressions
 from tunefleet.scheduler.contest import Contest, Heat, score
 from tunefleet.scheduler.options import Options
@@ -47,7 +48,15 @@ class Planner:
         self._histories = functools.lru_cache(maxsize=256)(self._history)
         self._stored = functools.cache(self._searches_by_family)
         self._winners = functools.cache(self._winners_by_key)
-        self._bans = functools.cache(lambda kernel: database.read(lambda c: bans.in_force(c, options.tag, kernel), []))
+        self._banned = functools.cache(self._bans_of)
+        self._indexes = functools.cache(self._index_of)
+
+    def _bans_of(self, kernel: str) -> bans.Banned:
+        return bans.Banned(self._database.read(lambda c: bans.in_force(c, self._options.tag, kernel), []))
+
+    def _index_of(self, kernel: str, family: Any) -> tuple[list[list[trials.SearchRow]], PointIndex]:
+        by_key = self._stored(kernel).get(family, {})
+        return list(by_key.values()), PointIndex(list(map(key_position, by_key)))
 
     def _history(self, search: int) -> dict[Config, Known]:
         return self._database.read(lambda connection: trials.history(connection, search), {})
@@ -99,10 +108,10 @@ class Planner:
         # The key's winners from before this job, on every version and target. Oldest first.
         earlier = self._winners(search.kernel, False).get(search.key, [])
         same = (w for w in earlier if w.fingerprint == search.fingerprint and w.target == search.target)
-        incumbent = next((stored.winner for stored in same), None)
+        banned = functools.partial(self._banned(search.kernel), search.target, search.key)
+        incumbent = next((stored.winner for stored in same if not banned(stored.winner.config)), None)
         whole = digest(sorted(map(trials.search_digest, searches)), space.digest)
         signatures = (digest(whole, terms.strategy, terms.trials, options.seed), whole)
-        banned = functools.partial(bans.is_banned, self._bans(search.kernel), search.target, search.key)
 
         heats = []
         retries = False
@@ -136,10 +145,8 @@ class Planner:
         if threshold is None:
             return None
         finals = self._winners(search.kernel, True).get(search.key, ())
-        history = [stored for stored in finals if stored.target.device == search.target.device]
-        if not history or bans.is_banned(
-            self._bans(search.kernel), search.target, search.key, history[-1].winner.config
-        ):
+        history = regressions.lineage(finals, search.target)
+        if not history or self._banned(search.kernel)(search.target, search.key, history[-1].winner.config):
             return None
         rows = {row.id: row for row in self._stored(search.kernel)[key_family(search.key)][search.key]}
         return regressions.past_of(
@@ -178,8 +185,9 @@ class Planner:
             apart = (row.fingerprint != search.fingerprint) / 2 + (row.target.device != search.target.device)
             return math.dist(position, key_position(row.key)) + apart, -row.id
 
-        by_key = self._stored(search.kernel).get(key_family(search.key), {})
-        rows = (row for group in by_key.values() for row in group if row.id not in own)
+        groups, index = self._indexes(search.kernel, key_family(search.key))
+        near = index.nearest(position, 2 * _PRIOR_SEARCHES)
+        rows = (row for _, at in near for row in groups[at] if row.id not in own)
         return sorted(rows, key=distance)[:_PRIOR_SEARCHES]
 
     def _weigh_siblings(self, contest: Contest) -> None:

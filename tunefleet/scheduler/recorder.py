@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import time
 import uuid
 from collections.abc import Sequence
 from typing import Any
 
 from tunefleet.db import bans, findings, jobs, trials, winners
-from tunefleet.db.database import Database
+from tunefleet.db.database import Database, now
 from tunefleet.findings import Finding
 from tunefleet.model import Search, digest
 from tunefleet.scheduler import events as e
@@ -23,7 +24,7 @@ class Recorder:
     def __init__(self, database: Database, command: str, subject: str, options: Options, extra: dict[str, Any]) -> None:
         self.database, self._options = database, options
         shown = {name: value for name, value in dataclasses.asdict(options).items() if name != "ray"}
-        self._about = (uuid.uuid4().hex, command, subject, options.tag, {**shown, **extra})
+        self._about = (uuid.uuid4().hex, command, subject, options.tag, {**shown, **extra}, now())
         self.job: int | None = None
         self.measured = self.reused = self.cache_misses = 0
         self.device_s = 0.0
@@ -53,9 +54,9 @@ class Recorder:
         self.device_s += contest.winner.device_s if contest.winner and contest.decided_now else 0.0
 
     def flush(self, force: bool = False, **job_state: str) -> None:
-        now = time.monotonic()
-        beat = force or now - self._beat_at > jobs.HEARTBEAT_S
-        if self.job is None or not (beat or (self.dirty and now - self._flushed_at > FLUSH_S)):
+        now_s = time.monotonic()
+        beat = force or now_s - self._beat_at > jobs.HEARTBEAT_S
+        if self.job is None or not (beat or (self.dirty and now_s - self._flushed_at > FLUSH_S)):
             return
         job = self.job
         counts = dict(
@@ -67,8 +68,9 @@ class Recorder:
                 trials.save(connection, self._rows)
             if failed := {row["search_id"] for row in self._rows if row["status"] != "ok"}:
                 winners.withdraw_failed(connection, self._options.tag, failed)
+            banned = functools.cache(lambda kernel: bans.Banned(bans.in_force(connection, self._options.tag, kernel)))
             for contest in self._concluded:
-                self._write_conclusion(connection, job, contest)
+                self._write_conclusion(connection, job, contest, banned(contest.site.kernel))
             for version, search in self._checks.values() if job_state else ():
                 winners.doubt_older(connection, self._options.tag, version, search)
             found = [*self._findings, *(finding for contest in self._concluded for finding in contest.findings)]
@@ -79,7 +81,7 @@ class Recorder:
         self._rows, self._concluded = [], []
         self._flushed_at = self._beat_at = time.monotonic()
 
-    def _write_conclusion(self, connection: Any, job: int, contest: Contest) -> None:
+    def _write_conclusion(self, connection: Any, job: int, contest: Contest, banned: bans.Banned) -> None:
         search, tag, winner = contest.heats[0].search, self._options.tag, contest.winner
         if winner is None and contest.cut_short:
             return  # Nothing was learnt that would outdate the answers that the store has.
@@ -87,7 +89,7 @@ class Recorder:
         self._checks.update({(version, heat.search.case.workload): (version, heat.search) for heat in contest.heats})
         if winner is None:
             winners.withdraw(connection, tag, version, search.key)
-        elif bans.is_banned(bans.in_force(connection, tag, search.kernel), search.target, search.key, winner.config):
+        elif banned(search.target, search.key, winner.config):
             return  # since this job began
         elif contest.decided_now:
             before = contest.previous

@@ -12,13 +12,16 @@ from dataclasses import dataclass
 from tunefleet.db.trials import SearchRow
 from tunefleet.db.winners import StoredWinner
 from tunefleet.findings import Finding
-from tunefleet.model import CaseTime, Config, Search, Status
+from tunefleet.model import CaseTime, Config, Search, Status, Target
 from tunefleet.wording import micros
 from tunefleet.workers import protocol as p
 
 HISTORY = 30  # finals of a key that are read
 _NIGHTS = 7  # The time to beat is their median, so one lucky night raises no alarm and a slow drift does.
 _SIGMAS = 3.0
+_SCATTERS = 4.5  # times the nights' median deviation, which is about three sigmas
+_RULINGS = ("ban", "rollback")
+_TRIAL_SLACK = 1.15  # A ruling's time is a trial's, which can read this much faster than a final's.
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Par:
 
     time: CaseTime
     card: str
+    allowed: float  # times its time
     changed: Mapping[str, str]  # what differs now, and how
 
 
@@ -39,7 +43,7 @@ class Past:
 
     def alarm_us(self, position: int) -> float:
         par = self.pars.get(position)
-        return math.inf if par is None else par.time.timing.time_us * (1 + self.threshold)
+        return math.inf if par is None else par.time.timing.time_us * par.allowed
 
 
 def _changes(then: SearchRow, now: Search) -> dict[str, str]:
@@ -62,9 +66,19 @@ def _comparable(then: SearchRow, now: Search) -> bool:
     return same and then.case.workload == now.case.workload
 
 
+def lineage(finals: Sequence[StoredWinner], target: Target) -> list[StoredWinner]:
+    """Those of a key's finals that a target follows on from: its device model's, or only its own if they are as recent.
+
+    So an upgrade is compared with what it replaced once, and two toolchains side by side each with itself.
+    """
+    alike = [final for final in finals if final.target.device == target.device]
+    own = [final for final in alike if final.target == target]
+    return own if own and own[-1].job == alike[-1].job else alike
+
+
 def _nights(history: Sequence[StoredWinner]) -> list[StoredWinner]:
     """The finals that set the time to beat, the newest first."""
-    rows = list(itertools.takewhile(lambda row: row.command not in ("ban", "rollback"), reversed(history)))
+    rows = list(itertools.takewhile(lambda row: row.command not in _RULINGS, reversed(history))) or [history[-1]]
     # Only sweeps report regressions, so a job by hand in between must not hide one.
     rows = [row for row in rows if row.command == "sweep"] or rows
     rows = [row for row in rows if row.winner.alarm != "slow_device"] or rows
@@ -93,7 +107,9 @@ def past_of(
         if times:
             middle_us = statistics.median_high(time.timing.time_us for time, _ in times)
             time, row = next(pair for pair in times if pair[0].timing.time_us == middle_us)
-            pars[position] = Par(time, row.winner.card, {**_changes(stored[time.search], search), **space})
+            scatter = statistics.median_low(abs(other.timing.time_us / middle_us - 1) for other, _ in times)
+            allowed = (1 + max(threshold, _SCATTERS * scatter)) * (_TRIAL_SLACK if row.command in _RULINGS else 1)
+            pars[position] = Par(time, row.winner.card, allowed, {**_changes(stored[time.search], search), **space})
     last = history[-1].winner
     rows = [stored[time.search] for time in last.times]
     then = next((row for row in rows if row.case.workload == searches[0].case.workload), rows[0])
@@ -127,8 +143,12 @@ def slower(past: Past, position: int, search: Search, winner: Config, round_: p.
     ratio = now.time_us / then.time_us
     what = f"{ratio - 1:.0%} slower ({micros(then.time_us)} to {micros(now.time_us)})"
     what += f", and now needs the {now.timer} timer" * (now.timer != then.timer)
-    changed = {**par.changed, **({"device": f"the device changed ({par.card} to {card})"} if card != par.card else {})}
-    if round_.disturbances or ratio <= drift * (1 + past.threshold) > 1.01 * (1 + past.threshold):
+    changed = {
+        **par.changed,
+        **({"device": f"the device changed ({par.card} to {card})"} if par.card not in (card, "") else {}),
+    }
+    # A slow device does not slow all work alike, so it takes the whole blame unless something else has changed.
+    if round_.disturbances or ratio <= drift * par.allowed or (drift > 1 + past.threshold and not par.changed):
         state = ", ".join(round_.disturbances) or f"a control ran {drift - 1:.0%} slower too"
         return _finding("slow_device", search, what, {**changed, "device": f"the device is slow ({card}: {state})"})
     return _finding("regression", search, f"{what}, with the control at {drift - 1:+.0%}", changed)

@@ -43,7 +43,7 @@ def memory_limit_bytes() -> int:
 
 class Child:
     def __init__(self, server: ForkServer, setup: Setup, device: int | None, preload: Sequence[str] = ()) -> None:
-        self._server, self._timeout_s = server, setup.timeout_s
+        self._server, self._setup = server, setup
         self._connection, theirs = multiprocessing.Pipe()
         lifeline, self._lifeline = os.pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -78,7 +78,8 @@ class Child:
                     else:
                         hear(message)
                     continue
-                limit_s = max(self._timeout_s * timeouts, _PATIENCE_S.get(stage.name, 0))
+                timeout_s = max(self._setup.timeout_s, self._setup.compile_timeout_s * (stage.name == "compile"))
+                limit_s = max(timeout_s * timeouts, _PATIENCE_S.get(stage.name, 0))
                 if time.monotonic() - since > limit_s:
                     self.close()
                     return Death(stage, f"the {stage.name} stage ran past {limit_s:g} s", late=True)

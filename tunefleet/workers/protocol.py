@@ -21,6 +21,7 @@ class Setup:
     timeout_s: float = 60.0
     timer: str = "events"
     verbose: bool = False
+    compile_timeout_s: float = 0.0  # where it is longer
 
 
 @dataclass(frozen=True)

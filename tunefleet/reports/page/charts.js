@@ -30,11 +30,13 @@ function sample(rows, chosen, count) {
   return rows.filter((row, index) => index % step === 0 || row === chosen);
 }
 
-// Each key without the fields that all of them share.
+// The values of the fields in which some keys differ, and those fields' names.
 function shortKeys(rows) {
   const words = rows.map((row) => row.key.split(" "));
   const shared = new Set((words[0] ?? []).filter((word) => words.every((other) => other.includes(word))));
-  return words.map((own) => literal(own.filter((word) => !shared.has(word)).join(" ") || own.join(" ")));
+  const fields = words.map((own) => own.filter((word) => words.length === 1 || !shared.has(word)).map((word) => word.split("=")));
+  const joined = (own, part) => literal(own.map((field) => field.at(part)).join(", "));
+  return { ticktext: fields.map((own) => joined(own, -1)), title: { text: joined(fields[0] ?? [], 0), standoff: 6 } };
 }
 
 function speedChart(rows, chosen) {
@@ -55,7 +57,7 @@ function speedChart(rows, chosen) {
   };
   const level = { type: "line", xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1, line: { width: 1, dash: "dash", color: colour("ink") } };
   plot("speed", [trace], {
-    x: few ? { tickvals: x, ticktext: shortKeys(timed) } : { title: { text: "shapes, in the table's first order" } },
+    x: few ? { tickvals: x, ...shortKeys(timed) } : { title: { text: "shapes, in the table's first order" } },
     y: { ticksuffix: "×", rangemode: "tozero" },
     shapes: [level],
     empty: "This workload has no baseline.",
@@ -96,7 +98,9 @@ function progressChart(rows, chosen) {
     line: { shape: "hv" },
   });
   const x = { title: { text: "seconds of compiling and measuring" }, rangemode: "tozero" };
-  plot("progress", lines(rows, chosen, trace), { x, y: { type: "log", ticksuffix: "×", tickformat: ".3~r" } });
+  const traces = lines(rows, chosen, trace);
+  const range = [0.97, 1.05 * Math.max(1.2, ...traces.flatMap((each) => each.y))].map(Math.log10);
+  plot("progress", traces, { x, y: { type: "log", range, ticksuffix: "×", tickformat: ".3~r" } });
 }
 
 function parametersChart(group) {

@@ -37,7 +37,7 @@ const tables = {
     KERNEL, { title: "Arch", field: "arch" }, DEVICE, KEY, CONFIG,
     { title: "Time", field: "time_us", show: micros, numeric: true },
     { title: "Rate", field: "rate", numeric: true },
-    { title: "vs baseline", field: "baseline", show: times, numeric: true, style: (row) => (row.baseline < 0.95 ? "bad" : row.baseline >= 1 ? "good" : "") },
+    { title: "Speed vs baseline", field: "baseline", show: times, numeric: true, style: (row) => (row.baseline < 0.95 ? "bad" : row.baseline >= 1 ? "good" : "") },
     { title: "vs default", field: "default", show: times, numeric: true },
     { title: "Since last", field: "change", show: percent, numeric: true, style: (row) => (row.change > 0.05 ? "bad" : "") },
     { title: "Notes", field: "notes" },

@@ -68,7 +68,9 @@ class SweepRoster(Roster):
         for params in listed if (rows or entry.grid or entry.misses is None) and not partial else ():
             weight = 1.0 if "weight" in signature.parameters else params.pop("weight", 1.0)
             for name in () if signature.open_ended else params.keys() - set(signature.parameters):
-                raise BadInput(f"{signature.workload} has no parameter {name}. {suggest(name, signature.parameters)}")
+                raise BadInput(
+                    f"{signature.workload} has no parameter {name}. {suggest(name, (*signature.parameters, 'weight'))}"
+                )
             yield from ((case, weight) for case in signature.cases(plain(params)))
         yield from self._from_misses(target, entry.misses or (), signature, listed[0])
 

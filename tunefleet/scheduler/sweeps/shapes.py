@@ -18,6 +18,7 @@ from tunefleet.workers.protocol import Signature
 _SEPARATORS = ",;\t| "
 _ABOVE_HEADER = 50  # rows, at most
 _REMARKS = re.compile(r"#.*|(note|comment|remark)s?|description|label|name|layer|model", re.IGNORECASE)
+_ERROR = re.compile(r"#[A-Z/0]+[!?]?")  # such as #N/A and #REF!
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,'’\s]\d{3})+")
 
 Row = tuple[int, list[str]]  # its line, and its cells
@@ -50,7 +51,7 @@ class Sheet:
         return max(0, sum(1 for line in self.text.splitlines() if line.strip(_SEPARATORS)) - 1)
 
     def _rows(self, separator: str) -> Iterator[Row]:
-        """Those that are neither empty nor comments."""
+        """Those that are not empty."""
         reader = csv.reader(io.StringIO(self.text, newline=None), delimiter=separator, skipinitialspace=True)
         try:
             for row in reader:
@@ -86,7 +87,8 @@ class Sheet:
             raise BadInput(f"{self.name} has two columns for {twice}")
         cases: dict[int, dict[str, Any]] = {}
         for line, cells in self._rows(separator):
-            if line <= top or cells[0].startswith("#") or cells == header:
+            comment = cells[0].startswith("#") and not any(is_size(parse_value(cell)) for cell in cells)
+            if line <= top or (comment and not _ERROR.fullmatch(cells[0])) or cells == header:
                 continue
             try:
                 case = cases[line] = {}
@@ -132,6 +134,8 @@ def _folded(name: str) -> str:
 
 
 def _value(name: str, cell: str, fractional: bool, separator: str) -> Any:
+    if cell.startswith("#"):
+        raise BadInput(f"{name} is {cell!r}: mend the cell, or delete the row")
     if _GROUPED.fullmatch(cell) and not (fractional and separator == "," and re.fullmatch(r"[+-]?\d+\.\d+", cell)):
         # Where commas part the cells, none is a decimal point.
         if re.fullmatch(r"[+-]?\d+\.\d+" if separator == "," else r"[+-]?\d+[.,]\d+", cell):
