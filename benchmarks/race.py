@@ -125,8 +125,11 @@ def race(job: str, sides: list[str], root: Path) -> None:
         )
 
 
-def race_library(root: Path) -> None:
-    """Job C. The library tunes itself in its first call, so that call is the peer."""
+def race_library(root: Path, warm: bool) -> None:
+    """Job C. The library tunes itself in its first call, so that call is the peer.
+
+    With ``warm`` it reuses our compiles, which is quick and only judges the table.
+    """
     script, cases = str(HERE / "race_fla.py"), json.dumps([dict(T=2048, H=16, D=128)])
     ours = whole_process(["-c", TUNE, f"{script}:gla", cases, json.dumps(dict(strategy="exhaustive"))], root / "C")
     print(
@@ -137,19 +140,22 @@ def race_library(root: Path) -> None:
     served = whole_process([script, cases], root / "C", TUNEFLEET_TABLE=table)
     print(f"C in a fresh process with the table: {served['benchmarks']} benchmark calls", flush=True)
     started = time.time()
-    peer = whole_process([script, cases, table], root / "C-peer")
-    peer_s, (stock_us, tuned_us) = peer["first_call_ended"] - started, peer["step_us"]
-    print(
-        f"C peer: {peer_s:.1f} s, {peer['benchmarks']} benchmark calls: ours is {peer_s / ours['wall_s']:.1f}× as fast"
-    )
-    print(
-        f"C forward and backward: {tuned_us:.0f} µs with the table, {stock_us:.0f} µs stock: {tuned_us / stock_us:.3f}"
-    )
+    peer = whole_process([script, cases, table], root / ("C" if warm else "C-peer"))
+    peer_s = peer["first_call_ended"] - started
+    speed = "" if warm else f", in {peer_s:.1f} s: ours is {peer_s / ours['wall_s']:.1f}× as fast"
+    print(f"C peer: {peer['benchmarks']} benchmark calls{speed}")
+    for timer in ("clock", "device"):
+        stock_us, tuned_us = peer[timer]
+        print(
+            f"C step, by the {timer}: {tuned_us:.0f} µs with the table, {stock_us:.0f} stock: {tuned_us / stock_us:.3f}"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=list(SIDES), metavar="JOB[:SIDE,...]", help=f"C, or of {SIDES}")
+    parser.add_argument(
+        "jobs", nargs="*", default=list(SIDES), metavar="JOB[:SIDE,...]", help=f"C, C:warm, or of {SIDES}"
+    )
     # So that the side that runs first doesn't pay for reading the libraries from disk.
     warm_up = "import torch, triton, tilelang; x = torch.randn(64, 64, device='cuda'); print((x @ x).sum().item())"
     subprocess.run([sys.executable, "-c", warm_up], check=True, capture_output=True)
@@ -157,7 +163,7 @@ def main() -> None:
         for wanted in parser.parse_args().jobs:
             job, _, sides = wanted.partition(":")
             if job == "C":
-                race_library(Path(root))
+                race_library(Path(root), warm=sides == "warm")
             else:
                 race(job, sides.split(",") if sides else SIDES[job], Path(root))
 

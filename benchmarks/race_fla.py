@@ -1,13 +1,15 @@
 """Job C, fla-core's chunk_gla forward and backward: as a workload, and as a script that makes one plain call."""
 
+import functools
 import json
 import statistics
 import sys
 import time
 
 import torch
-import triton
 from fla.ops.gla import chunk_gla
+from rounds import one_round
+from triton.runtime import Autotuner
 
 import tunefleet
 
@@ -32,9 +34,9 @@ def gla(T, H, D):
 
 
 def main(case, table=None):
-    """After its first call, times the operation as it was tuned, and in turns with that as a table has it."""
-    benchmarks, bench = [], triton.runtime.Autotuner._bench
-    triton.runtime.Autotuner._bench = lambda *args, **kwargs: benchmarks.append(1) or bench(*args, **kwargs)
+    """Makes one plain call, and then compares the outcome with a table if there is one."""
+    benchmarks, bench = [], Autotuner._bench
+    Autotuner._bench = lambda *args, **kwargs: benchmarks.append(1) or bench(*args, **kwargs)
     with torch.device("cuda"):
         inputs = [x.requires_grad_() for x in gla(**case)]
 
@@ -44,18 +46,35 @@ def main(case, table=None):
     step()
     torch.cuda.synchronize()
     result = dict(first_call_ended=time.time(), benchmarks=len(benchmarks))
-    times = {None: [], table: []} if table else {}
-    for _ in range(15):
-        for source, taken in times.items():
-            tunefleet.use(source)
-            step()
+    print(json.dumps({**result, **(compared(step, table) if table else {})}))
+
+
+def compared(step, table):
+    """The step as the library tuned it and as a table has it, in turns: on the clock, and on the device alone."""
+    kinds = [kind for kind in (Autotuner, *Autotuner.__subclasses__()) if "run" in vars(kind)]
+    stock = [kind.run for kind in kinds]
+    tunefleet.use(table)
+
+    def step_with(methods):
+        # So the stock side has nothing of tunefleet's in its way.
+        for kind, run in zip(kinds, methods, strict=True):
+            if kind.run is not run:
+                kind.run = run
+        step()
+
+    steps = [functools.partial(step_with, methods) for methods in (stock, [kind.run for kind in kinds])]
+    times = [[], []]
+    for _ in range(150):
+        for each, taken in zip(steps, times, strict=True):
+            each()
             torch.cuda.synchronize()
             started = time.perf_counter()
-            for _ in range(20):
-                step()
+            for _ in range(5):
+                each()
             torch.cuda.synchronize()
-            taken.append((time.perf_counter() - started) / 20)
-    print(json.dumps({**result, "step_us": [1e6 * statistics.median(taken) for taken in times.values()]}))
+            taken.append(1e6 * (time.perf_counter() - started) / 5)
+    on_device = one_round(dict(enumerate(steps)), laps=10, hold_cycles=20_000_000)
+    return dict(clock=list(map(statistics.median, times)), device=list(on_device.values()))
 
 
 if __name__ == "__main__":

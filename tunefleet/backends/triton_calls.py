@@ -55,9 +55,10 @@ class AutotunerCall(_TritonCall):
         return arguments, {name: str(tuple(v.shape)) if hasattr(v, "stride") else v for name, v in fields.items()}
 
     def key_values(self) -> Hashable:
-        owner, args = self.owner, self.args
-        positional = dict(zip(owner.arg_names, args, strict=False)) if args else self.kwargs
-        values = (self.kwargs.get(name, positional.get(name)) for name in owner.keys)
+        owner, args, given = self.owner, self.args, self.kwargs
+        if args:
+            given = {**dict(zip(owner.arg_names, args, strict=False)), **given}
+        values: Iterable[Any] = map(given.get, owner.keys)
         return tuple([value.shape if hasattr(value, "stride") else value for value in values])
 
     def _live(self, config: Config) -> Any:
@@ -77,13 +78,21 @@ class AutotunerCall(_TritonCall):
         tuner.nargs = dict(zip(tuner.arg_names, self.args, strict=False))
         return [Config(config.all_kwargs()) for config in tuner.prune_configs(dict(self.kwargs))]
 
+    def _pinned(self, config: Config) -> Any:
+        """An autotuner with one config launches it with its hook and benchmarks nothing, whatever its subclass adds."""
+        tuner = self._with_configs([live := self._live(config)])
+        if live.pre_hook is None:
+            tuner._tunefleet_pin, tuner.best_config = (tuner.configs, live.all_kwargs()), live
+        return tuner
+
     def run(self, config: Config) -> Any:
-        # An autotuner with one config launches it with its hook and benchmarks nothing, whatever its subclass adds.
         pinned = vars(self.owner).setdefault("_tunefleet_pinned", {})
-        tuner = pinned.get(config.text) or pinned.setdefault(config.text, self._with_configs([self._live(config)]))
-        self.owner.best_config = tuner.configs[0]
-        if tuner.configs[0].pre_hook is not None:
+        tuner = pinned.get(config.text) or pinned.setdefault(config.text, self._pinned(config))
+        live = self.owner.best_config = tuner.configs[0]
+        if live.pre_hook is not None:
             tuner = copy.copy(tuner)  # It keeps the arguments for the hook on itself, and threads share it.
+        elif type(tuner) is Autotuner:
+            return tuner.run(*self.args, **self.kwargs)
         return self._launch(tuner, *self.args, **self.kwargs)
 
     def steers_others(self) -> bool:
@@ -127,10 +136,15 @@ def _route_autotuner(kind: type) -> None:
     @functools.wraps(launch)
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         state = vars(self)
+        pin = state.get("_tunefleet_pin")
+        if kind is Autotuner and pin is not None and self.configs is pin[0]:
+            # All that Triton would do with one config and no hook. Skipping it pays for the lookup in the table.
+            return self.fn.run(*args, **kwargs, **pin[1])
         has_choice = len(self.configs) > 1 or "_tunefleet_override" in state
+        if not has_choice or "_tunefleet_copy" in state or kwargs.get("warmup"):
+            return launch(self, *args, **kwargs)
         # Only the outermost `run` routes the call. Its own call to super().run comes back through here.
-        outermost = type(self) is kind or next(base for base in type(self).__mro__ if "run" in vars(base)) is kind
-        if not has_choice or not outermost or "_tunefleet_copy" in state or kwargs.get("warmup"):
+        if type(self) is not kind and next(base for base in type(self).__mro__ if "run" in vars(base)) is not kind:
             return launch(self, *args, **kwargs)
         return hooks.route(AutotunerCall(self, launch, args, kwargs), state.get("_tunefleet_override"))
 

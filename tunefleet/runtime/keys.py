@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
 from tunefleet.errors import BadInput
@@ -62,13 +63,20 @@ def marks(args: Iterable[Any], kwargs: Mapping[str, Any], sized: bool) -> tuple[
     for value in (*args, *kwargs.values()) if kwargs else args:
         kind = type(value)
         if kind in _tensor_types:
-            found += (value.dtype, value.device, value.is_contiguous() or layout_class(value), sized and value.shape)
+            found += (
+                value.dtype,
+                value.get_device(),
+                value.is_contiguous() or layout_class(value),
+                sized and value.shape,
+            )
         elif kind is int:
             found.append(sized and (value,))
-        elif kind is float:
-            found.append(kind)
         elif value is None or kind is bool or kind is str:
             found += (kind, value)
+        elif kind is float or kind is FunctionType:
+            found.append(kind)
+        elif kind is tuple and len(value) <= _OPTIONS_IN_A_TUPLE:  # such as a launch's grid
+            found.append(marks(value, {}, sized))
         else:
             found.append(_slow_mark(value, sized))
     return tuple(found)
@@ -80,7 +88,7 @@ _tensor_types: set[type] = set()
 def _slow_mark(value: Any, sized: bool) -> Any:
     if hasattr(value, "block_shape"):  # a TMA descriptor
         return marks([value.base], {}, sized)
-    if is_tensor(value) and hasattr(value, "is_contiguous"):
+    if is_tensor(value) and hasattr(value, "get_device"):
         _tensor_types.add(type(value))
         return marks([value], {}, sized)
     if inspect.isroutine(value):
