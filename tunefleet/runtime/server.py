@@ -38,6 +38,7 @@ class Server:
         self._by_kernel: dict[str, list[Section]] | None = None
         self._usable: dict[tuple[Any, Target], tuple[list[Section], list[Section], Target]] = {}
         self._owners: list[Any] = []  # kept alive, because they are known by their ids
+        self._absent: set[int] = set()  # those of them that the tables know nothing of, and no log is kept for
         self._said: set[str] = set()
         self._logging = os.environ.get("TUNEFLEET_LOG", "0") not in ("", "0")
 
@@ -52,6 +53,8 @@ class Server:
             return self._by_kernel
 
     def __call__(self, call: KernelCall) -> Any:
+        if id(call.owner) in self._absent:
+            return call.untuned()
         values = call.key_values()
         token = (id(call.owner), values, marks(call.args, call.kwargs, values is None))
         config = self.config_for(token, lambda: call)
@@ -85,6 +88,8 @@ class Server:
         arguments, fields = call.key_parts()
         key, here = make_key(arguments, fields), self._target(arguments, sections)
         own, others, target = self._sections_for(call, here, sections)
+        if not sections and self.misses is None and not self._logging:
+            self._absent.add(id(call.owner))
         config, match, why = None, "default", "the table has nothing for it"
         space = as_space(call.space(target)) if own or others else None
         for choice in lookup(own, others, key):
