@@ -2,6 +2,7 @@
 
 import functools
 import json
+import operator
 import statistics
 import sys
 import time
@@ -64,8 +65,8 @@ def compared(step, table):
 
     steps = [functools.partial(step_with, methods) for methods in (stock, [kind.run for kind in kinds])]
     times = [[], []]
-    for _ in range(150):
-        for each, taken in zip(steps, times, strict=True):
+    for lap in range(200):
+        for each, taken in list(zip(steps, times, strict=True))[:: 1 if lap % 2 else -1]:
             each()
             torch.cuda.synchronize()
             started = time.perf_counter()
@@ -74,7 +75,9 @@ def compared(step, table):
             torch.cuda.synchronize()
             taken.append(1e6 * (time.perf_counter() - started) / 5)
     on_device = one_round(dict(enumerate(steps)), laps=10, hold_cycles=20_000_000)
-    return dict(clock=list(map(statistics.median, times)), device=list(on_device.values()))
+    # The host's speed wanders, so each time is compared with its neighbour.
+    stock_us, ratio = statistics.median(times[0]), statistics.median(map(operator.truediv, times[1], times[0]))
+    return dict(clock=[stock_us, stock_us * ratio], device=list(on_device.values()))
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def test_every_autotuned_kernel_is_found_tuned_and_served(workloads):
         import tunefleet
         tunefleet.use("tuned.json")
         import torch, library, uses_library
-        for n in (32, 40, 6):
+        for n in (32, 40, 6, 32, 6):  # The last two take the shortcut for repeated calls.
             library.launches.clear()
             library.doubled(torch.randn(n, requires_grad=True)).backward(torch.ones(n))
             first, middle, last = library.launches
@@ -47,7 +47,11 @@ def test_every_autotuned_kernel_is_found_tuned_and_served(workloads):
         print(len(library.benchmarks))
         library.accumulate[(1,)](torch.ones(4).double(), torch.zeros(1).double(), rows=1)
         print(len(library.benchmarks))
-    """) == ["8 (4,) 8 subclass 2", "8 (5,) 8 subclass 2", "6 (1,) 6 subclass 2", "0", "3"]
+    """) == [
+        *(f"{block} ({grid},) {block} subclass 2" for block, grid in [(8, 4), (8, 5), (6, 1), (8, 4), (6, 1)]),
+        "0",
+        "3",
+    ]
 
 
 def test_launch_arguments_are_tuned_and_never_carried_to_another_shape(workloads):

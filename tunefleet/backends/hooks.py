@@ -98,6 +98,9 @@ class KernelCall(abc.ABC):
     @abc.abstractmethod
     def run(self, config: Config) -> Any: ...
 
+    def remember(self, server: Any, token: Hashable, config: Config) -> None:  # noqa: B027
+        """The server will give this config whenever ``token`` is the same: ``key_values`` and the arguments' marks."""
+
     def steers_others(self) -> bool:
         """Whether code outside the call has looked at its config, so that timing the call alone would mislead."""
         return False

@@ -15,6 +15,8 @@ from tunefleet.backends import hooks
 from tunefleet.model import Config, Target
 
 _OPTIONS = [name for name in inspect.signature(triton.Config).parameters if name not in ("kwargs", "pre_hook")]
+_PLAIN = frozenset([int, bool, str, float, type(None)])
+_SHORTCUTS = 4096  # for each kernel
 _LAUNCH_DEFAULTS = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "maxnreg": None}
 
 
@@ -43,6 +45,15 @@ class _TritonCall(hooks.KernelCall):
         return self._launch(self.owner, *self.args, **self.kwargs)
 
 
+def _key_values(owner: Any, args: tuple[Any, ...], given: Mapping[str, Any]) -> Hashable:
+    if args:
+        given = {**dict(zip(owner.arg_names, args, strict=False)), **given}
+    values: tuple[Any, ...] = tuple(map(given.get, owner.keys))
+    if _PLAIN.issuperset(map(type, values)):
+        return values
+    return tuple([value.shape if hasattr(value, "stride") else value for value in values])
+
+
 class AutotunerCall(_TritonCall):
     @property
     def code(self) -> tuple[Any, ...]:
@@ -55,11 +66,7 @@ class AutotunerCall(_TritonCall):
         return arguments, {name: str(tuple(v.shape)) if hasattr(v, "stride") else v for name, v in fields.items()}
 
     def key_values(self) -> Hashable:
-        owner, args, given = self.owner, self.args, self.kwargs
-        if args:
-            given = {**dict(zip(owner.arg_names, args, strict=False)), **given}
-        values: Iterable[Any] = map(given.get, owner.keys)
-        return tuple([value.shape if hasattr(value, "stride") else value for value in values])
+        return _key_values(self.owner, self.args, self.kwargs)
 
     def _live(self, config: Config) -> Any:
         """The library's own object, which may hold a hook. A config that it lacks gets the hook of its first."""
@@ -70,7 +77,7 @@ class AutotunerCall(_TritonCall):
 
     def _with_configs(self, configs: list[Any]) -> Any:
         tuner = copy.copy(self.owner)
-        vars(tuner).update(configs=configs, cache={}, _tunefleet_copy=True)
+        vars(tuner).update(configs=configs, cache={}, _tunefleet_copy=True, _tunefleet_served=(None, {}))
         return tuner
 
     def space(self, target: Target | None, more: Iterable[Config] = ()) -> list[Config]:
@@ -80,20 +87,27 @@ class AutotunerCall(_TritonCall):
 
     def _pinned(self, config: Config) -> Any:
         """An autotuner with one config launches it with its hook and benchmarks nothing, whatever its subclass adds."""
-        tuner = self._with_configs([live := self._live(config)])
-        if live.pre_hook is None:
-            tuner._tunefleet_pin, tuner.best_config = (tuner.configs, live.all_kwargs()), live
-        return tuner
+        pinned = vars(self.owner).setdefault("_tunefleet_pinned", {})
+        if config.text not in pinned:
+            tuner = self._with_configs([live := self._live(config)])
+            if live.pre_hook is None:
+                tuner._tunefleet_pin, tuner.best_config = (tuner.configs, live.all_kwargs()), live
+            pinned[config.text] = tuner
+        return pinned[config.text]
 
     def run(self, config: Config) -> Any:
-        pinned = vars(self.owner).setdefault("_tunefleet_pinned", {})
-        tuner = pinned.get(config.text) or pinned.setdefault(config.text, self._pinned(config))
-        live = self.owner.best_config = tuner.configs[0]
-        if live.pre_hook is not None:
+        tuner = self._pinned(config)
+        self.owner.best_config = tuner.configs[0]
+        if tuner.configs[0].pre_hook is not None:
             tuner = copy.copy(tuner)  # It keeps the arguments for the hook on itself, and threads share it.
-        elif type(tuner) is Autotuner:
-            return tuner.run(*self.args, **self.kwargs)
         return self._launch(tuner, *self.args, **self.kwargs)
+
+    def remember(self, server: Any, token: Hashable, config: Config) -> None:
+        tuner, state = self._pinned(config), vars(self.owner)
+        if state.get("_tunefleet_served", [None])[0] is not server:
+            state["_tunefleet_served"] = (server, {})
+        if tuner.configs[0].pre_hook is None and len(shortcuts := state["_tunefleet_served"][1]) < _SHORTCUTS:
+            shortcuts[token] = tuner
 
     def steers_others(self) -> bool:
         return "_tunefleet_read" in vars(self.owner)
@@ -140,6 +154,18 @@ def _route_autotuner(kind: type) -> None:
         if kind is Autotuner and pin is not None and self.configs is pin[0]:
             # All that Triton would do with one config and no hook. Skipping it pays for the lookup in the table.
             return self.fn.run(*args, **kwargs, **pin[1])
+        server, shortcuts = state.get("_tunefleet_served", (None, None))
+        if shortcuts and server is hooks.server and hooks.intercept is None:
+            # An operation of small kernels is bound by the host, so a repeated call takes the shortest way.
+            try:
+                tuner = shortcuts[_key_values(self, args, kwargs), server.marks(args, kwargs, False)]
+            except (KeyError, TypeError):
+                pass
+            else:
+                state["best_config"] = tuner.best_config
+                if kind is Autotuner:
+                    return tuner.fn.run(*args, **kwargs, **tuner._tunefleet_pin[1])
+                return launch(tuner, *args, **kwargs)
         has_choice = len(self.configs) > 1 or "_tunefleet_override" in state
         if not has_choice or "_tunefleet_copy" in state or kwargs.get("warmup"):
             return launch(self, *args, **kwargs)
@@ -178,7 +204,7 @@ def override(kernel: Any, wrap: Callable[[hooks.KernelCall], hooks.KernelCall]) 
         return False
     while not isinstance(kernel, Autotuner) and not inspect.isfunction(kernel.fn):
         kernel = kernel.fn
-    kernel._tunefleet_override = wrap
+    kernel._tunefleet_override, kernel._tunefleet_served = wrap, (None, {})
     if not isinstance(kernel, Autotuner):
 
         def run(*args: Any, **kwargs: Any) -> Any:

@@ -59,29 +59,27 @@ def first_device(arguments: Mapping[str, Any]) -> Any:
 
 def marks(args: Iterable[Any], kwargs: Mapping[str, Any], sized: bool) -> tuple[Any, ...]:
     """Quickly, all that ``make_key`` and ``first_device`` would see in arguments. Sizes count only if ``sized``."""
-    found: list[Any] = [*kwargs]
-    for value in (*args, *kwargs.values()) if kwargs else args:
+    # This runs on every served call, where it must cost less than the key that Triton's autotuner builds.
+    found = [*kwargs]
+    add: Any = found.append
+    for value in (*args, *kwargs.values()):
         kind = type(value)
         if kind in _tensor_types:
-            found += (
-                value.dtype,
-                value.get_device(),
-                value.is_contiguous() or layout_class(value),
-                sized and value.shape,
-            )
+            add((value.dtype, value.get_device(), value.is_contiguous() or layout_class(value), sized and value.shape))
+        elif kind in _OPTION_TYPES:
+            add(value)
         elif kind is int:
-            found.append(sized and (value,))
-        elif value is None or kind is bool or kind is str:
-            found += (kind, value)
+            add((value,) if sized else kind)
         elif kind is float or kind is FunctionType:
-            found.append(kind)
-        elif kind is tuple and len(value) <= _OPTIONS_IN_A_TUPLE:  # such as a launch's grid
-            found.append(marks(value, {}, sized))
+            add(kind)
+        elif kind is tuple and len(value) <= _OPTIONS_IN_A_TUPLE:
+            add((kind, marks(value, {}, sized)))
         else:
-            found.append(_slow_mark(value, sized))
+            add(_slow_mark(value, sized))
     return tuple(found)
 
 
+_OPTION_TYPES = frozenset([type(None), bool, str])
 _tensor_types: set[type] = set()
 
 
@@ -90,9 +88,9 @@ def _slow_mark(value: Any, sized: bool) -> Any:
         return marks([value.base], {}, sized)
     if is_tensor(value) and hasattr(value, "get_device"):
         _tensor_types.add(type(value))
-        return marks([value], {}, sized)
+        return marks([value], {}, sized)[0]
     if inspect.isroutine(value):
-        return True
+        return FunctionType
     return make_key({"": value}, None if sized else {}).text, first_device({"": value})
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
@@ -24,6 +25,8 @@ Served = tuple[Config | None, str | None]  # the config, and the name to count i
 
 
 class Server:
+    marks = staticmethod(marks)
+
     def __init__(
         self,
         load: Callable[[], Sequence[Section]],
@@ -56,9 +59,14 @@ class Server:
         if id(call.owner) in self._absent:
             return call.untuned()
         values = call.key_values()
-        token = (id(call.owner), values, marks(call.args, call.kwargs, values is None))
-        config = self.config_for(token, lambda: call)
-        return call.untuned() if config is None else call.run(config)
+        token = (values, marks(call.args, call.kwargs, values is None))
+        config = self.config_for((id(call.owner), token), lambda: call)
+        if config is None:
+            return call.untuned()
+        with contextlib.suppress(KeyError, TypeError):
+            if self.memo[id(call.owner), token][1] is None:  # A miss must come back here to be counted.
+                call.remember(self, token, config)
+        return call.run(config)
 
     def config_for(self, token: Hashable, call: Callable[[], KernelCall]) -> Config | None:
         """``token`` must tell apart any two calls whose keys or devices differ."""
