@@ -15,12 +15,12 @@ demo: .venv/installed
 	$(BIN)/tunefleet best tilelang_gemm M=256 N=256 K=256
 
 test: .venv/installed
-	$(BIN)/pytest -q -n $(JOBS) -m "not gpu and not npu"
+	$(BIN)/pytest -q -n $(JOBS) --dist worksteal -m "not gpu and not npu"
 
 # The tests that touch the compilers' internals, on the oldest versions that tunefleet supports.
 test-oldest: .venv/installed
 	test -d .venv/oldest || $(BIN)/pip install -q --no-deps --target .venv/oldest -r tests/oldest.txt
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n $(JOBS) -m "backend and not gpu and not npu"
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n $(JOBS) --dist worksteal -m "backend and not gpu and not npu"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

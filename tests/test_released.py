@@ -1,0 +1,89 @@
+"""What each release stored must open whole in every later one. Never change a file under released/: add a folder."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from conftest import ROOT
+
+import tunefleet
+from tunefleet.api import overruling, queries, stores
+from tunefleet.model import jsonable
+from tunefleet.runtime import table
+
+QUERIES = {
+    "best total": lambda: tunefleet.best("total"),
+    "best total M=100": lambda: tunefleet.best("total", dict(M=100)),
+    "trials": queries.trials,
+    "jobs": queries.jobs,
+    "kernels": queries.kernels,
+    "history total": lambda: tunefleet.history("total"),
+    "ban --list": overruling.list_bans,
+}
+
+
+@pytest.fixture(params=sorted((ROOT / "tests/released").iterdir()), ids=lambda folder: folder.name)
+def release(request, tmp_path):
+    shutil.copytree(request.param, tmp_path / "release")
+    os.chdir(tmp_path / "release")
+
+
+def assert_whole(renumbered=()):
+    """A later release may add fields, and nothing else."""
+    for query, then in json.loads(Path("answers.json").read_text()).items():
+        names = [name for name in then[0] if name not in renumbered]
+        old, new = (
+            sorted(json.dumps([row[name] for name in names]) for row in rows)
+            for rows in (then, jsonable(QUERIES[query]()))
+        )
+        assert new == old, query
+    assert [finding.kernel for finding in tunefleet.report().attention] == ["gone.py:sums"]
+
+
+def test_a_store_opens_whole(release, monkeypatch):
+    monkeypatch.setenv("TUNEFLEET_STORE", "store.db")
+    assert_whole()
+    exported, kept = (
+        table.loads(text, "table") for text in (tunefleet.export().text.encode(), Path("tuned.json").read_bytes())
+    )
+    assert table.dumps(exported) == table.dumps(kept)
+
+
+def test_a_store_is_copied_whole(release, store):
+    stores.copy("store.db", store)
+    assert_whole(renumbered=["id"])
+
+
+def test_a_table_still_serves_its_kernel(release):
+    code = """if 1:
+        import tunefleet, work
+        tunefleet.use("tuned.json", device="Model A")
+        print([work.total([0] * M)[1] for M in (4, 64, 70)])
+    """
+    served = subprocess.run([sys.executable, "-W", "error", "-c", code], capture_output=True, text=True)
+    assert served.stdout == "[1, 2, 2]\n", served.stderr
+
+
+def test_a_sweep_file_still_gives_its_cases(release, monkeypatch):
+    monkeypatch.setenv("TUNEFLEET_DEVICE", "simulated_device:Simulated")
+    monkeypatch.setenv("SIMULATED_MODEL", "Model A")
+    plan = tunefleet.sweep("nightly.toml", store="store.db", dry_run=True).plan
+    assert sorted(item.key["M"] for item in plan) == [4, 9, 16, 64, 256]
+
+
+def test_the_wheel_has_every_file_of_the_package(tmp_path):
+    shutil.copytree(ROOT / "tunefleet", "source/tunefleet", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, "source")
+    wanted = {str(path.relative_to("source")) for path in Path("source/tunefleet").rglob("*") if path.is_file()}
+    subprocess.run(
+        [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", "./source"], check=True
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("tunefleet-*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if name.startswith("tunefleet/")} == wanted
+    assert {"tunefleet/py.typed", "tunefleet/db/migrations/env.py", "tunefleet/reports/page/report.html"} <= wanted
