@@ -107,7 +107,7 @@ class SimulatedPool(Pool):
             return Outcome(Status.WRONG, "output 0: simulated", device_s=TRIAL_S)
         return Outcome(Status.OK, timing=Timing(time_us, 0.0, 8, "events"), device_s=TRIAL_S)
 
-    def cancel(self, worker):
+    def cancel(self, worker, number):
         done = [entry for entry in self.due if entry[2] == worker and isinstance(entry[4], p.Done)]
         self.release(worker)
         for _, _, _, number, reply in done:

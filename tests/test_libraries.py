@@ -126,6 +126,39 @@ def test_the_ported_autotuner_script_runs():
     assert done.stdout.splitlines()[-1].startswith("block=") and done.stdout.endswith("JITKernel\n"), done.stderr
 
 
+def test_a_subclass_that_rebuilds_its_configs_and_keys_by_axis_is_pinned_or_refused(write):
+    write("""
+        import time, torch, triton, tunefleet
+        class Kernel:
+            def fn(x, n, B): pass
+            fn = staticmethod(fn)
+            def run(self, x, n, B, **more):
+                time.sleep(B / 1e3)
+                x.add_(1 + (B == 1))
+        class ByAxis(triton.runtime.Autotuner):
+            def __init__(self, configs):
+                super().__init__(Kernel(), ["x", "n", "B"], configs, ["n"], None, None)
+                self.keys, self.user_configs = {"x": "n"}, configs
+            def choose(self, kwargs):
+                self.configs = [triton.Config({"B": 9}), *self.user_configs]
+                return self.prune_configs(kwargs)[0]
+            def run(self, *args, **kwargs):
+                self.best_config = self.choose(kwargs)
+                return self.fn.run(*args, **kwargs, **self.best_config.all_kwargs())
+        class Wilful(ByAxis):
+            def choose(self, kwargs): return triton.Config({"B": 9})
+        configs = [triton.Config({"B": B}) for B in (4, 2, 1)]
+        by_axis, wilful = ByAxis(configs), Wilful(configs)
+        def build(n): return (torch.zeros(n),)
+        pinned = tunefleet.workload(lambda x: by_axis[(1,)](x, len(x)) or x, reference=lambda x: x.add_(1))(build)
+        refused = tunefleet.workload(lambda x: wilful[(1,)](x, len(x)) or x, reference=lambda x: x.add_(1))(build)
+    """)
+    winners = tunefleet.tune("work.py:pinned", [dict(n=2), dict(n=3)]).winners
+    assert [(winner.key["n"], winner.config["B"]) for winner in winners] == [(2, 2), (3, 2)]
+    assert not tunefleet.tune("work.py:refused", [dict(n=5)]).winners
+    assert all("a config of its own choice" in trial.message for trial in trials(key=dict(n=5)))
+
+
 def test_an_unknown_version_gets_a_warning():
     with pytest.warns(UserWarning, match="tested with Triton 3.6 to 3.9, and this is 3.60.0"):
         hooks.check_version("Triton", "3.60.0", ("3.6", "3.9"))

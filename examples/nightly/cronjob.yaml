@@ -27,7 +27,10 @@ spec:
                 - -c
                 - |
                   mkdir night && cp -L /nightly/* night && cd night || exit
-                  tunefleet submit --address http://tunefleet-head-svc:8265 sweep nightly.toml
+                  tunefleet submit --address http://tunefleet-head-svc:8265 sweep nightly.toml &
+                  # At the deadline, this stops the job on the cluster too.
+                  trap 'kill $!; wait $!; exit 143' TERM
+                  wait $!
                   code=$?
                   tunefleet report -o /results/report.html
                   tunefleet export -o /results/tuned.json

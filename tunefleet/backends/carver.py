@@ -15,7 +15,7 @@ def carver_space(M: int, N: int, K: int, dtype: Any = "float16", *, top: int = 1
 
     Each has ``BM``, ``BN``, ``BK``, ``stages``, ``threads`` and ``panel``, the width for ``T.use_swizzle`` or 0 for
     none. Carver asks the device, so call this within a ``space`` or ``hints`` function. It has tensor-core tiles for
-    16-bit floats only, and for other dtypes the list is empty.
+    16-bit floats up to Hopper only, and otherwise the list is empty.
     """
     if not all(type(size) is int and size > 0 for size in (M, N, K, top)):
         raise BadInput(f"M, N, K and top must be whole numbers above zero, not {M!r}, {N!r}, {K!r} and {top!r}")

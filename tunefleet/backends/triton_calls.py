@@ -45,10 +45,21 @@ class _TritonCall(hooks.KernelCall):
         return self._launch(self.owner, *self.args, **self.kwargs)
 
 
+# Triton-Ascend's subclass keeps its key as a dict from axis to argument, and rebuilds `configs` from `user_configs`.
+
+
+def _key_names(owner: Any) -> Iterable[str]:
+    return owner.keys.values() if type(owner.keys) is dict else owner.keys
+
+
+def _own_configs(owner: Any) -> list[Any]:
+    return vars(owner).get("user_configs", owner.configs)
+
+
 def _key_values(owner: Any, args: tuple[Any, ...], given: Mapping[str, Any]) -> Hashable:
     if args:
         given = {**dict(zip(owner.arg_names, args, strict=False)), **given}
-    values: tuple[Any, ...] = tuple(map(given.get, owner.keys))
+    values: tuple[Any, ...] = tuple(map(given.get, _key_names(owner)))
     if _PLAIN.issuperset(map(type, values)):
         return values
     return tuple([value.shape if hasattr(value, "stride") else value for value in values])
@@ -57,12 +68,12 @@ def _key_values(owner: Any, args: tuple[Any, ...], given: Mapping[str, Any]) -> 
 class AutotunerCall(_TritonCall):
     @property
     def code(self) -> tuple[Any, ...]:
-        pre_hooks = dict.fromkeys(config.pre_hook for config in self.owner.configs)
-        return (self.owner, tuple(self.owner.keys), *pre_hooks)
+        pre_hooks = dict.fromkeys(config.pre_hook for config in _own_configs(self.owner))
+        return (self.owner, tuple(_key_names(self.owner)), *pre_hooks)
 
     def key_parts(self) -> tuple[Mapping[str, Any], Mapping[str, Any] | None]:
         arguments = self.arguments()
-        fields = {name: arguments[name] for name in self.owner.keys if name in arguments}
+        fields = {name: arguments[name] for name in _key_names(self.owner) if name in arguments}
         return arguments, {name: str(tuple(v.shape)) if hasattr(v, "stride") else v for name, v in fields.items()}
 
     def key_values(self) -> Hashable:
@@ -70,43 +81,51 @@ class AutotunerCall(_TritonCall):
 
     def _live(self, config: Config) -> Any:
         """The library's own object, which may hold a hook. A config that it lacks gets the hook of its first."""
-        own = (live for live in self.owner.configs if Config(live.all_kwargs()) == config)
+        own = (live for live in _own_configs(self.owner) if Config(live.all_kwargs()) == config)
         options = {name: config[name] for name in _OPTIONS if name in config}
         kwargs = {name: value for name, value in config.items() if name not in options}
-        return next(own, None) or triton.Config(kwargs, pre_hook=self.owner.configs[0].pre_hook, **options)
+        return next(own, None) or triton.Config(kwargs, pre_hook=_own_configs(self.owner)[0].pre_hook, **options)
 
     def _with_configs(self, configs: list[Any]) -> Any:
         tuner = copy.copy(self.owner)
         vars(tuner).update(configs=configs, cache={}, _tunefleet_copy=True, _tunefleet_served=(None, {}))
+        if "user_configs" in vars(tuner):
+            vars(tuner).update(user_configs=configs, gen_configs=[], auto_gen_config=False)
         return tuner
 
     def space(self, target: Target | None, more: Iterable[Config] = ()) -> list[Config]:
-        tuner = self._with_configs([*self.owner.configs, *map(self._live, more)])
+        tuner = self._with_configs([*_own_configs(self.owner), *map(self._live, more)])
         tuner.nargs = dict(zip(tuner.arg_names, self.args, strict=False))
         return [Config(config.all_kwargs()) for config in tuner.prune_configs(dict(self.kwargs))]
 
-    def _pinned(self, config: Config) -> Any:
-        """An autotuner with one config launches it with its hook and benchmarks nothing, whatever its subclass adds."""
+    def _pinned(self, config: Config) -> tuple[Any, Any]:
+        """A copy of the autotuner that has one config left, and that config. It still runs what its subclass adds."""
         pinned = vars(self.owner).setdefault("_tunefleet_pinned", {})
         if config.text not in pinned:
             tuner = self._with_configs([live := self._live(config)])
+            tuner.prune_configs, tuner.best_config = lambda kwargs: [live], live
             if live.pre_hook is None:
-                tuner._tunefleet_pin, tuner.best_config = (tuner.configs, live.all_kwargs()), live
-            pinned[config.text] = tuner
-        return pinned[config.text]
+                tuner._tunefleet_pin = (tuner.configs, live.all_kwargs())
+            pinned[config.text] = tuner, live
+        found: tuple[Any, Any] = pinned[config.text]
+        return found
 
     def run(self, config: Config) -> Any:
-        tuner = self._pinned(config)
-        self.owner.best_config = tuner.configs[0]
-        if tuner.configs[0].pre_hook is not None:
+        tuner, live = self._pinned(config)
+        self.owner.best_config = live
+        if live.pre_hook is not None:
             tuner = copy.copy(tuner)  # It keeps the arguments for the hook on itself, and threads share it.
-        return self._launch(tuner, *self.args, **self.kwargs)
+        result = self._launch(tuner, *self.args, **self.kwargs)
+        if (ran := vars(tuner)["best_config"]) is not live and ran.all_kwargs() != live.all_kwargs():
+            vars(self.owner).pop("_tunefleet_served", None)
+            raise RuntimeError(f"{type(tuner).__name__} was given {config} alone, and ran a config of its own choice")
+        return result
 
     def remember(self, server: Any, token: Hashable, config: Config) -> None:
-        tuner, state = self._pinned(config), vars(self.owner)
+        (tuner, live), state = self._pinned(config), vars(self.owner)
         if state.get("_tunefleet_served", [None])[0] is not server:
             state["_tunefleet_served"] = (server, {})
-        if tuner.configs[0].pre_hook is None and len(shortcuts := state["_tunefleet_served"][1]) < _SHORTCUTS:
+        if live.pre_hook is None and len(shortcuts := state["_tunefleet_served"][1]) < _SHORTCUTS:
             shortcuts[token] = tuner
 
     def steers_others(self) -> bool:
@@ -166,7 +185,7 @@ def _route_autotuner(kind: type) -> None:
                 if kind is Autotuner:
                     return tuner.fn.run(*args, **kwargs, **tuner._tunefleet_pin[1])
                 return launch(tuner, *args, **kwargs)
-        has_choice = len(self.configs) > 1 or "_tunefleet_override" in state
+        has_choice = len(_own_configs(self)) > 1 or "_tunefleet_override" in state
         if not has_choice or "_tunefleet_copy" in state or kwargs.get("warmup"):
             return launch(self, *args, **kwargs)
         # Only the outermost `run` routes the call. Its own call to super().run comes back through here.

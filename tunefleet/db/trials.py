@@ -191,17 +191,6 @@ def save(connection: sa.Connection, rows: Sequence[dict[str, Any]]) -> None:
     # One statement may not touch a row twice, and all writers must take their locks in one order.
     latest = {(row["search_id"], row["config_digest"]): row for row in rows}
     connection.execute(upsert, [latest[key] for key in sorted(latest)])
-    if failed := {row["search_id"] for row in rows if row["status"] != "ok"}:
-        dethrone_failed(connection, failed)
-
-
-def dethrone_failed(connection: sa.Connection, searches: set[int] | None = None) -> None:
-    """A winner that has failed the very check that it won by stops being one, under every tag."""
-    c, times, w = t.trials.c, t.winner_times.c, t.winners.c
-    its_trial = (c.search_id == times.search_id) & (c.config == w.config) & (c.status != "ok")
-    query = sa.select(w.id).select_from(t.winner_times.join(t.winners).join(t.trials, its_trial)).where(w.current)
-    if fallen := connection.scalars(query.where(*([times.search_id.in_(searches)] if searches else []))).all():
-        connection.execute(sa.update(t.winners).where(w.id.in_(fallen)).values(current=None))
 
 
 def select_trials(connection: sa.Connection, *conditions: Any) -> Iterator[Trial]:

@@ -136,13 +136,18 @@ def withdraw(connection: sa.Connection, tag: str, version: int, key: Key) -> Non
     connection.execute(sa.update(t.winners).where(*mine).values(current=None))
 
 
-def withdraw_failed(connection: sa.Connection, tag: str, searches: set[int]) -> None:
-    """A winner that has failed on any case of its key stops being one under this tag, even if the job ends there."""
-    s, c, w = t.searches.c, t.trials.c, t.winners.c
-    same_key = (w.version_id == s.version_id) & (w.key_digest == s.key_digest) & (w.tag == clean(tag)) & w.current
+def withdraw_failed(connection: sa.Connection, searches: set[int] | None = None, tag: str | None = None) -> None:
+    """A winner stops being one, under every tag, when it fails the very check that it won by.
+
+    Under ``tag`` it also does when it is wrong on any other case of its key, even if the job ends there.
+    """
+    s, c, w, times = t.searches.c, t.trials.c, t.winners.c, t.winner_times.c
+    same_key = (w.version_id == s.version_id) & (w.key_digest == s.key_digest) & w.current
     joined = t.searches.join(t.winners, same_key).join(t.trials, (c.search_id == s.id) & (c.config == w.config))
-    failed = c.status.in_([Status.WRONG.value, Status.CRASHED.value])
-    if fallen := connection.scalars(sa.select(w.id).select_from(joined).where(s.id.in_(searches), failed)).all():
+    won_by = sa.exists().where(times.winner_id == w.id, times.search_id == s.id)
+    wrong = (w.tag == clean(tag or "")) & c.status.in_([Status.WRONG.value, Status.CRASHED.value])
+    query = sa.select(w.id).select_from(joined).where(c.status != "ok", won_by | wrong)
+    if fallen := connection.scalars(query.where(*([s.id.in_(searches)] if searches else []))).all():
         connection.execute(sa.update(t.winners).where(w.id.in_(fallen)).values(current=None))
 
 

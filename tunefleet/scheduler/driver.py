@@ -152,8 +152,8 @@ class Driver:
                 self._recorder.save(instruction)
             case e.Send(worker, number, task):
                 self._pool.send(worker, number, task)
-            case e.Cancel(worker):
-                self._pool.cancel(worker)
+            case e.Cancel(worker, number):
+                self._pool.cancel(worker, number)
             case e.Retire(worker, reason):
                 self._pool.retire(worker, reason)
             case e.Conclude(contest):

@@ -57,6 +57,7 @@ class Send:
 @dataclass(frozen=True)
 class Cancel:
     worker: str
+    number: int
 
 
 @dataclass(frozen=True)

@@ -35,8 +35,8 @@ class LocalPool(Pool):
     def send(self, worker: str, number: int, task: p.Task) -> None:
         self._host.submit(worker, number, task)
 
-    def cancel(self, worker: str) -> None:
-        self._host.cancel(worker)
+    def cancel(self, worker: str, number: int) -> None:
+        self._host.cancel(worker, number)
 
     def release(self, worker: str) -> None:
         self._host.retire(worker)

@@ -277,4 +277,4 @@ class Machine:
                     self._on_intake(worker, lane, verdict)
                 if verdict:
                     worker.cancelled = True
-                    self._out.append(e.Cancel(worker.name))
+                    self._out.append(e.Cancel(worker.name, worker.number))

@@ -42,8 +42,8 @@ class Pool(abc.ABC):
     def send(self, worker: str, number: int, task: p.Task) -> None: ...
 
     @abc.abstractmethod
-    def cancel(self, worker: str) -> None:
-        """Kills the worker's task. The worker stays."""
+    def cancel(self, worker: str, number: int) -> None:
+        """Kills the task of that number. The worker stays."""
 
     @abc.abstractmethod
     def release(self, worker: str) -> None:

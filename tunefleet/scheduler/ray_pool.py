@@ -184,8 +184,8 @@ class RayPool(Pool):
     def send(self, worker: str, number: int, task: p.Task) -> None:
         self._call(worker, "submit", number, task)
 
-    def cancel(self, worker: str) -> None:
-        self._call(worker, "cancel")
+    def cancel(self, worker: str, number: int) -> None:
+        self._call(worker, "cancel", number)
 
     def release(self, worker: str) -> None:
         actor, _ = self._by_worker[worker]

@@ -67,7 +67,7 @@ class Recorder:
             if self._rows:
                 trials.save(connection, self._rows)
             if failed := {row["search_id"] for row in self._rows if row["status"] != "ok"}:
-                winners.withdraw_failed(connection, self._options.tag, failed)
+                winners.withdraw_failed(connection, failed, self._options.tag)
             banned = functools.cache(lambda kernel: bans.Banned(bans.in_force(connection, self._options.tag, kernel)))
             for contest in self._concluded:
                 self._write_conclusion(connection, job, contest, banned(contest.site.kernel))

@@ -39,6 +39,8 @@ class Host:
         self._replies: queue.SimpleQueue[tuple[str, int, Any]] = queue.SimpleQueue()
         self._slots: dict[str, tuple[Supervisor, queue.SimpleQueue[p.Task | None]]] = {}
         self._numbers: dict[str, int] = {}
+        self._cancelled: dict[str, int] = {}
+        self._ordering = threading.Lock()
         self._accelerators = accelerators
         self._closed = False
         self._device_ready = threading.Event()
@@ -95,16 +97,21 @@ class Host:
 
     def submit(self, worker: str, number: int, task: p.Task) -> None:
         """A worker has one task at a time. Its replies carry the task's number."""
-        self._numbers[worker] = number
         supervisor, tasks = self._slots[worker]
-        supervisor.cancelled = False
+        with self._ordering:
+            self._numbers[worker] = number
+            supervisor.cancelled = self._cancelled.get(worker) == number
         tasks.put(task)
 
-    def cancel(self, worker: str) -> None:
-        self._slots[worker][0].cancel()
+    def cancel(self, worker: str, number: int) -> None:
+        """Ray may deliver this before the task itself, or after the next one."""
+        with self._ordering:
+            self._cancelled[worker] = max(number, self._cancelled.get(worker, 0))
+            if self._numbers.get(worker) == number:
+                self._slots[worker][0].cancel()
 
     def retire(self, worker: str) -> None:
-        self.cancel(worker)
+        self._slots[worker][0].cancel()
         self._slots[worker][1].put(None)
 
     def poll(self, timeout_s: float) -> list[tuple[str, int, Any]]:
