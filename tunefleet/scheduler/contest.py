@@ -14,7 +14,7 @@ from tunefleet.search_spaces.space import Space, edges
 from tunefleet.search_spaces.strategy import Capacity, Strategy
 from tunefleet.workers import protocol as p
 
-PARTIAL = "partial: the budget ended the search"
+_PARTIAL = "partial: the budget ended the search"
 # A busy host or card can cause these, so they never overturn an earlier pass.
 _PASSING_FAILURES = (Status.TIMEOUT, Status.OUT_OF_RESOURCES)
 _FINALISTS = 6
@@ -289,7 +289,7 @@ class Contest:
             config,
             tuple(times),
             all(heat.search.basis.verified for heat in self.heats),
-            decided.flags + ((PARTIAL,) if self.cut_short else ()),
+            decided.flags + ((_PARTIAL,) if self.cut_short else ()),
             self._signature(config),
             edges(self.space, config),
             decided.card,

@@ -33,9 +33,8 @@ class TicketQueue:
 
     def add(self, tickets: Iterable[Ticket]) -> None:
         for ticket in tickets:
-            self._by_heat.setdefault((ticket.heat, ticket.compile_here, ticket.again), collections.deque()).append(
-                ticket
-            )
+            group = (ticket.heat, ticket.compile_here, ticket.again)
+            self._by_heat.setdefault(group, collections.deque()).append(ticket)
             self.size += 1
 
     def take(self, count: Callable[[Contest], int], unless_doubted_by: str | None) -> list[Ticket]:
@@ -218,6 +217,7 @@ class Lane:
         if contest.phase is Phase.CLOSED:
             return
         if contest.phase is Phase.SEARCH:
+            contest.cut_short = True  # So its strategy is not asked whether there was more, which takes a while.
             self.stop(contest)
         contest.failure, contest.winner, contest.cut_short = reason, None, True
         self._close(contest)
