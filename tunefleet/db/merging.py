@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tunefleet.db import bans, trials, winners
+from tunefleet.db import bans, trials
 from tunefleet.db import tables as t
 from tunefleet.db.database import Database, find_or_add, insert
 
@@ -51,7 +51,7 @@ class _Merge:
             query = sa.select(table).order_by(*table.primary_key).execution_options(yield_per=_CHUNK)
             for rows in self._source.execute(query).partitions():
                 self._destination.write(functools.partial(steps.get(table, self._by_digest), table, rows))
-        self._destination.write(winners.withdraw_failed)
+        self._destination.write(trials.dethrone_failed)
         self._destination.write(bans.dethrone_banned)
 
     def _by_digest(self, table: sa.Table, rows: Any, connection: sa.Connection) -> None:

@@ -176,7 +176,7 @@ def trial_row(job: int, search: int, config: Config, outcome: Outcome, timeout_s
     )
 
 
-def save(connection: sa.Connection, rows: Sequence[dict[str, Any]]) -> None:
+def save(connection: sa.Connection, rows: Sequence[dict[str, Any]], tag: str | None = None) -> None:
     """One row for each config of a search. A failure replaces a pass, and only a longer wait replaces a timeout."""
     c = t.trials.c
     statement = insert(connection, t.trials)
@@ -191,6 +191,23 @@ def save(connection: sa.Connection, rows: Sequence[dict[str, Any]]) -> None:
     # One statement may not touch a row twice, and all writers must take their locks in one order.
     latest = {(row["search_id"], row["config_digest"]): row for row in rows}
     connection.execute(upsert, [latest[key] for key in sorted(latest)])
+    if failed := {row["search_id"] for row in rows if row["status"] != "ok"}:
+        dethrone_failed(connection, failed, tag)
+
+
+def dethrone_failed(connection: sa.Connection, searches: set[int] | None = None, tag: str | None = None) -> None:
+    """A winner stops being one, under every tag, when it fails the very check that it won by.
+
+    Under ``tag`` it also does when it is wrong on any other case of its key, even if the job ends there.
+    """
+    s, c, w, times = t.searches.c, t.trials.c, t.winners.c, t.winner_times.c
+    same_key = (w.version_id == s.version_id) & (w.key_digest == s.key_digest) & w.current
+    joined = t.searches.join(t.winners, same_key).join(t.trials, (c.search_id == s.id) & (c.config == w.config))
+    won_by = sa.exists().where(times.winner_id == w.id, times.search_id == s.id)
+    wrong = (w.tag == clean(tag or "")) & c.status.in_([Status.WRONG.value, Status.CRASHED.value])
+    query = sa.select(w.id).select_from(joined).where(c.status != "ok", won_by | wrong)
+    if fallen := connection.scalars(query.where(*([s.id.in_(searches)] if searches else []))).all():
+        connection.execute(sa.update(t.winners).where(w.id.in_(fallen)).values(current=None))
 
 
 def select_trials(connection: sa.Connection, *conditions: Any) -> Iterator[Trial]:

@@ -22,7 +22,6 @@ from tunefleet.model import (
     Fields,
     Key,
     Search,
-    Status,
     Target,
     Timing,
     Winner,
@@ -134,21 +133,6 @@ def withdraw(connection: sa.Connection, tag: str, version: int, key: Key) -> Non
     w = t.winners.c
     mine = (w.version_id == version, w.tag == clean(tag), w.key_digest == text_digest(key.text), w.current)
     connection.execute(sa.update(t.winners).where(*mine).values(current=None))
-
-
-def withdraw_failed(connection: sa.Connection, searches: set[int] | None = None, tag: str | None = None) -> None:
-    """A winner stops being one, under every tag, when it fails the very check that it won by.
-
-    Under ``tag`` it also does when it is wrong on any other case of its key, even if the job ends there.
-    """
-    s, c, w, times = t.searches.c, t.trials.c, t.winners.c, t.winner_times.c
-    same_key = (w.version_id == s.version_id) & (w.key_digest == s.key_digest) & w.current
-    joined = t.searches.join(t.winners, same_key).join(t.trials, (c.search_id == s.id) & (c.config == w.config))
-    won_by = sa.exists().where(times.winner_id == w.id, times.search_id == s.id)
-    wrong = (w.tag == clean(tag or "")) & c.status.in_([Status.WRONG.value, Status.CRASHED.value])
-    query = sa.select(w.id).select_from(joined).where(c.status != "ok", won_by | wrong)
-    if fallen := connection.scalars(query.where(*([s.id.in_(searches)] if searches else []))).all():
-        connection.execute(sa.update(t.winners).where(w.id.in_(fallen)).values(current=None))
 
 
 def doubt_older(connection: sa.Connection, tag: str, version: int, search: Search) -> None:

@@ -65,9 +65,7 @@ class Recorder:
 
         def write(connection: Any) -> None:
             if self._rows:
-                trials.save(connection, self._rows)
-            if failed := {row["search_id"] for row in self._rows if row["status"] != "ok"}:
-                winners.withdraw_failed(connection, failed, self._options.tag)
+                trials.save(connection, self._rows, self._options.tag)
             banned = functools.cache(lambda kernel: bans.Banned(bans.in_force(connection, self._options.tag, kernel)))
             for contest in self._concluded:
                 self._write_conclusion(connection, job, contest, banned(contest.site.kernel))
