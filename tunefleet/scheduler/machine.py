@@ -34,10 +34,6 @@ class Machine:
         self.now_s = 0.0
         self.cache_misses = 0
 
-    @property
-    def finished(self) -> bool:
-        return bool(self.lanes) and all(lane.finished for lane in self.lanes.values())
-
     def handle(self, events: Iterable[e.Event]) -> list[e.Instruction]:
         for event in events:
             match event:

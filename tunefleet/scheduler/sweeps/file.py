@@ -130,9 +130,10 @@ class _Reader:
         if path not in self._misses:
             if not path.exists():
                 self._notes.append(f"{path} does not exist yet, so there are no misses to tune")
-            elif _read(path, MAX_LIST_BYTES).strip() and not read_misses(str(path)):
-                raise BadInput(f"{path} is not a log of misses from tunefleet.use")
+            has_text = path.exists() and _read(path, MAX_LIST_BYTES).strip()
             self._misses[path] = read_misses(str(path))
+            if has_text and not self._misses[path]:
+                raise BadInput(f"{path} is not a log of misses from tunefleet.use")
         return self._misses[path]
 
     def _entry(self, own: Mapping[str, Any], top: Mapping[str, Any]) -> Entry:
