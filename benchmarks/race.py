@@ -70,7 +70,7 @@ def run_side(job: str, side: str, root: Path) -> dict:
     options = dict(strategy="auto" if side == "auto" else "exhaustive")
     if side != "ray":
         return whole_process(["-c", TUNE, workload, cases, json.dumps(options)], folder)
-    from tunefleet.scheduler.ray_connection import connected
+    from tunefleet.scheduler.pools.ray_connection import connected
 
     before = dict(os.environ)
     os.environ.update(environment(folder))

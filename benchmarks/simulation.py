@@ -8,11 +8,11 @@ from tunefleet.backends.hooks import Build
 from tunefleet.db.database import Database
 from tunefleet.model import Basis, Case, Fields, Key, Outcome, Status, Target, Timing
 from tunefleet.scheduler.driver import Driver, Watcher
+from tunefleet.scheduler.job_spec import JobSpec
 from tunefleet.scheduler.options import Options
-from tunefleet.scheduler.planning import Planner
-from tunefleet.scheduler.pool import Pool
+from tunefleet.scheduler.planner import Planner
+from tunefleet.scheduler.pools.base import Pool
 from tunefleet.scheduler.recorder import Recorder
-from tunefleet.scheduler.roster import Roster
 from tunefleet.search_spaces.space import Listed, grid
 from tunefleet.workers import protocol as p
 
@@ -74,9 +74,9 @@ class SimulatedPool(Pool):
         cache.update(artifact.build for artifact in getattr(task, "artifacts", ()))
         if isinstance(task, p.Inspect):
             yield 0.01, p.Signature(task.case.workload, ("N",), frozenset("N"), frozenset(), False, frozenset())
-        elif isinstance(task, p.Describe):
-            info = p.SiteInfo(p.Site("simulated:kernel", Key(task.case.params)), "1:0", self.space, None)
-            yield 0.01, p.Described(p.Scene(task.case), (info,), Basis(task.case.params, "", "", "ref", Fields()))
+        elif isinstance(task, p.Discover):
+            info = p.KernelInfo(p.KernelKey("simulated:kernel", Key(task.case.params)), "1:0", self.space, None)
+            yield 0.01, p.Discovered(p.PinnedCase(task.case), (info,), Basis(task.case.params, "", "", "ref", Fields()))
         elif isinstance(task, p.Compile):
             for build in task.builds:
                 cache.add(build.id)
@@ -89,15 +89,17 @@ class SimulatedPool(Pool):
             for config in task.configs:
                 missing = self.compiles_needed and config.text not in cache
                 if missing and not task.compile_here:
-                    yield 0.0005, p.Needs(task.site.kernel, config, Build(config.text, "triton", b""))
+                    yield 0.0005, p.CompileNeeded(task.kernel_key.kernel, config, Build(config.text, "triton", b""))
                     continue
                 cache.add(config.text)
                 yield (
                     TRIAL_S,
-                    p.Measured(task.scene.case, config, self.outcome(worker, task.scene.case, config), missing),
+                    p.Measured(
+                        task.pinned_case.case, config, self.outcome(worker, task.pinned_case.case, config), missing
+                    ),
                 )
         else:
-            timings = {c: Timing(true_time(task.scenes[0].case, c), 0.0, 20, "events") for c in task.finalists}
+            timings = {c: Timing(true_time(task.pinned_cases[0].case, c), 0.0, 20, "events") for c in task.finalists}
             winner = min(timings, key=lambda config: timings[config].time_us)
             yield FINAL_S, p.Decided(winner, (p.Round(timings),), device_s=FINAL_S)
 
@@ -121,14 +123,14 @@ class SimulatedPool(Pool):
         self.due.clear()
 
 
-def simulate(store, shapes, pool_class=SimulatedPool, options=None, roster=None, **fleet):
-    """Runs one job. Returns its pool, its recorder and its contests."""
+def simulate(store, shapes, pool_class=SimulatedPool, options=None, spec=None, **fleet):
+    """Runs one job. Returns its pool, its recorder and its studies."""
     options = options or Options(strategy="exhaustive")
     pool = pool_class(options, **fleet)
     with Database(store, writing=True) as database:
-        recorder = Recorder(database, "sweep" if roster else "tune", "simulated", options, {})
-        roster = roster or Roster(cases(shapes))
-        planner = Planner(database, options, roster)
-        ending = Driver(pool, roster, options, planner, recorder, Watcher(), clock=lambda: pool.now_s).run()
+        recorder = Recorder(database, "sweep" if spec else "tune", "simulated", options, {})
+        spec = spec or JobSpec(cases(shapes))
+        planner = Planner(database, options, spec)
+        ending = Driver(pool, spec, options, planner, recorder, Watcher(), clock=lambda: pool.now_s).run()
         recorder.finish("done", "")
-    return pool, recorder, ending.contests
+    return pool, recorder, ending.studies

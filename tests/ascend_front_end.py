@@ -16,7 +16,7 @@ from triton.compiler.errors import MLIRCompilationError
 from tunefleet.backends import hooks
 from tunefleet.kernels.triton_vector_add import exp_add
 from tunefleet.model import Target
-from tunefleet.workers import failures, identity
+from tunefleet.workers import blame, host_info
 
 SOC, N = "Ascend910B3", 100_003
 
@@ -38,7 +38,7 @@ def front_end(config, dtype):
         try:
             exp_add(torch.zeros(N, dtype=dtype), torch.zeros(N, dtype=dtype), config=config)
         except MLIRCompilationError as error:
-            assert "ASCEND_HOME_PATH" in str(error) and failures.machine_fault(error), error
+            assert "ASCEND_HOME_PATH" in str(error) and blame.machine_fault(error), error
         else:
             raise AssertionError("this check is for a host without CANN")
         (ttir,), (linalg,) = (list(Path(cache).glob(f"*/*.{stage}")) for stage in ("ttir", "ttadapter"))
@@ -56,7 +56,7 @@ def main():
     )
     hooks.observer = observer = Observer()
     hooks.backend("triton").observe()
-    configs = [*exp_add.space_for(dict(N=N), Target(SOC, SOC, identity.toolchain())), exp_add.default]
+    configs = [*exp_add.space_for(dict(N=N), Target(SOC, SOC, host_info.toolchain())), exp_add.default]
     for config in configs:
         for dtype in (torch.float32, torch.float16):
             front_end(config, dtype)

@@ -11,7 +11,7 @@ import hypothesis
 import pytest
 from servers import Postgres, RayCluster
 
-from tunefleet.workers.identity import may_have_accelerator
+from tunefleet.workers.host_info import may_have_accelerator
 
 ROOT = Path(__file__).resolve().parents[1]
 WORKLOADS = ROOT / "tests" / "workloads"

@@ -19,9 +19,9 @@ from stand_ins.torch_npu import Npu
 
 import tunefleet
 from tunefleet.model import Fields, Status, Target
-from tunefleet.workers import failures
+from tunefleet.workers import blame
 from tunefleet.workers.devices import open_device
-from tunefleet.workers.timers import Stopwatch
+from tunefleet.workers.timing.timers import Stopwatch
 
 ROOT = Path(__file__).resolve().parents[1]
 CASES = json.loads((ROOT / "tests" / "ascend_cases.json").read_text())["cases"]
@@ -222,7 +222,7 @@ def test_a_fault_on_the_npu_surfaces_as_a_crash(npu):
     device, npu.fault = open_device(0), 507035
     with pytest.raises(RuntimeError) as raised:
         device.synchronize()
-    assert failures.status_of(raised.value, compiling=False) == Status.CRASHED
+    assert blame.status_of(raised.value, compiling=False) == Status.CRASHED
 
 
 def test_a_rocm_card_is_known_by_its_gfx_name(monkeypatch):
@@ -269,7 +269,7 @@ def acl(code):
     ids=str,
 )
 def test_a_configs_errors_are_sorted(error, status):
-    assert failures.status_of(error, compiling=False) == Status(status) and not failures.machine_fault(error)
+    assert blame.status_of(error, compiling=False) == Status(status) and not blame.machine_fault(error)
 
 
 @pytest.mark.parametrize(
@@ -282,7 +282,7 @@ def test_a_configs_errors_are_sorted(error, status):
     ids=str,
 )
 def test_the_machines_faults_are_never_a_configs(error, broken):
-    assert failures.machine_fault(error) and failures.device_broken(error) == broken
+    assert blame.machine_fault(error) and blame.device_broken(error) == broken
 
 
 @pytest.mark.backend
@@ -293,7 +293,7 @@ def test_tilelangs_own_overflow_of_l1_is_out_of_resources():
 
     with pytest.raises(Exception, match=r"shared\.l1") as raised:
         tilelang.lower(program(1024, 1024, 2048, "float16", BM=256, BN=256, BK=1024, stages=2), target="ascend")
-    assert failures.status_of(raised.value, compiling=True) == Status.OUT_OF_RESOURCES
+    assert blame.status_of(raised.value, compiling=True) == Status.OUT_OF_RESOURCES
 
 
 @pytest.mark.backend
@@ -303,7 +303,7 @@ def test_a_missing_ascend_compiler_is_the_machines_fault():
 
     with pytest.raises(RuntimeError, match="bisheng") as raised:
         _npu_kernel(64, 64, 64, "float16", BM=64, BN=64, BK=64, stages=1)
-    assert failures.machine_fault(raised.value)
+    assert blame.machine_fault(raised.value)
 
 
 # The install

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from tunefleet.workers import memory
-from tunefleet.workers.arguments import Arguments
-from tunefleet.workers.compare import Expected, Tolerance
-from tunefleet.workers.poison import Poison
+from tunefleet.workers.accuracy import memory
+from tunefleet.workers.accuracy.arguments import Arguments
+from tunefleet.workers.accuracy.compare import Expected, Tolerance
+from tunefleet.workers.accuracy.poison import Poison
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ import os, pickle, sys
 sys.path.insert(0, {str(ROOT / "benchmarks")!r})
 from tunefleet.backends import cache_files, hooks
 
-class Deferred(BaseException):
+class CacheMiss(BaseException):
     pass
 
 class Collector:
@@ -25,7 +25,7 @@ class Collector:
 
     def compile(self, build, here):
         self.builds.append(build())
-        raise Deferred
+        raise CacheMiss
 
     def launching(self, backend): pass
     def launched(self, binary): pass
@@ -36,7 +36,7 @@ def collect(backend, *calls):
     for call in calls:
         try:
             call()
-        except Deferred:
+        except CacheMiss:
             pass
     return Collector.builds
 """
@@ -112,7 +112,8 @@ def test_kernels_that_share_a_run_of_nvcc_get_the_machine_code_of_their_own(tmp_
     script = """
         import re, subprocess, tilelang, triton
         from race_tilelang_kernel import tl_gemm
-        from tunefleet.backends import nvcc_groups, tilelang_builds as backend
+        from tunefleet.backends.tilelang import nvcc_groups
+        from tunefleet.backends.tilelang import builds as backend
 
         def machine_code(binary):
             open("kernel.cubin", "wb").write(binary)
@@ -143,7 +144,7 @@ def test_a_tilelang_kernel_with_layouts_is_the_same_kernel_after_travelling():
     import tilelang
     import tilelang.language as T
 
-    from tunefleet.backends.tilelang_pickle import at_home
+    from tunefleet.backends.tilelang.pickling import at_home
     from tunefleet.kernels.tilelang_gemm_ladder import intrinsics
 
     function = intrinsics.get_tir(64, 64, 64, BM=64, BN=64, BK=32, threads=128)

@@ -98,7 +98,9 @@ def test_a_device_that_fails_known_good_configs_is_taken_out(cli, job):
 
 def test_a_leak_is_ended_by_replacing_the_child(job, monkeypatch):
     # Each child finds a limit of 200 MB, of which it may leak a fifth.
-    shrink = "import tunefleet.workers.context as c; c.memory_limit_bytes = lambda: 200 << 20; time.sleep(0.03)"
+    shrink = (
+        "import tunefleet.workers.execution.context as c; c.memory_limit_bytes = lambda: 200 << 20; time.sleep(0.03)"
+    )
     leak = "step in state or state.extend([step, b'x' * (50 << 20)]); print(os.getpid(), file=open('pids', 'a'))"
     tunefleet.tune(job(f"{shrink}; {leak}"))
     assert [trial.status for trial in trials("kernel")] == ["ok"] * 5

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tunefleet.workers.device_lock import device_lock
+from tunefleet.workers.devices.lock import device_lock
 
 pytestmark = pytest.mark.gpu
 

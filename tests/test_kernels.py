@@ -29,10 +29,10 @@ TRITON = [
 ]
 RUN = """
 import importlib, json, sys, torch
-from tunefleet.backends import triton_builds
+from tunefleet.backends.triton import builds
 compiling = sys.argv[2] == "compile"
 if compiling:
-    triton_builds.compile_only("sm_90", lambda used: None)
+    builds.compile_only("sm_90", lambda used: None)
 for name, params, configs in json.loads(sys.argv[1]):
     workload = getattr(importlib.import_module(f"tunefleet.kernels.{name}"), name)
     torch.manual_seed(0)

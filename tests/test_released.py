@@ -12,7 +12,7 @@ import pytest
 from conftest import ROOT
 
 import tunefleet
-from tunefleet.api import overruling, queries, stores
+from tunefleet.api import queries, stores, winners
 from tunefleet.model import jsonable
 from tunefleet.runtime import table
 
@@ -23,7 +23,7 @@ QUERIES = {
     "jobs": queries.jobs,
     "kernels": queries.kernels,
     "history total": lambda: tunefleet.history("total"),
-    "ban --list": overruling.list_bans,
+    "ban --list": winners.list_bans,
 }
 
 

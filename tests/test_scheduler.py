@@ -11,9 +11,9 @@ from simulation import SimulatedPool, cases, simulate, true_time
 
 from tunefleet.api.queries import best, trials
 from tunefleet.model import Outcome, Status
-from tunefleet.scheduler import events as e
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.recorder import Recorder
+from tunefleet.scheduler.state import events as e
 from tunefleet.workers import protocol as p
 
 
@@ -103,11 +103,11 @@ def test_only_an_exhaustive_search_waits_for_a_straggling_compile(strategy, wait
 
 def test_a_budget_gives_every_case_an_answer_and_the_next_job_carries_on():
     options = Options(strategy="exhaustive", budget=10)
-    pool, first, contests = simulate(None, 12, options=options, configs=200)
-    assert 9 < pool.now_s <= 10 and all("partial" in contest.winner.flags[0] for contest in contests)
-    _, second, contests = simulate(None, 12, configs=200)
+    pool, first, studies = simulate(None, 12, options=options, configs=200)
+    assert 9 < pool.now_s <= 10 and all("partial" in study.winner.flags[0] for study in studies)
+    _, second, studies = simulate(None, 12, configs=200)
     assert (second.reused, second.measured) == (first.measured, 2400 - first.measured)
-    assert [contest.winner.config for contest in contests] == right_winners(pool.space, 12)
+    assert [study.winner.config for study in studies] == right_winners(pool.space, 12)
 
 
 def test_a_device_that_is_broken_from_the_start_gets_no_say():
@@ -116,8 +116,10 @@ def test_a_device_that_is_broken_from_the_start_gets_no_say():
             return Outcome(Status.WRONG, "garbage") if worker == "device0" else super().outcome(worker, case, config)
 
         def answer(self, worker, task):
-            if worker == "device0" and len(getattr(task, "witnesses", ())) > 1:
-                return [(0.01, p.Fault("it fails its witnesses", fatal=True))]  # as its supervisor would find
+            if worker == "device0" and len(getattr(task, "known_good", ())) > 1:
+                return [
+                    (0.01, p.WorkerError("it fails known-good configs", fatal=True))
+                ]  # as its supervisor would find
             return super().answer(worker, task)
 
     pool, _, _ = simulate(None, 1, OneBroken, configs=6, devices=2)
@@ -128,7 +130,7 @@ def test_a_device_that_is_broken_from_the_start_gets_no_say():
 def test_a_compile_worker_with_no_toolchain_is_dropped_and_blames_no_config():
     class NoCompiler(SimulatedPool):
         def answer(self, worker, task):
-            return [(0.01, p.Fault("no nvcc"))] if isinstance(task, p.Compile) else super().answer(worker, task)
+            return [(0.01, p.WorkerError("no nvcc"))] if isinstance(task, p.Compile) else super().answer(worker, task)
 
     pool, recorder, _ = simulate(None, 1, NoCompiler, configs=8, compilers=1)
     assert pool.problems == {"compile0": "no nvcc"}

@@ -13,28 +13,28 @@ from tunefleet.db.database import Database
 from tunefleet.model import Config, Fields, Outcome, Status, Timing
 from tunefleet.runtime import table
 from tunefleet.runtime.lookup import lookup
+from tunefleet.scheduler.job_spec import SearchSettings
 from tunefleet.scheduler.options import Options
-from tunefleet.scheduler.roster import Terms
-from tunefleet.scheduler.sweeps.file import Entry
-from tunefleet.scheduler.sweeps.roster import SweepRoster
+from tunefleet.scheduler.sweeps.file import SweepEntry
+from tunefleet.scheduler.sweeps.job_spec import SweepSpec
 from tunefleet.workers import protocol as p
-from tunefleet.workers.decision import choose
+from tunefleet.workers.tasks.select_winner import choose
 
 
 def night(shapes, budget=None, pool=SimulatedPool, weights=None, **fleet):
     rows = [{**case.params, "weight": (weights or {}).get(case.params["N"], 1)} for case in cases(shapes)]
-    entry = Entry("simulated:work", Terms("exhaustive", None), rows, {}, None, None)
+    entry = SweepEntry("simulated:work", SearchSettings("exhaustive", None), rows, {}, None, None)
     with Database(None) as database:
         answered = database.read(lambda connection: winners.last_answered(connection, "default"), {})
-    roster = SweepRoster([("simulated:work", entry)], 0.05, answered)
-    return simulate(None, shapes, pool, Options(budget=budget, margin=0.02), roster, **fleet)
+    spec = SweepSpec([("simulated:work", entry)], 0.05, answered)
+    return simulate(None, shapes, pool, Options(budget=budget, margin=0.02), spec, **fleet)
 
 
 @pytest.mark.parametrize(("devices", "compilers", "final_s"), [(1, 0, 0.2), (1, 4, 0.9), (4, 8, 0.02), (4, 2, 2.0)])
 def test_a_sweep_uses_its_budget_answers_every_case_and_ends_in_time(monkeypatch, devices, compilers, final_s):
     monkeypatch.setattr("simulation.FINAL_S", final_s)
-    pool, _, contests = night(30, 60, configs=2000, devices=devices, compilers=compilers)
-    assert 57 < pool.now_s <= 60.2 and all(contest.winner for contest in contests)
+    pool, _, studies = night(30, 60, configs=2000, devices=devices, compilers=compilers)
+    assert 57 < pool.now_s <= 60.2 and all(study.winner for study in studies)
 
 
 def test_an_ample_budget_ends_no_search_early_though_the_first_finals_are_slow():
@@ -48,7 +48,7 @@ def test_an_ample_budget_ends_no_search_early_though_the_first_finals_are_slow()
             yield from super().answer(worker, task)
 
     for shapes in (30, 32):
-        assert not any(contest.cut_short for contest in night(shapes, 60, SlowStart, configs=40)[2])
+        assert not any(study.cut_short for study in night(shapes, 60, SlowStart, configs=40)[2])
 
 
 def test_time_goes_where_the_weight_is():
@@ -69,12 +69,12 @@ def test_a_budget_too_short_for_every_case_reaches_them_all_in_a_few_nights():
 def test_a_kernel_that_always_hangs_costs_no_other_its_answer():
     class Hangs(SimulatedPool):
         def answer(self, worker, task):
-            if isinstance(task, p.Measure) and task.scene.case.params["N"] == 16:
-                return [(10, p.Measured(task.scene.case, c, Outcome(Status.TIMEOUT))) for c in task.configs]
+            if isinstance(task, p.Measure) and task.pinned_case.case.params["N"] == 16:
+                return [(10, p.Measured(task.pinned_case.case, c, Outcome(Status.TIMEOUT))) for c in task.configs]
             return super().answer(worker, task)
 
-    pool, _, contests = night(8, 60, Hangs, configs=2000)
-    assert pool.now_s <= 60.2 and [contest.winner is not None for contest in contests] == [False] + [True] * 7
+    pool, _, studies = night(8, 60, Hangs, configs=2000)
+    assert pool.now_s <= 60.2 and [study.winner is not None for study in studies] == [False] + [True] * 7
 
 
 def changed(slowdown=1.0, control=1.0, card="one", toolchain=None, status=None):
@@ -93,8 +93,8 @@ def changed(slowdown=1.0, control=1.0, card="one", toolchain=None, status=None):
                     reply = dataclasses.replace(reply, card=card, rounds=(p.Round(timings, None, (control,)),))
                 yield takes_s, reply
 
-    (contest,) = night(1, pool=Pool, configs=4)[2]
-    return [(finding.kind, *finding.changed) for finding in contest.findings]
+    (study,) = night(1, pool=Pool, configs=4)[2]
+    return [(finding.kind, *finding.changed) for finding in study.findings]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,10 @@ def test_a_final_on_a_busy_card_overturns_no_earlier_pass():
             if not isinstance(task, p.Final):
                 return super().answer(worker, task)
             full = Outcome(Status.OUT_OF_RESOURCES)
-            return [*((0.1, p.Measured(task.scenes[0].case, c, full)) for c in task.finalists), (0, p.Decided(None))]
+            return [
+                *((0.1, p.Measured(task.pinned_cases[0].case, c, full)) for c in task.finalists),
+                (0, p.Decided(None)),
+            ]
 
     changed()
     before = best("kernel"), trials()

@@ -3,10 +3,10 @@
 import pytest
 
 from tunefleet.model import Config, Timing
-from tunefleet.workers.decision import choose
 from tunefleet.workers.devices.base import Accelerator
-from tunefleet.workers.sampling import interleave, race
-from tunefleet.workers.timers import Stopwatch
+from tunefleet.workers.tasks.select_winner import choose
+from tunefleet.workers.timing.sampling import interleave, race
+from tunefleet.workers.timing.timers import Stopwatch
 
 
 class Stream(Accelerator):

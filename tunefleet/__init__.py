@@ -6,7 +6,7 @@ Importing this package loads the standard library only. The tuner behind ``tune`
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tunefleet.backends.carver import carver_space
+from tunefleet.backends.tilelang.carver import carver_space
 from tunefleet.errors import BadInput, NoAnswer, TunefleetError, Unavailable
 from tunefleet.model import VERSION as __version__
 from tunefleet.production import use, use_environment
@@ -18,11 +18,11 @@ from tunefleet.search_spaces.space import grid
 
 if TYPE_CHECKING:
     from tunefleet.api.exporting import export
-    from tunefleet.api.overruling import ban, history, rollback
     from tunefleet.api.queries import best
     from tunefleet.api.reporting import report
     from tunefleet.api.sweeping import sweep
     from tunefleet.api.tuning import tune
+    from tunefleet.api.winners import ban, history, rollback
 
 __all__ = [
     "BadInput",
@@ -48,12 +48,12 @@ __all__ = [
 ]
 
 _ON_FIRST_USE = {
-    "ban": "overruling",
+    "ban": "winners",
     "best": "queries",
     "export": "exporting",
-    "history": "overruling",
+    "history": "winners",
     "report": "reporting",
-    "rollback": "overruling",
+    "rollback": "winners",
     "sweep": "sweeping",
     "tune": "tuning",
 }

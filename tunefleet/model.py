@@ -336,7 +336,7 @@ class Search:
 
 
 @dataclass(frozen=True, slots=True)
-class Known:
+class TrialSummary:
     """What the scheduler keeps of a trial."""
 
     status: Status

@@ -11,12 +11,12 @@ from tunefleet.api.workloads import add_workload, make_case
 from tunefleet.errors import BadInput, Unavailable
 from tunefleet.model import Config, Fields, Key, Record, Status, Target, arch_of
 from tunefleet.scheduler.options import Options
-from tunefleet.workers import identity
+from tunefleet.workers import host_info
 from tunefleet.workers import protocol as p
-from tunefleet.workers.forkserver import ForkServer
-from tunefleet.workers.host import CPU
 from tunefleet.workers.sources import Sources
-from tunefleet.workers.supervisor import Supervisor
+from tunefleet.workers.supervision.forkserver import ForkServer
+from tunefleet.workers.supervision.host import CPU
+from tunefleet.workers.supervision.supervisor import Supervisor
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,20 @@ def _run(worker: tuple[Supervisor, list[Any]], tasks: Sequence[p.Check], place: 
         replies.clear()
         supervisor.run(task)
         for reply in replies:
-            if isinstance(reply, p.Mistake | p.Fault):
+            if isinstance(reply, p.WorkloadError | p.WorkerError):
                 raise (BadInput if getattr(reply, "exit_code", 3) == 2 else Unavailable)(reply.message)
             if isinstance(reply, p.Checked):
                 outcome, used = reply.outcome, reply.outcome.resources
                 status = "compiled" if task.arch and outcome.status is Status.OK else outcome.status.value
                 message = outcome.message or ("" if reply.verified else "no reference, so winners will be unverified")
-                about = (reply.site.kernel, task.case.params, reply.site.key, reply.configs, reply.config, place)
+                about = (
+                    reply.kernel_key.kernel,
+                    task.case.params,
+                    reply.kernel_key.key,
+                    reply.configs,
+                    reply.config,
+                    place,
+                )
                 yield KernelCheck(*about, status, message, used.registers, used.shared_bytes)
 
 
@@ -72,7 +79,7 @@ def check(
     compile_for = None if arch is None else arch_of(arch)
     target: Target | None = None
     found: list[KernelCheck] = []
-    if identity.may_have_accelerator() and compile_for != "cpu":
+    if host_info.may_have_accelerator() and compile_for != "cpu":
         with _worker(setup, 0) as worker:
             if isinstance(identified := worker[0].identify(), p.Identified) and (target := identified.hello.target):
                 found += _run(worker, [p.Check(case) for case in listed], target.device)

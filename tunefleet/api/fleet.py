@@ -8,9 +8,9 @@ from typing import Any
 
 from tunefleet.api.running import with_cluster
 from tunefleet.model import Fields, Record
-from tunefleet.scheduler.machine import can_compile_for
 from tunefleet.scheduler.options import Options
-from tunefleet.scheduler.pool import open_pool
+from tunefleet.scheduler.pools.factory import open_pool
+from tunefleet.scheduler.state.machine import can_compile_for
 from tunefleet.workers.protocol import Setup
 
 

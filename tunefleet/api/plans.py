@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from tunefleet.db import trials
 from tunefleet.db.database import Database
 from tunefleet.model import Key, Record, Target
-from tunefleet.scheduler.contest import Contest, Phase
-from tunefleet.scheduler.lane import Lane
+from tunefleet.scheduler.state.study import Phase, Study
+from tunefleet.scheduler.state.target import TargetState
 
 # For a kernel that the store knows nothing of: a trial's time on the device, and its compile.
 _ASSUMED_S = (0.03, 1.0)
@@ -35,40 +35,40 @@ class Planned(Record):
     assumed: bool  # the store has no trial of this kernel to go by
 
 
-def _action(contest: Contest) -> str:
-    if contest.strategy is None:
-        return "nothing" if contest.phase is Phase.CLOSED else "check"
-    return "resume" if contest.reused else "search again" if contest.previous else "search"
+def _action(study: Study) -> str:
+    if study.strategy is None:
+        return "nothing" if study.phase is Phase.CLOSED else "check"
+    return "resume" if study.reused else "search again" if study.previous else "search"
 
 
-def plan_of(contests: Sequence[Contest], database: Database) -> list[Planned]:
+def plan_of(studies: Sequence[Study], database: Database) -> list[Planned]:
     costs = functools.cache(lambda kernel: database.read(lambda c: trials.mean_costs(c, kernel), None))
     plan = []
-    for contest in contests:
-        site, action, to_measure = contest.site, _action(contest), contest.expected
-        trial_s, build_s = costs(site.kernel) or _ASSUMED_S
+    for study in studies:
+        kernel_key, action, to_measure = study.kernel_key, _action(study), study.expected
+        trial_s, build_s = costs(kernel_key.kernel) or _ASSUMED_S
         final = {"nothing": 0, "check": _CHECK_TRIALS}.get(action, _FINAL_TRIALS)
-        device_s, compile_s = (to_measure + final * len(contest.heats)) * trial_s, to_measure * build_s
+        device_s, compile_s = (to_measure + final * len(study.heats)) * trial_s, to_measure * build_s
         plan.append(
             Planned(
-                site.kernel,
-                site.key,
-                contest.heats[0].search.target,
-                len(contest.heats),
-                contest.space.size if contest.strategy else None,
-                contest.reused,
+                kernel_key.kernel,
+                kernel_key.key,
+                study.heats[0].search.target,
+                len(study.heats),
+                study.space.size if study.strategy else None,
+                study.reused,
                 to_measure,
                 device_s + compile_s,
                 action,
                 device_s,
                 compile_s,
-                assumed=costs(site.kernel) is None,
+                assumed=costs(kernel_key.kernel) is None,
             )
         )
     return plan
 
 
-def wall_time_s(plan: Sequence[Planned], lanes: Mapping[Target, Lane]) -> float:
+def wall_time_s(plan: Sequence[Planned], lanes: Mapping[Target, TargetState]) -> float:
     """Devices and cores work side by side, and so do targets."""
     times = [0.0]
     for target, lane in lanes.items():

@@ -17,13 +17,14 @@ from tunefleet.db import trials
 from tunefleet.db.database import Database
 from tunefleet.errors import BadInput, Unavailable
 from tunefleet.model import Case, Config, Record
-from tunefleet.workers import identity, measure
+from tunefleet.workers import host_info
 from tunefleet.workers import protocol as p
-from tunefleet.workers.child import open_studio
-from tunefleet.workers.describe import describe
-from tunefleet.workers.host import CPU
-from tunefleet.workers.scenes import Refused
+from tunefleet.workers.execution.runner import Refused
 from tunefleet.workers.sources import Sources
+from tunefleet.workers.supervision.host import CPU
+from tunefleet.workers.tasks import measure
+from tunefleet.workers.tasks.discover import describe
+from tunefleet.workers.tasks.main import open_runner
 
 
 @dataclass(frozen=True)
@@ -57,32 +58,32 @@ def repro(
             raise BadInput(f"{database.address} has no trial {id}: `tunefleet trials` lists them")
         (trial,) = found
         options = database.read(lambda connection: trials.job_options(connection, trial.job), {})
-    if trial.target.arch != "cpu" and not identity.may_have_accelerator():
+    if trial.target.arch != "cpu" and not host_info.may_have_accelerator():
         raise Unavailable(f"trial {id} ran on {trial.target.device}, and this host has no accelerator")
     sources = Sources(paths=[path for path in options.get("paths", []) if os.path.isdir(path)])
     case = Case(add_workload(sources, workload or trial.workload), trial.case)
     faulthandler.enable(sys.__stderr__ or 2)
-    studio = open_studio(
+    runner = open_runner(
         p.Setup(sources, timer=options["timer"]), CPU if trial.target.arch == "cpu" else 0, lambda _: None
     )
-    studio.on_error = traceback.print_exception
+    runner.on_error = traceback.print_exception
     note(f"{trial.kernel} {trial.key}\nconfig: {trial.config}")
-    with contextlib.redirect_stdout(sys.stderr), studio.context.exclusive():
-        described = describe(studio, p.Describe(case))
-        site = p.Site(trial.kernel, trial.key)
-        info = next((info for info in described.sites if info.site == site), None)
+    with contextlib.redirect_stdout(sys.stderr), runner.context.exclusive():
+        described = describe(runner, p.Discover(case))
+        kernel_key = p.KernelKey(trial.kernel, trial.key)
+        info = next((info for info in described.kernels if info.kernel_key == kernel_key), None)
         if info is None:
             raise BadInput(f"{case} no longer calls {trial.kernel} with {trial.key}")
         if info.fingerprint != trial.fingerprint:
             note("The kernel has changed since this trial.")
-        if studio.context.hello.target != trial.target:
+        if runner.context.hello.target != trial.target:
             note(f"The trial ran on {trial.target.device} with {trial.target.toolchain}. This host differs.")
-        scene = p.Scene(case, described.scene.pins, described.scene.direct, info.time_whole)
+        pinned_case = p.PinnedCase(case, described.pinned_case.pins, info.scope)
         try:
-            outcome = measure.trial(studio, scene, site, trial.config, None)
+            outcome = measure.trial(runner, pinned_case, kernel_key, trial.config, None)
         except Refused:
             raise BadInput(f"`where` now refuses {trial.config}") from None
-    generated = {name: text for launch in studio.last_launches for name, text in launch.sources().items()}
+    generated = {name: text for launch in runner.last_launches for name, text in launch.sources().items()}
     if dump is not None:
         _write(dump, generated)
     time_us = outcome.timing.time_us if outcome.timing else None

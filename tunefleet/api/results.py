@@ -15,11 +15,11 @@ from tunefleet.db.winners import exact_answer
 from tunefleet.errors import NoAnswer
 from tunefleet.findings import Finding
 from tunefleet.model import Answer, Case, Config, Fields, Key, Record, Target, geomean
-from tunefleet.scheduler.contest import Contest, Phase
-from tunefleet.scheduler.driver import Ending
-from tunefleet.scheduler.roster import Roster
+from tunefleet.scheduler.driver import JobOutcome
+from tunefleet.scheduler.job_spec import JobSpec
+from tunefleet.scheduler.state.study import Phase, Study
 from tunefleet.workers import protocol as p
-from tunefleet.workers.steering import pinned_function
+from tunefleet.workers.execution.pinning import pinned_function
 
 # The most urgent first.
 _EXIT_CODES = {"regression": 4, "unavailable": 3, "mistake": 2, "broken": 1, "failed": 1, "unanswered": 1}
@@ -78,7 +78,7 @@ class CaseResult:
         """The workload's function with the winners pinned. This imports the workload, if it was given by name."""
         if not self.winners or self._function is None:
             raise NoAnswer(f"{self._workload} {self.case} has no winner")
-        pins = {p.Site(winner.kernel, winner.key): winner.config for winner in self.winners}
+        pins = {p.KernelKey(winner.kernel, winner.key): winner.config for winner in self.winners}
         return pinned_function(self._function(), pins, self.target)
 
 
@@ -105,39 +105,39 @@ class JobResult(Record):
         return next((code for kind, code in _EXIT_CODES.items() if kind in kinds), 0)
 
 
-def winners_of(contests: Sequence[Contest]) -> list[Answer]:
+def winners_of(studies: Sequence[Study]) -> list[Answer]:
     answers = []
-    for contest in contests:
-        search = contest.heats[0].search
-        if contest.winner is not None and contest.phase is Phase.CLOSED:
+    for study in studies:
+        search = study.heats[0].search
+        if study.winner is not None and study.phase is Phase.CLOSED:
             answers.append(
-                exact_answer(search.kernel, search.key, search.target, contest.winner, search.flops, search.bytes)
+                exact_answer(search.kernel, search.key, search.target, study.winner, search.flops, search.bytes)
             )
     return answers
 
 
-def cases_of(ending: Ending, store: str) -> list[CaseResult]:
-    groups: dict[tuple[Case, Target], list[tuple[Contest, int]]] = {}
-    for contest in ending.contests:
-        for index, heat in enumerate(contest.heats):
-            groups.setdefault((heat.scene.case, heat.search.target), []).append((contest, index))
+def cases_of(ending: JobOutcome, store: str) -> list[CaseResult]:
+    groups: dict[tuple[Case, Target], list[tuple[Study, int]]] = {}
+    for study in ending.studies:
+        for index, heat in enumerate(study.heats):
+            groups.setdefault((heat.pinned_case.case, heat.search.target), []).append((study, index))
     wholes = {(r.case, r.target): r.finding for r in ending.reports if isinstance(r.finding, p.Confirmed)}
     results = []
     for (case, target), members in groups.items():
         time_us = baseline_us = None
-        contest, index = members[0]
+        study, index = members[0]
         if (whole := wholes.get((case, target))) is not None:
             time_us, baseline_us = (timing.time_us if timing else None for timing in (whole.tuned, whole.baseline))
-        elif len(members) == 1 and contest.winner is not None:
-            for own in (times for times in contest.winner.times if times.search == contest.heats[index].id):
+        elif len(members) == 1 and study.winner is not None:
+            for own in (times for times in study.winner.times if times.search == study.heats[index].id):
                 time_us, baseline_us = own.timing.time_us, own.baseline_us
-        searches = [contest.heats[index].id for contest, index in members]
-        winners = winners_of([contest for contest, _ in members])
+        searches = [study.heats[index].id for study, index in members]
+        winners = winners_of([study for study, _ in members])
         results.append(CaseResult(case.params, target, winners, time_us, baseline_us, case.workload, searches, store))
     return results
 
 
-def operations_of(ending: Ending) -> list[Operation]:
+def operations_of(ending: JobOutcome) -> list[Operation]:
     return [
         Operation(
             shown_name(report.case.workload),
@@ -153,40 +153,42 @@ def operations_of(ending: Ending) -> list[Operation]:
     ]
 
 
-def findings_of(ending: Ending, roster: Roster) -> list[Finding]:
+def findings_of(ending: JobOutcome, spec: JobSpec) -> list[Finding]:
     found = [Finding("unavailable", "", Key(), "", message) for message in ending.unavailable]
     mistakes = set()
     for report in ending.reports:
-        if isinstance(mistake := report.finding, p.Mistake) and mistake.message not in mistakes:
+        if isinstance(mistake := report.finding, p.WorkloadError) and mistake.message not in mistakes:
             mistakes.add(mistake.message)
             case, device = report.case, report.target.device
-            late = "unfinished" if (device, case) in roster.answered else "unanswered"
-            kind = late if mistake.exit_code == 1 else "broken" if roster.nightly else "mistake"
+            late = "unfinished" if (device, case) in spec.answered else "unanswered"
+            kind = late if mistake.exit_code == 1 else "broken" if spec.nightly else "mistake"
             found.append(Finding(kind, shown_name(case.workload), case.params, device, mistake.message))
-    for contest in (contest for contest in ending.contests if contest.phase is Phase.CLOSED):
-        found += contest.findings
-        if contest.failure not in mistakes and (shortfall := _shortfall(contest)):
-            device = contest.heats[0].search.target.device
-            found.append(Finding(shortfall[0], contest.site.kernel, contest.site.key, device, shortfall[1]))
+    for study in (study for study in ending.studies if study.phase is Phase.CLOSED):
+        found += study.findings
+        if study.failure not in mistakes and (shortfall := _shortfall(study)):
+            device = study.heats[0].search.target.device
+            found.append(Finding(shortfall[0], study.kernel_key.kernel, study.kernel_key.key, device, shortfall[1]))
     return found
 
 
-def _shortfall(contest: Contest) -> tuple[str, str] | None:
-    if contest.winner is not None:
-        return ("unfinished", "the budget ended its search") if contest.cut_short else None
-    if not contest.cut_short:
-        return "failed", contest.failure or "no config is valid"
-    if contest.incumbent is None:
-        return "unanswered", contest.failure or "the budget ended before it had a winner"
-    return "unfinished", contest.failure or "the budget ended before its winner was checked"
+def _shortfall(study: Study) -> tuple[str, str] | None:
+    if study.winner is not None:
+        return ("unfinished", "the budget ended its search") if study.cut_short else None
+    if not study.cut_short:
+        return "failed", study.failure or "no config is valid"
+    if study.incumbent is None:
+        return "unanswered", study.failure or "the budget ended before it had a winner"
+    return "unfinished", study.failure or "the budget ended before its winner was checked"
 
 
-def changes_of(contests: Sequence[Contest]) -> list[Change]:
+def changes_of(studies: Sequence[Study]) -> list[Change]:
     changes = []
-    for contest in contests:
-        winner, before, site = contest.winner, contest.previous, contest.site
-        if winner is not None and before is not None and contest.phase is Phase.CLOSED and winner.config != before:
+    for study in studies:
+        winner, before, kernel_key = study.winner, study.previous, study.kernel_key
+        if winner is not None and before is not None and study.phase is Phase.CLOSED and winner.config != before:
             ratios = [time.previous_us / time.timing.time_us for time in winner.times if time.previous_us]
             gain = geomean(ratios) - 1 if ratios else None
-            changes.append(Change(site.kernel, site.key, contest.heats[0].search.target, before, winner.config, gain))
+            changes.append(
+                Change(kernel_key.kernel, kernel_key.key, study.heats[0].search.target, before, winner.config, gain)
+            )
     return changes

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tunefleet.db.address import VARIABLE, Address
 from tunefleet.errors import BadInput
-from tunefleet.scheduler import job_client
+from tunefleet.scheduler.pools import ray_jobs
 
 
 def _without_store(arguments: Sequence[str]) -> tuple[list[str], str | None]:
@@ -40,4 +40,4 @@ def submit(
             f"Give an absolute path on the head node, or a PostgreSQL URL in {VARIABLE}."
         )
     address = address or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
-    return job_client.submit(address or "http://127.0.0.1:8265", arguments, folder.absolute(), parsed, log)
+    return ray_jobs.submit(address or "http://127.0.0.1:8265", arguments, folder.absolute(), parsed, log)

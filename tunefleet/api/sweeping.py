@@ -17,10 +17,10 @@ from tunefleet.errors import BadInput, TunefleetError, Unavailable
 from tunefleet.findings import Finding
 from tunefleet.model import Key, digest
 from tunefleet.reports import webhook
-from tunefleet.scheduler.driver import Ending, Watcher
+from tunefleet.scheduler.driver import JobOutcome, Watcher
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.sweeps import file as sweep_file
-from tunefleet.scheduler.sweeps.roster import SweepRoster
+from tunefleet.scheduler.sweeps.job_spec import SweepSpec
 from tunefleet.workers.sources import Sources
 
 
@@ -92,14 +92,16 @@ def _run(
     )
     with Database(store, writing=not dry_run) as database, _alone(database, name, read, dry_run):
         answered = database.read(lambda connection: winners.last_answered(connection, options.tag), {})
-        roster = SweepRoster(entries, read.threshold, answered)
+        spec = SweepSpec(entries, read.threshold, answered)
         found += () if dry_run else _unreported(database, name)
 
-        def more_findings(ending: Ending) -> list[Finding]:
-            return [*found, *roster.skipped, *_unmatched(roster, ending)]
+        def more_findings(ending: JobOutcome) -> list[Finding]:
+            return [*found, *spec.skipped, *_unmatched(spec, ending)]
 
         subject, about = read.path.name, {"sweep": name, "threshold": read.threshold}
-        job = running.Job("sweep", subject, sources, roster, options, store, dry_run, started, about, more_findings)
+        job = running.JobRequest(
+            "sweep", subject, sources, spec, options, store, dry_run, started, about, more_findings
+        )
         return running.run(job, watcher)
 
 
@@ -130,13 +132,13 @@ def _unreported(database: Database, name: str) -> list[Finding]:
     return [finding for finding in found if finding.kind == "regression"]
 
 
-def _unmatched(roster: SweepRoster, ending: Ending) -> Iterator[Finding]:
+def _unmatched(spec: SweepSpec, ending: JobOutcome) -> Iterator[Finding]:
     """A miss stays one unless its case gives the very key, which a workload can't for a layout that it never builds."""
     sites: dict[Any, set[tuple[str, Key]]] = {}
-    for contest in ending.contests:
-        for heat in contest.heats:
-            sites.setdefault(heat.search.target, set()).add((contest.site.kernel, contest.site.key))
-    for (target, case), missed in roster.missed.items():
+    for study in ending.studies:
+        for heat in study.heats:
+            sites.setdefault(heat.search.target, set()).add((study.kernel_key.kernel, study.kernel_key.key))
+    for (target, case), missed in spec.missed.items():
         for kernel, key in missed:
             if (kernel, key) not in sites.get(target, ()):
                 yield Finding("skipped", kernel, key, target.device, f"this miss was not tuned by {case}")

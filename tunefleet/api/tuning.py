@@ -15,8 +15,8 @@ from tunefleet.api.workloads import add_workload, make_case, shown_name
 from tunefleet.errors import BadInput
 from tunefleet.model import MAX_CASES
 from tunefleet.scheduler.driver import Watcher
+from tunefleet.scheduler.job_spec import JobSpec
 from tunefleet.scheduler.options import Options
-from tunefleet.scheduler.roster import Roster
 from tunefleet.workers.sources import Sources
 
 
@@ -42,7 +42,7 @@ def tune(
         BadInput: the workload, a case or an option is wrong.
         Unavailable: no requested device, or the cluster or the store, can be had.
     """
-    loading = sys.modules.get("tunefleet.workers.loading")
+    loading = sys.modules.get("tunefleet.workers.execution.loading")
     if loading is not None and loading.importing:
         raise loading.ReachedTune
     checked = Options.of(**options)
@@ -52,7 +52,7 @@ def tune(
     if not 0 < len(listed) <= MAX_CASES:
         raise BadInput(f"a job takes 1 to {MAX_CASES:,} cases, not {len(listed):,}")
     unique = list(dict.fromkeys(make_case(address, params) for params in listed))
-    job = running.Job("tune", shown_name(address), sources, Roster(unique), checked, store, dry_run)
+    job = running.JobRequest("tune", shown_name(address), sources, JobSpec(unique), checked, store, dry_run)
     result = running.run(job, watcher or Watcher())
 
     def function() -> Any:

@@ -165,7 +165,7 @@ def route(call: KernelCall, wrap: Callable[[KernelCall], KernelCall] | None) -> 
 
 def calls(name: str) -> Any:
     """The module that routes a compiler's autotuned kernels, which it does from now on."""
-    module = importlib.import_module(f"tunefleet.backends.{name}_calls")
+    module = importlib.import_module(f"tunefleet.backends.{name}.calls")
     module.install()
     return module
 
@@ -184,7 +184,7 @@ def check_version(name: str, version: str, known: tuple[str, ...]) -> None:
 
 def backend(name: str) -> Any:
     """The module that builds for a compiler. This imports the compiler."""
-    return importlib.import_module(f"tunefleet.backends.{name}_builds")
+    return importlib.import_module(f"tunefleet.backends.{name}.builds")
 
 
 class _AfterImport:

@@ -71,10 +71,10 @@ def history(
     as_json: a.Json = False,
 ) -> None:
     """List each key's winners over time."""
-    from tunefleet.api import overruling
+    from tunefleet.api import winners
 
     with output.empty_without_answer(as_json):
-        found = overruling.history(kernel, a.one_combination(key), arch=arch, tag=tag, store=store)
+        found = winners.history(kernel, a.one_combination(key), arch=arch, tag=tag, store=store)
     if as_json:
         return output.show_json(found)
     rows = [
@@ -115,11 +115,11 @@ def rollback(
     as_json: a.Json = False,
 ) -> None:
     """Put back the previous winner of the keys that match. Later jobs keep it."""
-    from tunefleet.api import overruling
+    from tunefleet.api import winners
 
     with output.empty_without_answer(as_json):
         fields = a.one_combination(key)
-        done = overruling.rollback(kernel, fields, job=job, reason=reason, arch=arch, tag=tag, store=store)
+        done = winners.rollback(kernel, fields, job=job, reason=reason, arch=arch, tag=tag, store=store)
     _show(done, as_json)
 
 
@@ -139,20 +139,20 @@ def ban(
     as_json: a.Json = False,
 ) -> None:
     """Rule a config out on the keys that match. It is never tried, crowned or served there again."""
-    from tunefleet.api import overruling
+    from tunefleet.api import winners
 
     with output.empty_without_answer(as_json):
         if lift is not None:
-            ended = overruling.lift(lift, tag=tag, store=store)
+            ended = winners.lift(lift, tag=tag, store=store)
             return (
                 output.show_json(ended) if as_json else output.show(f"{ended.config} competes again in the next job.")
             )
         if listing:
-            found = overruling.list_bans(kernel, tag=tag, store=store)
+            found = winners.list_bans(kernel, tag=tag, store=store)
             return output.show_json(found) if as_json else _show_bans(found) if found else output.say("No bans.")
         if kernel is None:
             raise BadInput("name a kernel, as in: tunefleet ban matmul M=256. Or give --list or --lift.")
         values = a.config_values(config) if config else None
         fields = a.one_combination(key)
-        done = overruling.ban(kernel, fields, config=values, reason=reason, arch=arch, tag=tag, store=store)
+        done = winners.ban(kernel, fields, config=values, reason=reason, arch=arch, tag=tag, store=store)
     return _show(done, as_json)

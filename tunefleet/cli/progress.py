@@ -15,13 +15,13 @@ _FIRST_LINES_S, _LATER_LINES_S = 3.0, 30.0
 
 
 def _status(progress: Progress) -> str:
-    if not progress.contests:
+    if not progress.studies:
         return "starting workers" if not progress.devices else "listing kernels and running the reference"
     parts = [f"{progress.done}/{progress.total} trials"]
     parts += [f"{progress.failed} failed"] * bool(progress.failed)
     parts += [f"{progress.reused} reused"] * bool(progress.reused)
     parts += [f"{progress.compiling} to compile"] * bool(progress.compiling)
-    parts += [f"{progress.decided}/{progress.contests} decided", count(progress.devices, "device")]
+    parts += [f"{progress.decided}/{progress.studies} decided", count(progress.devices, "device")]
     parts += [] if progress.left_s is None else [f"about {duration(progress.left_s)} left"]
     return ", ".join(parts)
 
@@ -33,7 +33,9 @@ class _Lines(Watcher):
     def progress(self, progress: Progress) -> None:
         if progress.elapsed_s - self._said_at >= (_FIRST_LINES_S if progress.elapsed_s < 60 else _LATER_LINES_S):
             self._said_at = progress.elapsed_s
-            best = "".join(f"; best {micros(us)} at {short_key(site.key)}" for site, _, us, _ in progress.leaders[:1])
+            best = "".join(
+                f"; best {micros(us)} at {short_key(kernel_key.key)}" for kernel_key, _, us, _ in progress.leaders[:1]
+            )
             say(f"[{duration(progress.elapsed_s)}] {_status(progress)}{best}")
 
     def note(self, message: str) -> None:
@@ -56,8 +58,8 @@ class _Live(Watcher):
         leaders = Table.grid(padding=(0, 2))
         for justify in ("left", "right", "left"):
             leaders.add_column(justify=justify, no_wrap=justify == "right")
-        for site, _, time_us, config in progress.leaders:
-            name = printable(f"{site.kernel.rpartition(':')[2]} {short_key(site.key)}")
+        for kernel_key, _, time_us, config in progress.leaders:
+            name = printable(f"{kernel_key.kernel.rpartition(':')[2]} {short_key(kernel_key.key)}")
             leaders.add_row(Text(name), Text(micros(time_us), "bold"), Text(printable(str(config)), "dim"))
         self._live.update(Group(top, leaders), refresh=True)
 

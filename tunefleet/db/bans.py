@@ -66,7 +66,7 @@ class Banned:
         return any(ban.forbids(key, config) and ban.holds_on(target) for bans in near for ban in bans)
 
 
-def dethrone_banned(connection: sa.Connection) -> None:
+def revoke_banned(connection: sa.Connection) -> None:
     """No banned config stays a winner, of any version."""
     for tag, kernel in connection.execute(sa.select(t.bans.c.tag, t.bans.c.kernel).distinct()).all():
         banned = Banned(in_force(connection, tag, kernel))

@@ -51,8 +51,8 @@ class _Merge:
             query = sa.select(table).order_by(*table.primary_key).execution_options(yield_per=_CHUNK)
             for rows in self._source.execute(query).partitions():
                 self._destination.write(functools.partial(steps.get(table, self._by_digest), table, rows))
-        self._destination.write(trials.dethrone_failed)
-        self._destination.write(bans.dethrone_banned)
+        self._destination.write(trials.revoke_failed)
+        self._destination.write(bans.revoke_banned)
 
     def _by_digest(self, table: sa.Table, rows: Any, connection: sa.Connection) -> None:
         for row in rows:

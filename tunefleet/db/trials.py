@@ -14,7 +14,20 @@ import sqlalchemy as sa
 
 from tunefleet.db import tables as t
 from tunefleet.db.database import clean, find_or_add, insert, now
-from tunefleet.model import Basis, Case, Config, Fields, Key, Known, Outcome, Record, Search, Status, Target, digest
+from tunefleet.model import (
+    Basis,
+    Case,
+    Config,
+    Fields,
+    Key,
+    Outcome,
+    Record,
+    Search,
+    Status,
+    Target,
+    TrialSummary,
+    digest,
+)
 
 
 @dataclass(frozen=True)
@@ -134,12 +147,12 @@ def searches_of(connection: sa.Connection, kernel: str) -> list[SearchRow]:
     ]
 
 
-def history(connection: sa.Connection, search: int) -> dict[Config, Known]:
+def history(connection: sa.Connection, search: int) -> dict[Config, TrialSummary]:
     c = t.trials.c
     query = sa.select(c.config, c.status, c.time_us, c.timer, c.timeout_s).where(c.search_id == search)
     rows = connection.execute(query.order_by(c.id))
     return {
-        Config.parse(config): Known(Status(status), us, timer, limit_s, True)
+        Config.parse(config): TrialSummary(Status(status), us, timer, limit_s, True)
         for config, status, us, timer, limit_s in rows
     }
 
@@ -192,10 +205,10 @@ def save(connection: sa.Connection, rows: Sequence[dict[str, Any]], tag: str | N
     latest = {(row["search_id"], row["config_digest"]): row for row in rows}
     connection.execute(upsert, [latest[key] for key in sorted(latest)])
     if failed := {row["search_id"] for row in rows if row["status"] != "ok"}:
-        dethrone_failed(connection, failed, tag)
+        revoke_failed(connection, failed, tag)
 
 
-def dethrone_failed(connection: sa.Connection, searches: set[int] | None = None, tag: str | None = None) -> None:
+def revoke_failed(connection: sa.Connection, searches: set[int] | None = None, tag: str | None = None) -> None:
     """A winner stops being one, under every tag, when it fails the very check that it won by.
 
     Under ``tag`` it also does when it is wrong on any other case of its key, even if the job ends there.

@@ -13,14 +13,14 @@ from typing import Any
 
 from tunefleet.errors import BadInput, Unavailable
 from tunefleet.model import Config, Target
-from tunefleet.scheduler import events as e
-from tunefleet.scheduler.contest import Contest, Phase
-from tunefleet.scheduler.machine import Machine
+from tunefleet.scheduler.job_spec import JobSpec
 from tunefleet.scheduler.options import Options
-from tunefleet.scheduler.planning import ALWAYS_EXHAUSTED, Planner
-from tunefleet.scheduler.pool import Pool
+from tunefleet.scheduler.planner import ALWAYS_EXHAUSTED, Planner
+from tunefleet.scheduler.pools.base import Pool
 from tunefleet.scheduler.recorder import FLUSH_S, Recorder
-from tunefleet.scheduler.roster import Roster
+from tunefleet.scheduler.state import events as e
+from tunefleet.scheduler.state.machine import Machine
+from tunefleet.scheduler.state.study import Phase, Study
 from tunefleet.workers import protocol as p
 
 _POLL_S = 0.1
@@ -46,8 +46,8 @@ class Progress:
     compiling: int = 0
     devices: int = 0
     decided: int = 0
-    contests: int = 0
-    leaders: Sequence[tuple[p.Site, Target, float, Config]] = ()
+    studies: int = 0
+    leaders: Sequence[tuple[p.KernelKey, Target, float, Config]] = ()
 
 
 class Watcher:
@@ -59,8 +59,8 @@ class Watcher:
 
 
 @dataclass
-class Ending:
-    contests: list[Contest] = field(default_factory=list)
+class JobOutcome:
+    studies: list[Study] = field(default_factory=list)
     reports: list[e.Report] = field(default_factory=list)
     unavailable: list[str] = field(default_factory=list)
 
@@ -87,7 +87,7 @@ class Driver:
     def __init__(
         self,
         pool: Pool,
-        roster: Roster,
+        spec: JobSpec,
         options: Options,
         planner: Planner,
         recorder: Recorder,
@@ -98,12 +98,12 @@ class Driver:
     ) -> None:
         self._pool, self._options, self._planner, self._recorder = pool, options, planner, recorder
         self._watcher, self._dry_run, self._clock = watcher, dry_run, clock
-        self._nightly = roster.nightly
+        self._nightly = spec.nightly
         # Compiles are started early where they are likely to be wanted.
         limit = _PREFETCHED if options.strategy == "exhaustive" else ALWAYS_EXHAUSTED
-        eager = not dry_run and options.trials is None and options.budget is None and not roster.nightly
-        self.machine = Machine(roster, None if dry_run else options.budget, limit * eager)
-        self.ending = Ending()
+        eager = not dry_run and options.trials is None and options.budget is None and not spec.nightly
+        self.machine = Machine(spec, None if dry_run else options.budget, limit * eager)
+        self.ending = JobOutcome()
         self._started = clock() if started is None else started
         self._deserted_since: dict[Target, float] = {}
         self._given_up: set[Target] = set()
@@ -111,7 +111,7 @@ class Driver:
         self._pace: collections.deque[tuple[float, int]] = collections.deque(maxlen=100)
         self._shown_at = -_PROGRESS_S
 
-    def run(self) -> Ending:
+    def run(self) -> JobOutcome:
         caught: list[int] = []
         try:
             with _catching_signals(caught):
@@ -156,9 +156,9 @@ class Driver:
                 self._pool.cancel(worker, number)
             case e.Retire(worker, reason):
                 self._pool.retire(worker, reason)
-            case e.Conclude(contest):
-                self._recorder.conclude(contest)
-            case e.Report(finding=p.Mistake() as mistake) if self._ends_job(mistake):
+            case e.Conclude(study):
+                self._recorder.conclude(study)
+            case e.Report(finding=p.WorkloadError() as mistake) if self._ends_job(mistake):
                 raise (Unavailable if mistake.exit_code == Unavailable.exit_code else BadInput)(mistake.message)
             case e.Report():
                 self.ending.reports.append(instruction)
@@ -166,23 +166,23 @@ class Driver:
                 return self.machine.handle([e.Opened(target, self._open(target, described))])
         return []
 
-    def _ends_job(self, mistake: p.Mistake) -> bool:
+    def _ends_job(self, mistake: p.WorkloadError) -> bool:
         # On a mixed fleet, what fails on one target may be fine on the others.
         alone = len(self.machine.lanes) == 1 or self._recorder.job is None
         return mistake.exit_code > 1 and alone and not self._nightly
 
-    def _open(self, target: Target, described: list[p.Described]) -> list[Contest]:
+    def _open(self, target: Target, described: list[p.Discovered]) -> list[Study]:
         if described and not self._dry_run:
             self._recorder.begin()
-        contests = self._planner.plan(target, described, self._dry_run) if described else []
-        self.ending.contests += contests
+        studies = self._planner.plan(target, described, self._dry_run) if described else []
+        self.ending.studies += studies
         if self._dry_run:
             return []
-        for contest in contests:
-            self._recorder.reused += contest.reused
-            if contest.phase is Phase.CLOSED:
-                self._recorder.conclude(contest)
-        return contests
+        for study in studies:
+            self._recorder.reused += study.reused
+            if study.phase is Phase.CLOSED:
+                self._recorder.conclude(study)
+        return studies
 
     def _is_over(self) -> bool:
         """Whether every target that was asked for is done, or has been waited for long enough."""
@@ -222,8 +222,8 @@ class Driver:
         return "".join(f"\n  {worker}: {reason}" for worker, reason in reasons.items())
 
     def _progress(self, now_s: float) -> Progress:
-        lanes, contests = self.machine.lanes.values(), self.ending.contests
-        done, total = self._recorder.measured, sum(contest.expected for contest in contests)
+        lanes, studies = self.machine.lanes.values(), self.ending.studies
+        done, total = self._recorder.measured, sum(study.expected for study in studies)
         if done:
             self._pace.append((now_s, done))
         left_s = None
@@ -232,20 +232,20 @@ class Driver:
             left_s = (total - done) / rate + max(lane.finals_need_s() for lane in lanes)
         if self._options.budget is not None:
             left_s = max(0.0, min(left_s or self._options.budget, self._options.budget - now_s))
-        leading = (c for c in contests if c.best is not None and c.phase is not Phase.CLOSED)
+        leading = (c for c in studies if c.best is not None and c.phase is not Phase.CLOSED)
         leaders = [
-            (c.site, c.heats[0].search.target, *c.best) for c, _ in zip(leading, range(8), strict=False) if c.best
+            (c.kernel_key, c.heats[0].search.target, *c.best) for c, _ in zip(leading, range(8), strict=False) if c.best
         ]
         return Progress(
             now_s,
             left_s,
             done,
             total,
-            sum(contest.failed for contest in contests),
+            sum(study.failed for study in studies),
             self._recorder.reused,
             sum(lane.builds.running + lane.builds.queued for lane in lanes),
             sum(len(lane.devices) for lane in lanes),
-            sum(contest.phase is Phase.CLOSED for contest in contests),
-            len(contests),
+            sum(study.phase is Phase.CLOSED for study in studies),
+            len(studies),
             leaders,
         )

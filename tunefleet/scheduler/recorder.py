@@ -13,9 +13,9 @@ from tunefleet.db import bans, findings, jobs, trials, winners
 from tunefleet.db.database import Database, now
 from tunefleet.findings import Finding
 from tunefleet.model import Search, digest
-from tunefleet.scheduler import events as e
-from tunefleet.scheduler.contest import Contest
 from tunefleet.scheduler.options import Options
+from tunefleet.scheduler.state import events as e
+from tunefleet.scheduler.state.study import Study
 
 FLUSH_S = 0.02
 
@@ -29,7 +29,7 @@ class Recorder:
         self.measured = self.reused = self.cache_misses = 0
         self.device_s = 0.0
         self._rows: list[dict[str, Any]] = []
-        self._concluded: list[Contest] = []
+        self._concluded: list[Study] = []
         self._findings: list[Finding] = []
         self._checks: dict[tuple[int, str], tuple[int, Search]] = {}  # how each workload checks each version now
         self._flushed_at = self._beat_at = time.monotonic()
@@ -49,9 +49,9 @@ class Recorder:
         self.measured += save.first
         self.device_s += save.outcome.device_s
 
-    def conclude(self, contest: Contest) -> None:
-        self._concluded.append(contest)
-        self.device_s += contest.winner.device_s if contest.winner and contest.decided_now else 0.0
+    def conclude(self, study: Study) -> None:
+        self._concluded.append(study)
+        self.device_s += study.winner.device_s if study.winner and study.decided_now else 0.0
 
     def flush(self, force: bool = False, **job_state: str) -> None:
         now_s = time.monotonic()
@@ -67,11 +67,11 @@ class Recorder:
             if self._rows:
                 trials.save(connection, self._rows, self._options.tag)
             banned = functools.cache(lambda kernel: bans.Banned(bans.in_force(connection, self._options.tag, kernel)))
-            for contest in self._concluded:
-                self._write_conclusion(connection, job, contest, banned(contest.site.kernel))
+            for study in self._concluded:
+                self._write_conclusion(connection, job, study, banned(study.kernel_key.kernel))
             for version, search in self._checks.values() if job_state else ():
                 winners.doubt_older(connection, self._options.tag, version, search)
-            found = [*self._findings, *(finding for contest in self._concluded for finding in contest.findings)]
+            found = [*self._findings, *(finding for study in self._concluded for finding in study.findings)]
             findings.save(connection, self._about[0], job, found)
             jobs.update(connection, job, **counts, **job_state)
 
@@ -79,18 +79,18 @@ class Recorder:
         self._rows, self._concluded = [], []
         self._flushed_at = self._beat_at = time.monotonic()
 
-    def _write_conclusion(self, connection: Any, job: int, contest: Contest, banned: bans.Banned) -> None:
-        search, tag, winner = contest.heats[0].search, self._options.tag, contest.winner
-        if winner is None and contest.cut_short:
+    def _write_conclusion(self, connection: Any, job: int, study: Study, banned: bans.Banned) -> None:
+        search, tag, winner = study.heats[0].search, self._options.tag, study.winner
+        if winner is None and study.cut_short:
             return  # Nothing was learnt that would outdate the answers that the store has.
-        version = winners.set_head(connection, tag, search, contest.default)
-        self._checks.update({(version, heat.search.case.workload): (version, heat.search) for heat in contest.heats})
+        version = winners.set_head(connection, tag, search, study.default)
+        self._checks.update({(version, heat.search.case.workload): (version, heat.search) for heat in study.heats})
         if winner is None:
             winners.withdraw(connection, tag, version, search.key)
         elif banned(search.target, search.key, winner.config):
             return  # since this job began
-        elif contest.decided_now:
-            before = contest.previous
+        elif study.decided_now:
+            before = study.previous
             reason = "new" if before is None else "kept" if before == winner.config else "replaced"
             uid = digest(self._about[0], trials.search_digest(search))
             winners.promote(connection, uid, job, tag, version, search.key, winner, reason)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import enum
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,120 +17,161 @@ from tunefleet.workers.sources import Sources
 
 @dataclass(frozen=True)
 class Setup:
-    """What holds for a whole job."""
+    """The settings that every worker of a job gets once, when it starts."""
 
     sources: Sources = field(default_factory=Sources)
     timeout_s: float = 60.0
     timer: str = "events"
     verbose: bool = False
-    compile_timeout_s: float = 0.0  # where it is longer
+    compile_timeout_s: float = 0.0  # A compile gets this or `timeout_s`, whichever is longer.
 
 
 @dataclass(frozen=True)
-class Site:
+class KernelKey:
     """A kernel at one key: the unit that has a winner."""
 
     kernel: str
     key: Key
 
 
+class Scope(enum.Enum):
+    """What a trial times. It always checks the result of the workload's whole function."""
+
+    DIRECT = enum.auto()  # the workload's function, which is itself the one kernel
+    OPERATION = enum.auto()  # the workload's function, because the kernel's config affects code outside its calls
+    CALLS = enum.auto()  # only the kernel's own calls within the workload's function
+
+
+class Reference(enum.Enum):
+    """Where the right result of a case comes from."""
+
+    WORKLOAD = enum.auto()  # the workload's `reference`
+    KERNELS = enum.auto()  # the workload's function, with each kernel replaced by a reference that it brings
+    PINS = enum.auto()  # the workload's function with the pinned configs, so winners are not verified
+
+
+class TrialMode(enum.Enum):
+    """How much of a trial to run."""
+
+    FULL = enum.auto()  # compile, check and time
+    REVALIDATE = enum.auto()  # compile and check a config that passed in an earlier job; its final will time it
+
+
 @dataclass(frozen=True)
-class Scene:
-    """A case, with the configs that its kernels run while one of them is being varied."""
+class PinnedCase:
+    """A case, with a working config for each of its kernels. A trial changes one of them and keeps the others."""
 
     case: Case
-    pins: Mapping[Site, Config] = field(default_factory=dict)
-    direct: bool = True  # the workload's function is the one kernel
-    time_whole: bool = True  # time the workload's function, and not only the kernel's calls
-    own_references: bool = False  # the workload has no reference, but each of its kernels has
-    tolerance: tuple[float | None, float | None] = (None, None)  # their rtol and atol
+    pins: Mapping[KernelKey, Config] = field(default_factory=dict)
+    scope: Scope = Scope.DIRECT
+    reference: Reference = Reference.WORKLOAD
+    tolerance: tuple[float | None, float | None] = (None, None)  # the rtol and atol of the kernels' own references
+
+    @property
+    def direct(self) -> bool:
+        return self.scope is Scope.DIRECT
 
 
 @dataclass(frozen=True)
 class Artifact:
+    """A compiled kernel, packed for a worker that does not share the cache in which it was built."""
+
     build: str
     backend: str
     data: bytes
 
 
-# Tasks
+# Tasks, from the driver to a worker
 
 
 @dataclass(frozen=True)
 class Inspect:
-    """Asks for a workload's signature."""
+    """Imports a workload. The reply is its ``Signature``."""
 
     case: Case  # with no parameters
-    kernels: bool = False  # Finding them reads all the code that it reaches.
+    kernels: bool = False  # Also list its kernels, which takes a read of all the code that it reaches.
 
 
 @dataclass(frozen=True)
-class Describe:
+class Discover:
+    """Finds a case's kernels, keys and spaces. The reply is ``Discovered``."""
+
     case: Case
-    prefetch: int = 0  # ask at once for the compiles of any space that is no larger than this
+    prefetch: int = 0  # Ask at once for the compiles of any space that is no larger than this.
     skip: int = 0  # how many of each kernel's first configs to pass over when looking for one that runs
 
 
 @dataclass(frozen=True)
 class Measure:
-    scene: Scene
-    site: Site
+    """Runs a trial of each config. Each gets a ``Measured`` or a ``CompileNeeded``."""
+
+    pinned_case: PinnedCase
+    kernel_key: KernelKey
     configs: tuple[Config, ...]
-    best_us: float | None = None
-    witnesses: tuple[Config, ...] = ()  # known to be good, so a device that fails them is at fault
-    compile_here: bool = False
+    best_us: float | None = None  # A config that is far slower than this gets few samples.
+    known_good: tuple[Config, ...] = ()  # These have passed, so a device that fails them is at fault.
+    compile_here: bool = False  # Compile in the device's own process, instead of replying `CompileNeeded`.
     artifacts: tuple[Artifact, ...] = ()
-    again: bool = (
-        False  # the configs passed in an earlier job: compile and validate them, and leave timing to the final
-    )
+    mode: TrialMode = TrialMode.FULL
 
 
 @dataclass(frozen=True)
 class Final:
-    scenes: tuple[Scene, ...]
-    site: Site
+    """Picks a winner. Each finalist that fails gets a ``Measured``, and the last reply is ``Decided``."""
+
+    pinned_cases: tuple[PinnedCase, ...]
+    kernel_key: KernelKey
     finalists: tuple[Config, ...]
-    incumbent: Config | None = None
+    incumbent: Config | None = None  # It stays the winner unless another is faster by `margin`.
     margin: float = 0.01
     default: Config | None = None  # timed for comparison, whether or not it is a finalist
-    elsewhere: Mapping[Config, tuple[float, ...]] = field(default_factory=dict)  # slowdowns on the key's other cases
+    elsewhere: Mapping[Config, tuple[float, ...]] = field(default_factory=dict)  # slowdowns on earlier jobs' cases
     peers: tuple[Config, ...] = ()  # other valid configs, which show how the function is meant to behave
-    alarms_us: Mapping[Case, float] = field(default_factory=dict)  # a winner slower than this is timed again
+    alarms_us: Mapping[Case, float] = field(default_factory=dict)  # A winner slower than this is timed again.
     with_baseline: bool = True
     artifacts: tuple[Artifact, ...] = ()
 
 
 @dataclass(frozen=True)
 class Confirm:
-    """Checks and times a whole operation with the winners of all its kernels."""
+    """Checks and times a whole operation with the winners of all its kernels. The reply is ``Confirmed``."""
 
-    scene: Scene
-    winners: Mapping[Site, Config]
-    defaults: Mapping[Site, Config]
+    pinned_case: PinnedCase
+    winners: Mapping[KernelKey, Config]
+    defaults: Mapping[KernelKey, Config]
 
 
 @dataclass(frozen=True)
 class Compile:
+    """Compiles builds of one backend. Each gets a ``Built``."""
+
     builds: tuple[Build, ...]
-    ship: bool = False
+    ship: bool = False  # Send the binaries back, because some device does not share this worker's cache.
 
 
 @dataclass(frozen=True)
 class Check:
+    """Runs a case once, for ``tunefleet check``. Each kernel gets a ``Checked``."""
+
     case: Case
-    arch: str | None = None  # compile for this architecture, and launch nothing
+    arch: str | None = None  # Compile for this architecture, and launch nothing.
 
 
-Task = Check | Inspect | Describe | Measure | Final | Confirm | Compile
+Task = Check | Inspect | Discover | Measure | Final | Confirm | Compile
 
 
 def workload_of(task: Task | None) -> str | None:
-    if isinstance(task, Measure | Confirm | Final):
-        return (task.scenes[0] if isinstance(task, Final) else task.scene).case.workload
-    return None if task is None or isinstance(task, Compile) else task.case.workload
+    """The address of the workload whose code a task runs, if it runs any."""
+    if task is None or isinstance(task, Compile):
+        return None
+    if isinstance(task, Final):
+        return task.pinned_cases[0].case.workload
+    if isinstance(task, Measure | Confirm):
+        return task.pinned_case.case.workload
+    return task.case.workload
 
 
-# Replies
+# Replies, from a worker to the driver
 
 
 @dataclass(frozen=True)
@@ -145,58 +188,70 @@ class Hello:
 
 @dataclass(frozen=True)
 class Signature:
+    """The parameters of a workload's input builder."""
+
     workload: str
     parameters: tuple[str, ...]
     required: frozenset[str]
     fractional: frozenset[str]  # the parameters that are declared as floats
-    open_ended: bool  # it takes any other parameter too
-    kernels: frozenset[str]  # those that its function is seen to reach
+    open_ended: bool  # It takes any other parameter too.
+    kernels: frozenset[str]  # the kernels that its function is seen to reach
     grid: Mapping[str, list[Any]] = field(default_factory=dict)
 
     def cases(self, params: Mapping[str, Any]) -> list[Case]:
-        """One for each value of whatever the workload's own grid has and ``params`` leaves out."""
+        """``params``, combined with each point of the workload's own grid along the axes that it leaves out."""
         axes = {name: values for name, values in self.grid.items() if name not in params}
         points = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
         return [Case(self.workload, Fields(params, **point)) for point in points]
 
 
 @dataclass(frozen=True)
-class SiteInfo:
-    site: Site
+class KernelInfo:
+    """One kernel, as one case calls it."""
+
+    kernel_key: KernelKey
     fingerprint: str
     space: Space
     default: Config | None
     hints: tuple[Config, ...] = ()
-    time_whole: bool = True
+    scope: Scope = Scope.DIRECT
 
 
 @dataclass(frozen=True)
-class Described:
-    scene: Scene
-    sites: tuple[SiteInfo, ...]
+class Discovered:
+    """All that the driver needs to plan a case's trials."""
+
+    pinned_case: PinnedCase
+    kernels: tuple[KernelInfo, ...]
     basis: Basis
     flops: float | None = None
     bytes: float | None = None
 
+    def pinned_for(self, kernel: KernelInfo) -> PinnedCase:
+        """The case as the trials of one of its kernels run it."""
+        return dataclasses.replace(self.pinned_case, scope=kernel.scope)
+
 
 @dataclass(frozen=True)
-class Needs:
+class CompileNeeded:
     """A config can't run until a kernel is compiled."""
 
     kernel: str
     config: Config
     build: Build
-    group_size: int = 1
-    wanted: bool = True  # False: no trial waits for it yet
-    more: int = 0  # how many like it are about to follow
+    group_size: int = 1  # how many builds its backend can compile together
+    wanted: bool = True  # False: it is asked for ahead of time, and no trial waits for it yet
+    more: int = 0  # how many more requests of that kind are about to follow
 
 
 @dataclass(frozen=True)
 class Measured:
+    """The result of one trial."""
+
     case: Case
     config: Config
     outcome: Outcome | None  # None: `where` refuses the config
-    local_compiles: int = 0
+    local_compiles: int = 0  # cache misses that the device's own process had to compile
 
 
 @dataclass(frozen=True)
@@ -205,21 +260,25 @@ class Round:
 
     timings: Mapping[Config, Timing]
     baseline: Timing | None = None
-    controls_us: tuple[float, ...] = ()
-    disturbances: tuple[str, ...] = ()
+    controls_us: tuple[float, ...] = ()  # of fixed work, which shows how fast the device was running
+    disturbances: tuple[str, ...] = ()  # such as throttling, or another process on the device
 
 
 @dataclass(frozen=True)
 class Decided:
-    winner: Config | None
-    rounds: tuple[Round, ...] = ()
+    """The result of a final."""
+
+    winner: Config | None  # None: every finalist failed
+    rounds: tuple[Round, ...] = ()  # one for each case
     flags: tuple[str, ...] = ()
     device_s: float = 0.0
-    card: str = ""
+    card: str = ""  # the physical device
 
 
 @dataclass(frozen=True)
 class Confirmed:
+    """How a whole operation did with all its winners, and its times with them, with its defaults and as a baseline."""
+
     failure: str | None
     tuned: Timing | None = None
     default: Timing | None = None
@@ -228,8 +287,10 @@ class Confirmed:
 
 @dataclass(frozen=True)
 class Checked:
-    site: Site
-    configs: int
+    """How one kernel did with its first config."""
+
+    kernel_key: KernelKey
+    configs: int  # the size of its space
     config: Config
     outcome: Outcome
     verified: bool
@@ -237,6 +298,8 @@ class Checked:
 
 @dataclass(frozen=True)
 class Built:
+    """The result of one compile."""
+
     build: str
     failure: Outcome | None = None
     usable: bool = True  # False: only the device's own process can compile it
@@ -244,21 +307,21 @@ class Built:
 
 
 @dataclass(frozen=True)
-class Mistake:
+class WorkloadError:
     """A case can't be tuned, whatever the config."""
 
     case: Case
     message: str
-    exit_code: int = 2
-    deadly: bool = False  # it took the child with it
+    exit_code: int = 2  # 1: the budget ended first; 2: the workload is wrong; 3: it needs what this worker lacks
+    deadly: bool = False  # It killed the child.
 
 
 @dataclass(frozen=True)
-class Fault:
-    """The machine failed, not a config. What the task left unanswered may be tried again."""
+class WorkerError:
+    """The worker failed, not a config. What the task left unanswered may be tried again."""
 
     message: str
-    fatal: bool = False  # take this worker out of the job
+    fatal: bool = False  # Take this worker out of the job.
 
 
 @dataclass(frozen=True)
@@ -276,15 +339,15 @@ class Done:
 Reply = (
     Hello
     | Signature
-    | Described
-    | Needs
+    | Discovered
+    | CompileNeeded
     | Measured
     | Decided
     | Confirmed
     | Checked
     | Built
-    | Mistake
-    | Fault
+    | WorkloadError
+    | WorkerError
     | Note
     | Done
 )
@@ -295,32 +358,32 @@ Reply = (
 
 @dataclass(frozen=True)
 class Identify:
-    pass
+    """Opens the device. The reply is ``Identified``."""
 
 
 @dataclass(frozen=True)
 class Identified:
     hello: Hello
-    devices: int
+    devices: int  # how many accelerators the host has
 
 
 @dataclass(frozen=True)
-class Vouch:
-    """Asks whether any of some known-good configs still passes, or with none, the device's own test."""
+class HealthCheck:
+    """Asks for ``Healthy`` if any of some known-good configs still passes. With none, the device tests itself."""
 
-    scene: Scene
-    site: Site
-    witnesses: tuple[Config, ...]
+    pinned_case: PinnedCase
+    kernel_key: KernelKey
+    known_good: tuple[Config, ...]
 
 
 @dataclass(frozen=True)
-class Vouched:
-    pass
+class Healthy:
+    """The health check passed."""
 
 
 @dataclass(frozen=True)
 class Stage:
-    """Starts a deadline, and says what to blame if the child dies."""
+    """What the child is doing now. It restarts the deadline, and says what to blame if the child dies."""
 
     name: str
     config: Config | None = None
@@ -329,4 +392,6 @@ class Stage:
 
 @dataclass(frozen=True)
 class Finished:
-    worn: bool = False  # the child should be replaced
+    """The child has ended its task."""
+
+    needs_restart: bool = False  # It has lost its device, or has leaked too much memory.

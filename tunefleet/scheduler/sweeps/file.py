@@ -14,8 +14,8 @@ from typing import Any
 from tunefleet.errors import BadInput, suggest
 from tunefleet.model import MAX_CASES
 from tunefleet.runtime.misses import read_misses
+from tunefleet.scheduler.job_spec import SearchSettings
 from tunefleet.scheduler.options import Options
-from tunefleet.scheduler.roster import Terms
 from tunefleet.scheduler.sweeps import shapes
 
 MAX_FILE_BYTES = 2 << 20
@@ -41,9 +41,9 @@ _MEANT = {"regress": "threshold", "promot": "margin"}
 
 
 @dataclass(frozen=True)
-class Entry:
+class SweepEntry:
     workload: str
-    terms: Terms
+    terms: SearchSettings
     cases: Sequence[Mapping[str, Any]]
     grid: Mapping[str, Sequence[Any]]
     shapes: shapes.Sheet | None
@@ -53,7 +53,7 @@ class Entry:
 @dataclass(frozen=True)
 class SweepFile:
     path: Path
-    entries: Sequence[Entry]
+    entries: Sequence[SweepEntry]
     options: dict[str, Any]
     threshold: float
     store: str | None = field(repr=False)
@@ -136,16 +136,16 @@ class _Reader:
                 raise BadInput(f"{path} is not a log of misses from tunefleet.use")
         return self._misses[path]
 
-    def _entry(self, own: Mapping[str, Any], top: Mapping[str, Any]) -> Entry:
+    def _entry(self, own: Mapping[str, Any], top: Mapping[str, Any]) -> SweepEntry:
         _check_keys(own, (*_ENTRY, *_EITHER), _JOB, "at the top of the file, above the first [[sweep]]")
         table = {**{name: top[name] for name in _EITHER if name in top}, **own}
         workload, listed, missed = (_text(table, name) for name in ("workload", "shapes", "misses"))
         if workload is None:
             raise BadInput('it needs a workload, such as workload = "work.py:gemm"')
         search = Options.of(strategy=table.get("strategy"), trials=table.get("trials"))
-        return Entry(
+        return SweepEntry(
             workload,
-            Terms(search.strategy, search.trials, shapes.weight_of(table.get("weight", 1.0))),
+            SearchSettings(search.strategy, search.trials, shapes.weight_of(table.get("weight", 1.0))),
             *_cases(table),
             shapes.Sheet.of(listed, _read(self._beside(listed), MAX_LIST_BYTES)) if listed else None,
             self._miss_log(self._beside(missed)) if missed else None,

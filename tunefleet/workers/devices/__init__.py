@@ -7,7 +7,7 @@ import os
 from tunefleet.errors import Unavailable
 from tunefleet.workers.devices.base import Device
 from tunefleet.workers.devices.cpu import CpuDevice
-from tunefleet.workers.identity import DEVICE_VARIABLE
+from tunefleet.workers.host_info import DEVICE_VARIABLE
 
 
 def open_device(index: int) -> Device:

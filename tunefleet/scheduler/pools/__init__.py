@@ -1,0 +1,1 @@
+"""Where workers run: as local processes, or in Ray actors."""

@@ -1,0 +1,224 @@
+"""Is a failure the config's fault, the workload's, or the worker's? Every such decision is made here.
+
+The answer decides what happens next:
+
+- A config's fault is stored as a failed trial, and the search goes on.
+- A workload's fault ends the tuning of its case, and nothing is stored against any config.
+- A worker's fault (its host, its compilers or its device) stores nothing. The work is tried again, and a worker that
+  keeps failing is taken out of the job.
+
+The evidence comes from three places, which are the three parts of this file: an exception in the child, the child's
+death as its supervisor sees it, and the pattern of failures that the scheduler sees across workers.
+"""
+
+from __future__ import annotations
+
+import enum
+import errno
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from tunefleet.backends.hooks import CompileFailure
+from tunefleet.model import Outcome, Status
+from tunefleet.workers.protocol import Stage
+
+
+class Culprit(enum.Enum):
+    CONFIG = enum.auto()
+    WORKLOAD = enum.auto()
+    WORKER = enum.auto()
+
+
+# An exception in the child
+
+_MACHINE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ESTALE)
+_MACHINE = re.compile(
+    r"No space left on device|Disk quota exceeded|Read-only file system|Stale file handle|Too many open files"
+    r"|Failed to find C compiler|requires a C\+\+ compiler|Cannot find ptxas|libcuda\.so cannot|Python\.h: No such file"
+    r"|CUDA_HOME\W+(environment variable )?(is )?not (set|found)"
+    r"|Cannot find cuda path|No such file or directory: '[^']*(nvcc|ptxas|g\+\+|gcc|clang)[^']*'"
+    r"|ASCEND_HOME_PATH|BISHENG_HOME|driver version is insufficient|CUDA-capable device\(s\) is/are busy"
+)
+# The numbers in these patterns are error codes of Ascend's runtime.
+_DEVICE_BROKEN = re.compile(
+    r"uncorrectable (ECC|NVLink)|fallen off the bus|UCE ERROR|MULTI BIT ECC|\b(507033|507899)\b"
+)
+_CONTEXT_LOST = re.compile(
+    r"illegal (memory access|instruction)|misaligned address|device-side assert|unspecified launch failure"
+    r"|ILLEGAL_(ADDRESS|INSTRUCTION)|error code is 5070(14|15|17|18|34|35|46)|The process exits for this inner error"
+)
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|\b207001\b", re.IGNORECASE)
+_TOO_LARGE = re.compile(
+    r"out of resource|too much shared|allowed dynamic shared memory|too many resources requested|OUT_OF_RESOURCES"
+    r"|Insufficient registers|Register allocation failed|overflow, requires|Z3 loop scheduling failed|coreDim"
+    r"|grid should be less than 65536"
+)
+_COMPILER_ERRORS = {"CompilationError", "MLIRCompilationError", "PTXASError"}
+_LONGEST_CHAIN = 8
+_MESSAGE_CHARACTERS = 2000
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, its cause, that one's cause and so on."""
+    for _ in range(_LONGEST_CHAIN):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__
+
+
+def _text(error: BaseException) -> str:
+    return "\n".join(f"{type(link).__name__}: {link}" for link in _chain(error))
+
+
+def device_broken(error: BaseException) -> bool:
+    """Whether the error reports a fault of the hardware, which a new process would meet too."""
+    return bool(_DEVICE_BROKEN.search(_text(error)))
+
+
+def machine_fault(error: BaseException) -> bool:
+    """Whether the error is the worker's: a broken device, a full disk or a missing compiler."""
+    has_errno = any(isinstance(link, OSError) and link.errno in _MACHINE_ERRNOS for link in _chain(error))
+    return has_errno or device_broken(error) or bool(_MACHINE.search(_text(error)))
+
+
+def out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(_text(error)))
+
+
+def status_of(error: BaseException, compiling: bool) -> Status:
+    """The status of a trial whose config raised this error."""
+    if isinstance(error, CompileFailure):
+        return error.status
+    text = _text(error)
+    class_names = {kind.__name__ for link in _chain(error) for kind in type(link).__mro__}
+    if _CONTEXT_LOST.search(text):
+        return Status.CRASHED
+    if "OutOfResources" in class_names or out_of_memory(error) or _TOO_LARGE.search(text):
+        return Status.OUT_OF_RESOURCES
+    if compiling or class_names & _COMPILER_ERRORS:
+        return Status.COMPILE_ERROR
+    return Status.ERROR
+
+
+def message_of(error: BaseException) -> str:
+    """The cause on the first line, and then what fits of the rest. Compilers put theirs after pages of source."""
+    *_, root = _chain(error)
+    text = str(getattr(root, "error_message", None) or root).strip()
+    diagnosis = re.search(r"^.*\b(error|fatal)\s*:.*$", text, re.MULTILINE) if text.count("\n") > 8 else None
+    if diagnosis:
+        text = text[diagnosis.start() :]
+    if not isinstance(root, CompileFailure):
+        text = f"{type(root).__name__}: {text}" if text else type(root).__name__
+    if root is not error or getattr(root, "error_message", None):
+        text += f"\n{error}"
+    return text[:_MESSAGE_CHARACTERS]
+
+
+# The child's death
+
+# The stages in which only the workload's own set-up runs, and how messages name them.
+WORKLOAD_STAGES = {"import": "importing the workload", "inputs": "building the inputs", "reference": "the reference"}
+
+
+@dataclass(frozen=True)
+class Death:
+    """How a child ended in the middle of a task."""
+
+    stage: Stage  # the last one that it announced
+    cause: str
+    late: bool = False  # It was killed for running past its deadline.
+    external: bool = False  # Something else may have killed it, such as the system when short of memory.
+
+
+def is_configs_stage(name: str) -> bool:
+    """Whether a death in this stage counts against the config that is being tried."""
+    return name not in WORKLOAD_STAGES and name != "queue"
+
+
+def for_death(death: Death) -> Culprit:
+    if death.stage.config is not None:
+        return Culprit.CONFIG
+    if death.stage.name in WORKLOAD_STAGES and not death.external:
+        return Culprit.WORKLOAD
+    return Culprit.WORKER
+
+
+def outcome_of(death: Death) -> Outcome:
+    """What is stored for a config that killed its child."""
+    if death.late:
+        return Outcome(Status.TIMEOUT, death.cause)
+    if death.stage.name == "compile":
+        return Outcome(Status.COMPILE_ERROR, death.cause)
+    return Outcome(Status.CRASHED, death.cause)
+
+
+def device_could_cause(status: Status) -> bool:
+    """Whether a bad device could give a sound config this status. A compile does not use the device."""
+    return status not in (Status.OK, Status.COMPILE_ERROR)
+
+
+def failed_health_check_convicts(known_good: int) -> bool:
+    """Whether a device is at fault once a fresh child has failed all of this many known-good configs.
+
+    With none, it has failed its own test. One config alone proves nothing: it may have a race, and have passed by luck.
+    """
+    return known_good != 1
+
+
+# Failures as the scheduler sees them
+
+_WORKER_ERRORS_IN_A_ROW = 3
+_DISAGREEMENTS = 2
+_DEATHS_IN_SET_UP = 2
+
+
+def needs_second_opinion(status: Status, *, known_good: int, devices: int) -> bool:
+    """Whether a failed trial should run on another device before it is stored.
+
+    With two known-good configs, the supervisor's health check has already shown that the device is sound.
+    """
+    return device_could_cause(status) and known_good < 2 and devices > 1
+
+
+def device_is_unreliable(disagreements: int) -> bool:
+    """``disagreements``: how many configs have failed on this device and then passed on another."""
+    return disagreements >= _DISAGREEMENTS
+
+
+def overturns_stored_pass(status: Status) -> bool:
+    """Whether this failure replaces a pass from an earlier job. A busy host or card can cause the two that don't."""
+    return status not in (Status.TIMEOUT, Status.OUT_OF_RESOURCES)
+
+
+def workload_is_broken(deaths: int) -> bool:
+    """``deaths``: how many children a workload has killed while it was being imported or set up."""
+    return deaths >= _DEATHS_IN_SET_UP
+
+
+def for_worker_errors(
+    streak: Sequence[str | None], *, fatal: bool, other_victims: Collection[str], devices: int, workloads: int
+) -> Culprit | None:
+    """Who is behind a worker's errors. None means that it is too early to say.
+
+    Args:
+        streak: for each error since the worker last finished a task cleanly, the workload that it was running.
+        fatal: the latest error says that the worker can't go on.
+        other_victims: the other workers that were dropped while running the latest error's workload.
+        devices: how many devices the target has left, this one included.
+        workloads: how many workloads the job has.
+    """
+    if fatal:
+        return Culprit.WORKER
+    if len(streak) < _WORKER_ERRORS_IN_A_ROW:
+        return None
+    # Once one workload of several has stopped a second worker, or would stop the last, it is the likelier cause.
+    if is_one_workloads_streak(streak, workloads) and (other_victims or devices == 1):
+        return Culprit.WORKLOAD
+    return Culprit.WORKER
+
+
+def is_one_workloads_streak(streak: Sequence[str | None], workloads: int) -> bool:
+    """Whether, in a job of several workloads, all of these errors came while the same one was running."""
+    return workloads > 1 and streak[-1] is not None and len(set(streak)) == 1

@@ -1,0 +1,1 @@
+"""In the child: loads a workload, and runs it with chosen configs."""

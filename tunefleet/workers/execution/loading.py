@@ -1,0 +1,159 @@
+"""Imports a workload in the child, binds a case's parameters, and builds its inputs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import importlib
+import inspect
+import os
+import random
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import tunefleet
+from tunefleet.backends import hooks
+from tunefleet.errors import BadInput, TunefleetError, suggest
+from tunefleet.model import Case, dtype_name
+from tunefleet.runtime.workload import Workload
+from tunefleet.workers.accuracy.arguments import Call
+from tunefleet.workers.accuracy.poison import Poison
+from tunefleet.workers.blame import machine_fault
+
+_OURS = os.path.dirname(tunefleet.__file__) + os.sep
+
+importing = False
+
+
+class ReachedTune(BaseException):
+    """A script that tunes its own workload has got to that call. All that the worker needs is defined by then."""
+
+
+def users_traceback(error: BaseException) -> str:
+    """The error, and the last frames that are not tunefleet's."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((_OURS, "<frozen")) and "/importlib/" not in frame.filename
+    ]
+    if isinstance(error, TunefleetError):
+        return f"{error} ({frames[-1].filename}, line {frames[-1].lineno})" if frames else str(error)
+    *detail, headline = traceback.format_exception_only(error)
+    return (headline + "".join(traceback.format_list(frames[-3:]) + detail)).rstrip()
+
+
+@contextlib.contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Turns an error in the user's code into their mistake."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if machine_fault(error) or (isinstance(error, TunefleetError) and not isinstance(error, BadInput)):
+            raise
+        raise BadInput(f"{what}: {users_traceback(error)}") from None
+
+
+def _import(name: str) -> Mapping[str, Any]:
+    global importing
+    importing = True
+    gc.disable()  # A library may load thousands of modules, which leave nothing to collect.
+    try:
+        with blaming(f"importing {name} failed"):
+            return vars(importlib.import_module(name))
+    except ReachedTune as stop:
+        scopes = (frame.f_globals for frame, _ in traceback.walk_tb(stop.__traceback__))
+        scope = next(scope for scope in scopes if scope.get("__name__") == name)
+        sys.modules[name] = module = type(sys)(name)
+        vars(module).update(scope)
+        return scope
+    finally:
+        importing = False
+        gc.freeze()
+        gc.enable()
+        hooks.server = None  # The file may call tunefleet.use, but here the tuner chooses.
+
+
+@functools.cache
+def load_workload(address: str) -> Workload:
+    module, _, name = address.partition(":")
+    scope = _import(module)
+    found = scope.get(name)
+    if isinstance(found, Workload):
+        return found
+    workloads = [other for other, value in scope.items() if isinstance(value, Workload)]
+    hint = suggest(name, workloads) if workloads else "Decorate an input builder with @tunefleet.workload(...)."
+    if not name:
+        raise BadInput(f"name a workload of {module} after a colon. {hint}")
+    problem = f"{module} has no workload named {name}" if found is None else f"{address} is not a workload"
+    raise BadInput(f"{problem}. {hint}")
+
+
+def parameters_of(workload: Workload) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The named parameters, and whether it takes others too."""
+    parameters = inspect.signature(workload.build).parameters
+    named = {n: p for n, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    return named, any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def bind_params(workload: Workload, case: Case) -> dict[str, Any]:
+    """The case's parameters with the defaults filled in, and dtypes' names turned back into dtypes."""
+    named, open_ended = parameters_of(workload)
+    for name in case.params:
+        if name not in named and not open_ended:
+            raise BadInput(f"{case.workload} has no parameter {name}. {suggest(name, named)}")
+    missing = [name for name, p in named.items() if p.default is p.empty and name not in case.params]
+    if missing:
+        raise BadInput(f"{case.workload} needs {', '.join(missing)}: add {' '.join(f'{n}=...' for n in missing)}")
+    defaults = {name: p.default for name, p in named.items()}
+    return {**defaults, **{name: _revive(name, value, defaults.get(name)) for name, value in case.params.items()}}
+
+
+def _revive(name: str, value: Any, default: Any) -> Any:
+    if isinstance(value, list) and isinstance(default, tuple):
+        return tuple(value)
+    if not isinstance(value, str):
+        return value
+    if type(default) in (int, float):
+        raise BadInput(f"{name} must be a number, not {value!r}")
+    library = (default if isinstance(default, type) else type(default)).__module__.partition(".")[0]
+    if library not in ("torch", "numpy"):
+        if not name.lower().endswith("dtype"):
+            return value
+        if isinstance(default, str) or "torch" not in sys.modules:
+            return dtype_name(value)
+        library = "torch"
+    dtype = getattr(sys.modules[library], dtype_name(value), None)
+    if not isinstance(dtype, type) and "dtype" not in type(dtype).__name__:
+        raise BadInput(f"{name}={value} is not a dtype: use a name such as float16, bf16 or int32")
+    return dtype
+
+
+def call_with(function: Callable[..., Any], params: Mapping[str, Any]) -> Any:
+    """Calls a function with those of the parameters that it names."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return function(**{name: value for name, value in params.items() if takes_all or name in parameters})
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(seed)
+
+
+def build_inputs(workload: Workload, params: Mapping[str, Any], seed: int, torch_device: str) -> Call:
+    seed_everything(seed)
+    on_device = sys.modules["torch"].device(torch_device) if "torch" in sys.modules else contextlib.nullcontext()
+    # An output parameter made with torch.empty is poisoned too.
+    with blaming(f"the input builder {workload.name} failed"), on_device, Poison().active():
+        built = workload.build(**params)
+    if built is None:
+        raise BadInput(f"{workload.name} returned None: return a tuple of arguments, or a dict of keyword arguments")
+    if isinstance(built, dict):
+        return (), built
+    return (built if isinstance(built, tuple) else (built,)), {}

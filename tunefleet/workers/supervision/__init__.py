@@ -1,0 +1,1 @@
+"""Starts, watches and replaces the killable children. This side never runs the user's code."""

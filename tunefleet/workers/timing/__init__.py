@@ -1,0 +1,1 @@
+"""In the child: the timing methods, and how many samples to take."""
