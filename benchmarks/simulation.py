@@ -4,7 +4,7 @@ import heapq
 import itertools
 import zlib
 
-from tunefleet.backends.hooks import Build
+from tunefleet.backends.base import Build
 from tunefleet.db.database import Database
 from tunefleet.model import Basis, Case, Fields, Key, Outcome, Status, Target, Timing
 from tunefleet.scheduler.driver import Driver, Watcher

@@ -13,7 +13,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler.errors import MLIRCompilationError
 
-from tunefleet.backends import hooks
+from tunefleet.backends import interception
+from tunefleet.backends.registry import BACKENDS
 from tunefleet.kernels.triton_vector_add import exp_add
 from tunefleet.model import Target
 from tunefleet.workers import blame, host_info
@@ -22,10 +23,10 @@ SOC, N = "Ascend910B3", 100_003
 
 
 class Observer:
-    max_shared_bytes, planning, compiles = None, False, 0
+    max_shared_bytes, stop_at_launch, compiles = None, False, 0
 
-    def launching(self, backend):
-        assert backend == "triton"
+    def require_accelerator(self, advice):
+        assert "Triton" in advice
 
     def compile(self, build, here):
         self.compiles += 1
@@ -54,8 +55,9 @@ def main():
             get_current_target=lambda: GPUTarget("npu", SOC, 0),
         )
     )
-    hooks.observer = observer = Observer()
-    hooks.backend("triton").observe()
+    observer = Observer()
+    interception.set_observer(observer)
+    BACKENDS["triton"].observe()
     configs = [*exp_add.space_for(dict(N=N), Target(SOC, SOC, host_info.toolchain())), exp_add.default]
     for config in configs:
         for dtype in (torch.float32, torch.float16):

@@ -6,8 +6,9 @@ import torch
 
 from tunefleet.workers.accuracy import memory
 from tunefleet.workers.accuracy.arguments import Arguments
-from tunefleet.workers.accuracy.compare import Expected, Tolerance
+from tunefleet.workers.accuracy.compare import Expected
 from tunefleet.workers.accuracy.poison import Poison
+from tunefleet.workers.accuracy.tolerance import Tolerance
 
 
 @pytest.fixture(autouse=True)

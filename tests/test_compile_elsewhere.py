@@ -13,26 +13,27 @@ pytestmark = pytest.mark.backend
 PRELUDE = f"""
 import os, pickle, sys
 sys.path.insert(0, {str(ROOT / "benchmarks")!r})
-from tunefleet.backends import cache_files, hooks
+from tunefleet.backends import cache_files, interception
+from tunefleet.backends.registry import BACKENDS
 
 class CacheMiss(BaseException):
     pass
 
 class Collector:
     max_shared_bytes = 232448
-    planning = False
+    stop_at_launch = False
     builds = []
 
     def compile(self, build, here):
         self.builds.append(build())
         raise CacheMiss
 
-    def launching(self, backend): pass
+    def require_accelerator(self, advice): pass
     def launched(self, binary): pass
 
 def collect(backend, *calls):
-    hooks.backend(backend).observe()
-    hooks.observer = Collector()
+    BACKENDS[backend].observe()
+    interception.set_observer(Collector())
     for call in calls:
         try:
             call()
@@ -82,7 +83,7 @@ def test_triton_kernel_compiles_without_its_module_and_moves_to_another_cache(wr
     device_host = """
         os.environ["ONLY_THE_DEVICE_HOST_KNOWS"] = "3"
         import library
-        backend = hooks.backend("triton")
+        backend = BACKENDS["triton"]
         backend.observe()
         if os.path.exists("artifact"):
             build, data = pickle.load(open("artifact", "rb"))
@@ -99,7 +100,7 @@ def test_triton_kernel_compiles_without_its_module_and_moves_to_another_cache(wr
             if isinstance(result, Exception):
                 return print(result.status)
             pickle.dump((build.id, cache_files.pack(result)), open("artifact", "wb"))
-        hooks.backend("triton").compile_builds(pickle.load(open("builds", "rb")), done)
+        BACKENDS["triton"].compile_builds(pickle.load(open("builds", "rb")), done)
         print("library" in sys.modules)
     """
     assert run(compile_host, tmp_path / "compiler", monkeypatch) == ["out_of_resources", "False"]
@@ -144,15 +145,15 @@ def test_a_tilelang_kernel_with_layouts_is_the_same_kernel_after_travelling():
     import tilelang
     import tilelang.language as T
 
-    from tunefleet.backends.tilelang.pickling import at_home
+    from tunefleet.backends.tilelang.pickling import restore_layouts
     from tunefleet.kernels.tilelang_gemm_ladder import intrinsics
 
     function = intrinsics.get_tir(64, 64, 64, BM=64, BN=64, BK=32, threads=128)
-    assert at_home(function) is function
+    assert restore_layouts(function) is function
     with tilelang.tvm.target.Target({"kind": "cuda", "arch": "sm_90a"}) as target:
         original, travelled = (
             tilelang.lower(each, target=target).kernel_source
-            for each in (function, at_home(pickle.loads(pickle.dumps(function))))
+            for each in (function, restore_layouts(pickle.loads(pickle.dumps(function))))
         )
     assert "ldmatrix" in original and travelled == original
 
@@ -163,5 +164,5 @@ def test_a_tilelang_kernel_with_layouts_is_the_same_kernel_after_travelling():
             T.annotate_layout({held: T.Fragment([128], forward_thread_fn=lambda i: 127 - i)})
             T.copy(A, held)
 
-    left_to_the_device = at_home(pickle.loads(pickle.dumps(with_fragment))) is None
+    left_to_the_device = restore_layouts(pickle.loads(pickle.dumps(with_fragment))) is None
     assert left_to_the_device == tilelang.__version__.startswith("0.1.15")

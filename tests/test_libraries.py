@@ -8,7 +8,7 @@ from conftest import ROOT
 
 import tunefleet
 from tunefleet.api.queries import trials
-from tunefleet.backends import hooks
+from tunefleet.backends import interception
 
 pytestmark = pytest.mark.backend
 
@@ -161,7 +161,7 @@ def test_a_subclass_that_rebuilds_its_configs_and_keys_by_axis_is_pinned_or_refu
 
 def test_an_unknown_version_gets_a_warning():
     with pytest.warns(UserWarning, match="tested with Triton 3.6 to 3.9, and this is 3.60.0"):
-        hooks.check_version("Triton", "3.60.0", ("3.6", "3.9"))
+        interception.check_version("Triton", "3.60.0", ("3.6", "3.9"))
 
 
 @pytest.mark.gpu

@@ -132,7 +132,7 @@ def test_threads_agree_and_the_memo_is_bounded(monkeypatch):
     tunefleet.use(save(section()))
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
         first, *others = threads.map(lambda _: [tile(size) for size in range(1, 99)], range(8))
-    assert all(other == first for other in others) and len(tunefleet.backends.hooks.server.memo) <= 28
+    assert all(other == first for other in others) and len(tunefleet.backends.interception.server.memo) <= 28
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_the_log_of_misses_is_bounded(monkeypatch):
     tunefleet.use(misses="misses.jsonl")
     for size in (50, 50, *range(1, 20)):
         tile(size)
-        tunefleet.backends.hooks.server.misses.flush()
+        tunefleet.backends.interception.server.misses.flush()
     misses = read_misses("misses.jsonl")
     assert len(misses) == 5 and (misses[0]["key"]["N"], misses[0]["count"]) == (50, 2)
 

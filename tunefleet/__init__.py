@@ -47,6 +47,7 @@ __all__ = [
     "workload",
 ]
 
+# The module of tunefleet.api that holds each function.
 _ON_FIRST_USE = {
     "ban": "winners",
     "best": "queries",

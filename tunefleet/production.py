@@ -1,4 +1,4 @@
-"""``tunefleet.use``."""
+"""``tunefleet.use``: has this process run its kernels with the configs of some tables."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tunefleet.backends import hooks
+from tunefleet.backends import interception, registry
 from tunefleet.errors import BadInput, suggest
 from tunefleet.model import arch_of
 
@@ -15,23 +15,29 @@ if TYPE_CHECKING:
     from tunefleet.runtime.lookup import Section
 
 Source = str | os.PathLike[str]
+_SQLITE_HEADER = b"SQLite format 3"
+
+
+def _table_bytes(source: str) -> bytes | None:
+    """None if the source is a store and not a table."""
+    if "://" in source:
+        return None
+    try:
+        with open(os.path.expanduser(source), "rb") as file:
+            start = file.read(len(_SQLITE_HEADER))
+            return None if start == _SQLITE_HEADER else start + file.read()
+    except OSError as error:
+        raise BadInput(f"can't read the table {source}: {error.strerror}") from None
 
 
 def _read(sources: Sequence[Source], tag: str) -> list[Section]:
     from tunefleet.runtime import table
 
     sections = []
-    for source in [os.fspath(source) for source in sources]:
-        content = None
-        if "://" not in source:
-            try:
-                with open(os.path.expanduser(source), "rb") as file:
-                    start = file.read(16)
-                    content = None if start.startswith(b"SQLite format 3") else start + file.read()
-            except OSError as error:
-                raise BadInput(f"can't read the table {source}: {error.strerror}") from None
+    for source in [os.fspath(each) for each in sources]:
+        content = _table_bytes(source)
         if content is None:
-            from tunefleet.api.exporting import read_sections
+            from tunefleet.api.exporting import read_sections  # Only a store needs more than the standard library.
 
             sections += read_sections(source, tag)
         else:
@@ -63,21 +69,23 @@ def use(
     server = None
     if given or misses:
         server = Server(
-            functools.partial(_read, given, tag), os.fspath(misses) if misses else None, allow_stale, device
+            functools.partial(_read, given, tag),
+            misses=os.fspath(misses) if misses else None,
+            allow_stale=allow_stale,
+            device=device,
         )
         targets = [section.target for sections in server.tables().values() for section in sections]
         if device and not arch_of(device) and not any(target.matches(device) for target in targets):
             raise BadInput(f"the device {device} is unknown. {suggest(device, [target.device for target in targets])}")
-        hooks.route_libraries()
-    hooks.server = server
+        registry.route_calls()
+    interception.set_server(server)
 
 
 def use_environment() -> None:
-    """The table is read at the first call, so that a bad one can't stop a command that doesn't need it."""
+    """Serves ``TUNEFLEET_TABLE``. It is read at the first kernel call, so a bad one stops only what needs it."""
     if path := os.environ.get("TUNEFLEET_TABLE"):
         from tunefleet.runtime.server import Server
 
-        hooks.server = Server(
-            functools.partial(_read, [os.path.abspath(path) if "://" not in path else path], "default")
-        )
-        hooks.route_libraries()
+        source = path if "://" in path else os.path.abspath(path)  # The program may change its folder meanwhile.
+        interception.set_server(Server(functools.partial(_read, [source], "default")))
+        registry.route_calls()

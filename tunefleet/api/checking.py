@@ -1,15 +1,15 @@
-"""``tunefleet check``."""
+"""``tunefleet check``: runs each of a workload's kernels once, with no store and no scheduler."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from tunefleet.api.workloads import add_workload, make_case
+from tunefleet.backends.registry import BACKENDS
 from tunefleet.errors import BadInput, Unavailable
-from tunefleet.model import Config, Fields, Key, Record, Status, Target, arch_of
+from tunefleet.model import Case, Config, Fields, Key, Record, Status, Target, arch_of
 from tunefleet.scheduler.options import Options
 from tunefleet.workers import host_info
 from tunefleet.workers import protocol as p
@@ -21,10 +21,12 @@ from tunefleet.workers.supervision.supervisor import Supervisor
 
 @dataclass(frozen=True)
 class KernelCheck(Record):
+    """How one kernel did with its first config, on one case and in one place."""
+
     kernel: str
     case: Fields
     key: Key
-    configs: int
+    configs: int  # the size of its space
     config: Config
     ran_on: str
     status: str  # a trial's status, or "compiled"
@@ -33,66 +35,96 @@ class KernelCheck(Record):
     shared_bytes: int | None
 
 
-@contextlib.contextmanager
-def _worker(setup: p.Setup, device: int, interpret: bool = False) -> Iterator[tuple[Supervisor, list[Any]]]:
-    server = ForkServer(setup.sources.preload, setup.verbose, {"TRITON_INTERPRET": "1"} if interpret else None)
-    replies: list[Any] = []
-    supervisor = Supervisor(server, setup, device, replies.append)
-    try:
-        yield supervisor, replies
-    finally:
-        supervisor.close()
-        server.close()
+class _Worker:
+    """Holds one supervisor, its fork server, and the replies to its latest task, which runs on the caller's thread."""
+
+    def __init__(self, setup: p.Setup, device: int, environment: Mapping[str, str] | None = None) -> None:
+        self._server = ForkServer(setup.sources.preload, setup.verbose, environment)
+        self._replies: list[Any] = []
+        self._supervisor = Supervisor(self._server, setup, device=device, emit=self._replies.append)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._supervisor.close()
+        self._server.close()
+
+    def target(self) -> Target | None:
+        """None if its device can't be used."""
+        identified = self._supervisor.identify()
+        return identified.hello.target if isinstance(identified, p.Identified) else None
+
+    def run(self, cases: Sequence[Case], *, ran_on: str, compile_for: str | None = None) -> Iterator[KernelCheck]:
+        for case in cases:
+            self._replies.clear()
+            task = p.Check(case, compile_for)
+            self._supervisor.run(task)
+            for reply in self._replies:
+                if isinstance(reply, p.WorkloadError) and reply.exit_code == BadInput.exit_code:
+                    raise BadInput(reply.message)
+                if isinstance(reply, p.WorkloadError | p.WorkerError):
+                    raise Unavailable(reply.message)
+                if isinstance(reply, p.Checked):
+                    yield _kernel_check(task, reply, ran_on)
 
 
-def _run(worker: tuple[Supervisor, list[Any]], tasks: Sequence[p.Check], place: str) -> Iterator[KernelCheck]:
-    supervisor, replies = worker
-    for task in tasks:
-        replies.clear()
-        supervisor.run(task)
-        for reply in replies:
-            if isinstance(reply, p.WorkloadError | p.WorkerError):
-                raise (BadInput if getattr(reply, "exit_code", 3) == 2 else Unavailable)(reply.message)
-            if isinstance(reply, p.Checked):
-                outcome, used = reply.outcome, reply.outcome.resources
-                status = "compiled" if task.arch and outcome.status is Status.OK else outcome.status.value
-                message = outcome.message or ("" if reply.verified else "no reference, so winners will be unverified")
-                about = (
-                    reply.kernel_key.kernel,
-                    task.case.params,
-                    reply.kernel_key.key,
-                    reply.configs,
-                    reply.config,
-                    place,
-                )
-                yield KernelCheck(*about, status, message, used.registers, used.shared_bytes)
+def _kernel_check(task: p.Check, checked: p.Checked, ran_on: str) -> KernelCheck:
+    outcome = checked.outcome
+    message = outcome.message
+    if not message and not checked.verified:
+        message = "no reference, so winners will be unverified"
+    return KernelCheck(
+        kernel=checked.kernel_key.kernel,
+        case=task.case.params,
+        key=checked.kernel_key.key,
+        configs=checked.configs,
+        config=checked.config,
+        ran_on=ran_on,
+        status="compiled" if task.arch and outcome.status is Status.OK else outcome.status.value,
+        message=message,
+        registers=outcome.resources.registers,
+        shared_bytes=outcome.resources.shared_bytes,
+    )
+
+
+def _check_on_cpu(setup: p.Setup, cases: Sequence[Case]) -> list[KernelCheck]:
+    """Kernels run in their compiler's interpreter, where it has one."""
+    ran_on = "cpu"
+    environment: dict[str, str] = {}
+    for backend in BACKENDS.values():
+        environment.update(backend.interpreter_variables)
+        if backend.interpreter_variables and backend.name in setup.sources.preload:
+            ran_on = f"{backend.title}'s interpreter"
+    with _Worker(setup, CPU, environment) as worker:
+        return list(worker.run(cases, ran_on=ran_on))
 
 
 def check(
     workload: Any, cases: Sequence[Mapping[str, Any]], arch: str | None = None, **options: Any
 ) -> list[KernelCheck]:
+    """Runs on this host's accelerator, or else on its CPU. For an ``arch`` that is not here, it also compiles."""
     checked = Options.of(**options)
     sources = Sources()
     address = add_workload(sources, workload)
     listed = [make_case(address, params) for params in cases]
-    setup = p.Setup(sources, checked.timeout, verbose=checked.verbose)
+    setup = p.Setup(sources, timeout_s=checked.timeout, verbose=checked.verbose)
     compile_for = None if arch is None else arch_of(arch)
     target: Target | None = None
     found: list[KernelCheck] = []
     if host_info.may_have_accelerator() and compile_for != "cpu":
-        with _worker(setup, 0) as worker:
-            if isinstance(identified := worker[0].identify(), p.Identified) and (target := identified.hello.target):
-                found += _run(worker, [p.Check(case) for case in listed], target.device)
-    wanted = arch is not None and compile_for != "cpu" and not (target and target.matches(arch))
-    if wanted and not (compile_for or "").startswith(("sm_", "gfx")):
+        with _Worker(setup, device=0) as worker:
+            target = worker.target()
+            if target is not None:
+                found += worker.run(listed, ran_on=target.device)
+    arch_is_absent = arch is not None and compile_for != "cpu" and not (target and target.matches(arch))
+    if arch_is_absent and not (compile_for or "").startswith(("sm_", "gfx")):
         raise BadInput(f"with no such device here, check can compile for sm_NN or gfxNNN only, not for {arch}")
     if target is None:
-        place = "Triton's interpreter" if "triton" in sources.preload else "cpu"
-        with _worker(setup, CPU, interpret=True) as worker:
-            found += _run(worker, [p.Check(case) for case in listed], place)
-    if wanted:
-        with _worker(setup, CPU) as worker:
-            compiled = list(_run(worker, [p.Check(case, compile_for) for case in listed], str(compile_for)))
+        found += _check_on_cpu(setup, listed)
+    if arch_is_absent:
+        with _Worker(setup, CPU) as worker:
+            compiled = list(worker.run(listed, ran_on=str(compile_for), compile_for=compile_for))
         if not compiled:
             raise BadInput(
                 f"--arch compiles Triton kernels for a device that is not here, and {workload} launches none"

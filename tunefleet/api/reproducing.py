@@ -11,24 +11,27 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tunefleet.api.workloads import add_workload
 from tunefleet.db import trials
 from tunefleet.db.database import Database
 from tunefleet.errors import BadInput, Unavailable
-from tunefleet.model import Case, Config, Record
+from tunefleet.model import Case, Config, Outcome, Record
 from tunefleet.workers import host_info
 from tunefleet.workers import protocol as p
-from tunefleet.workers.execution.runner import Refused
+from tunefleet.workers.execution.runner import Refused, Subject, TrialRunner
 from tunefleet.workers.sources import Sources
 from tunefleet.workers.supervision.host import CPU
 from tunefleet.workers.tasks import measure
-from tunefleet.workers.tasks.discover import describe
+from tunefleet.workers.tasks.discover import discover
 from tunefleet.workers.tasks.main import open_runner
 
 
 @dataclass(frozen=True)
 class Reproduced(Record):
+    """How a stored trial did when it was run again."""
+
     id: int
     kernel: str
     config: Config
@@ -36,13 +39,39 @@ class Reproduced(Record):
     stored_status: str
     message: str
     time_us: float | None
-    sources: dict[str, str] = field(repr=False)
+    sources: dict[str, str] = field(repr=False)  # the generated code, by file name
 
 
 def device_sources(sources: dict[str, str]) -> dict[str, str]:
-    return {
-        name: text for name, text in sources.items() if name.endswith((".ptx", ".amdgcn", ".cu", ".cpp"))
-    } or sources
+    """The last stage of the generated code, without the IR before it. All of it, if there is no such stage."""
+    last_stage = {name: text for name, text in sources.items() if name.endswith((".ptx", ".amdgcn", ".cu", ".cpp"))}
+    return last_stage or sources
+
+
+def _stored_trial(id: int, store: str | os.PathLike[str] | None) -> tuple[trials.Trial, dict[str, Any]]:
+    """The trial, and the options of its job."""
+    with Database(store) as database:
+        found = database.read(lambda connection: trials.find_trials(connection, id=id), [])
+        if not found:
+            raise BadInput(f"{database.address} has no trial {id}: `tunefleet trials` lists them")
+        (trial,) = found
+        return trial, database.read(lambda connection: trials.job_options(connection, trial.job), {})
+
+
+def _run_again(runner: TrialRunner, case: Case, trial: trials.Trial, *, note: Callable[[str], None]) -> Outcome:
+    discovered = discover(runner, p.Discover(case))
+    kernel_key = p.KernelKey(trial.kernel, trial.key)
+    kernel = next((each for each in discovered.kernels if each.kernel_key == kernel_key), None)
+    if kernel is None:
+        raise BadInput(f"{case} no longer calls {trial.kernel} with {trial.key}")
+    if kernel.fingerprint != trial.fingerprint:
+        note("The kernel has changed since this trial.")
+    if runner.context.hello.target != trial.target:
+        note(f"The trial ran on {trial.target.device} with {trial.target.toolchain}. This host differs.")
+    try:
+        return measure.trial(runner, Subject(discovered.pinned_for(kernel), kernel_key), trial.config)
+    except Refused:
+        raise BadInput(f"`where` now refuses {trial.config}") from None
 
 
 def repro(
@@ -52,43 +81,32 @@ def repro(
     store: str | os.PathLike[str] | None = None,
     note: Callable[[str], None] = print,
 ) -> Reproduced:
-    with Database(store) as database:
-        found = database.read(lambda connection: trials.find_trials(connection, id=id), [])
-        if not found:
-            raise BadInput(f"{database.address} has no trial {id}: `tunefleet trials` lists them")
-        (trial,) = found
-        options = database.read(lambda connection: trials.job_options(connection, trial.job), {})
-    if trial.target.arch != "cpu" and not host_info.may_have_accelerator():
+    """Runs a stored trial again. ``workload`` says where its workload is now, and ``dump`` gets the generated code."""
+    trial, options = _stored_trial(id, store)
+    on_cpu = trial.target.arch == "cpu"
+    if not on_cpu and not host_info.may_have_accelerator():
         raise Unavailable(f"trial {id} ran on {trial.target.device}, and this host has no accelerator")
     sources = Sources(paths=[path for path in options.get("paths", []) if os.path.isdir(path)])
     case = Case(add_workload(sources, workload or trial.workload), trial.case)
     faulthandler.enable(sys.__stderr__ or 2)
-    runner = open_runner(
-        p.Setup(sources, timer=options["timer"]), CPU if trial.target.arch == "cpu" else 0, lambda _: None
-    )
+    setup = p.Setup(sources, timer=options["timer"])
+    runner = open_runner(setup, device=CPU if on_cpu else 0, send=lambda reply: None)
     runner.on_error = traceback.print_exception
     note(f"{trial.kernel} {trial.key}\nconfig: {trial.config}")
     with contextlib.redirect_stdout(sys.stderr), runner.context.exclusive():
-        described = describe(runner, p.Discover(case))
-        kernel_key = p.KernelKey(trial.kernel, trial.key)
-        info = next((info for info in described.kernels if info.kernel_key == kernel_key), None)
-        if info is None:
-            raise BadInput(f"{case} no longer calls {trial.kernel} with {trial.key}")
-        if info.fingerprint != trial.fingerprint:
-            note("The kernel has changed since this trial.")
-        if runner.context.hello.target != trial.target:
-            note(f"The trial ran on {trial.target.device} with {trial.target.toolchain}. This host differs.")
-        pinned_case = p.PinnedCase(case, described.pinned_case.pins, info.scope)
-        try:
-            outcome = measure.trial(runner, pinned_case, kernel_key, trial.config, None)
-        except Refused:
-            raise BadInput(f"`where` now refuses {trial.config}") from None
+        outcome = _run_again(runner, case, trial, note=note)
     generated = {name: text for launch in runner.last_launches for name, text in launch.sources().items()}
     if dump is not None:
         _write(dump, generated)
-    time_us = outcome.timing.time_us if outcome.timing else None
     return Reproduced(
-        id, trial.kernel, trial.config, outcome.status.value, trial.status, outcome.message, time_us, generated
+        id=id,
+        kernel=trial.kernel,
+        config=trial.config,
+        status=outcome.status.value,
+        stored_status=trial.status,
+        message=outcome.message,
+        time_us=outcome.timing.time_us if outcome.timing else None,
+        sources=generated,
     )
 
 

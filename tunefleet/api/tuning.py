@@ -17,6 +17,7 @@ from tunefleet.model import MAX_CASES
 from tunefleet.scheduler.driver import Watcher
 from tunefleet.scheduler.job_spec import JobSpec
 from tunefleet.scheduler.options import Options
+from tunefleet.workers import script_guard
 from tunefleet.workers.sources import Sources
 
 
@@ -42,9 +43,7 @@ def tune(
         BadInput: the workload, a case or an option is wrong.
         Unavailable: no requested device, or the cluster or the store, can be had.
     """
-    loading = sys.modules.get("tunefleet.workers.execution.loading")
-    if loading is not None and loading.importing:
-        raise loading.ReachedTune
+    script_guard.stop_if_importing()
     checked = Options.of(**options)
     sources = Sources()
     address = add_workload(sources, workload)

@@ -14,7 +14,7 @@ from tunefleet.model import Case, Fields, plain
 from tunefleet.naming import module_of_file
 from tunefleet.runtime.fingerprint import is_installed
 from tunefleet.runtime.workload import Workload
-from tunefleet.workers.sources import Sources, project_roots
+from tunefleet.workers.sources import PRELOADABLE, Sources, project_roots
 
 _FORMS = "A workload is FILE.py:NAME, package.module:NAME, or a built-in's name."
 
@@ -25,11 +25,11 @@ def add_workload(sources: Sources, workload: Any, folder: str = "") -> str:
         return _add_object(sources, workload)
     if not isinstance(workload, str):
         raise BadInput(f"{workload!r} is not a workload: decorate its input builder with @tunefleet.workload(...)")
-    place, name = (
-        (f"tunefleet.kernels.{workload}", workload) if workload in BUILT_INS else workload.rpartition(":")[::2]
-    )
+    place, _, name = workload.rpartition(":")  # The place is a file or a module.
+    if workload in BUILT_INS:
+        place = f"tunefleet.kernels.{workload}"
     if not place and workload.endswith(".py"):
-        place, name = workload, ""  # The worker lists the file's workloads.
+        place, name = workload, ""  # The worker will refuse this, and list the file's workloads.
     if not place:
         raise BadInput(f"there is no built-in workload {workload}. {suggest(workload, BUILT_INS)} {_FORMS}")
     if place.endswith(".py") or os.sep in place:
@@ -39,16 +39,17 @@ def add_workload(sources: Sources, workload: Any, folder: str = "") -> str:
         return f"{_add_file(sources, path)}:{name}"
     if not all(part.isidentifier() for part in place.split(".")):
         raise BadInput(f"{workload} can't be read as a workload. {_FORMS}")
-    sources.add(place, [*filter(None, [folder]), *project_roots()])
+    sources.add(place, [folder, *project_roots()] if folder else project_roots())
     return f"{place}:{name}"
 
 
 def _add_file(sources: Sources, path: str) -> str:
+    """Returns the name under which workers will import the file."""
     module, root = module_of_file(path)
     top = module.partition(".")[0]
     installed = importlib.machinery.PathFinder.find_spec(top, [p for p in sys.path if is_installed(p + os.sep)])
-    taken = top in sys.stdlib_module_names or top in ("torch", "triton", "tilelang", "numpy")
-    if taken and not (installed and is_installed(path)):
+    needed_by_workers = top in sys.stdlib_module_names or top in PRELOADABLE
+    if needed_by_workers and not (installed and is_installed(path)):
         raise BadInput(f"{path} would hide the module {top}, which workers need: rename it")
     if "." in os.path.splitext(os.path.basename(path))[0]:
         raise BadInput(f"{path} can't be imported, because its name has a dot in it: rename it")
@@ -57,14 +58,15 @@ def _add_file(sources: Sources, path: str) -> str:
 
 
 def _add_object(sources: Sources, workload: Workload) -> str:
+    """For a workload that was passed as an object, finds the file and the name that it has there."""
     module = sys.modules.get(workload.build.__module__)
     path = getattr(module, "__file__", None)
-    name = next((name for name, value in vars(module).items() if value is workload), None) if module else None
     if module is None or path is None or not os.path.isfile(path):
         raise BadInput(
             f"workers import a workload from its file, and {workload.build.__name__} has none. In a notebook, write "
             'its cell to a file with "%%writefile work.py", then call tunefleet.tune("work.py:NAME", ...).'
         )
+    name = next((name for name, value in vars(module).items() if value is workload), None)
     if name is None:
         raise BadInput(f"workers can't import {workload.name}: define it at the top level of {path}")
     if is_installed(path) or module.__name__.startswith("tunefleet."):
@@ -79,5 +81,6 @@ def make_case(address: str, params: Any) -> Case:
 
 
 def shown_name(address: str) -> str:
+    """A built-in's short name, or else the address."""
     name = address.rpartition(":")[2]
     return name if address == f"tunefleet.kernels.{name}:{name}" else address

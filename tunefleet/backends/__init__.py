@@ -1,1 +1,1 @@
-"""All use of Triton's and TileLang's internals. Each backend loads only once its compiler has."""
+"""All use of the compilers' internals. The rest of tunefleet reaches them through ``registry`` and ``interception``."""

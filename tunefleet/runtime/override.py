@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from tunefleet.backends import hooks
+from tunefleet.backends import registry
+from tunefleet.backends.kernel_call import KernelCall, OwnReference
 from tunefleet.errors import BadInput, suggest
 from tunefleet.model import Config, Key, Target
 from tunefleet.runtime.keys import make_key
@@ -16,6 +16,8 @@ from tunefleet.search_spaces.space import as_space
 
 
 class _Override:
+    """Holds what was given to ``override``. Its calls add to ``names`` as they list their spaces."""
+
     def __init__(
         self, space: Any, key: Callable[..., Any] | Sequence[str] | None, where: Callable[..., bool] | None
     ) -> None:
@@ -25,15 +27,21 @@ class _Override:
         self.key = key
         self.key_function = KeyFunction("key", key, among="an argument of the kernel") if callable(key) else None
         self.where = None if where is None else KeyFunction("where", where, positional=1)
-        self.names: set[str] = set()  # what the space sets
+        self.names: set[str] = set()  # the parameters that the space sets
 
 
-class _OverriddenCall(hooks.KernelCall):
-    def __init__(self, override: _Override, inner: hooks.KernelCall) -> None:
-        self._override, self._inner = override, inner
-        self.owner, self.args, self.kwargs = inner.owner, inner.args, inner.kwargs
+class _OverriddenCall(KernelCall):
+    """Holds a library's call, and answers for it with the override's space, key and ``where``."""
+
+    def __init__(self, override: _Override, inner: KernelCall) -> None:
+        self._override = override
+        self._inner = inner
+        self.owner = inner.owner
+        self.args = inner.args
+        self.kwargs = inner.kwargs
         # A launch argument that was right for one shape may be wrong for another, as a block shorter than the row is.
-        self.travels = override.where is not None or inner.own_choice(()) is None
+        has_autotuner = inner.own_choice(()) is None
+        self.serves_nearest = has_autotuner or override.where is not None
 
     @property
     def function(self) -> Any:
@@ -49,8 +57,9 @@ class _OverriddenCall(hooks.KernelCall):
         if override.key_function is not None:
             fields = override.key_function.bind(arguments, None)()
         elif isinstance(override.key, Sequence):
-            for name in set(override.key) - arguments.keys():
-                raise BadInput(f"{self.kernel} was not given an argument {name}. {suggest(name, arguments)}")
+            for name in override.key:
+                if name not in arguments:
+                    raise BadInput(f"{self.kernel} was not given an argument {name}. {suggest(name, arguments)}")
             fields = {name: arguments[name] for name in override.key}
         return arguments, fields
 
@@ -65,8 +74,9 @@ class _OverriddenCall(hooks.KernelCall):
         return added
 
     def space(self, target: Target | None, more: Iterable[Config] = ()) -> list[Config]:
-        added = self._added(target)
-        return list(self._inner.space(target, [*filter(None, [self.default()]), *added]))
+        added = self._added(target)  # This comes first, because the default has the parameters that it sets.
+        default = self.default()
+        return list(self._inner.space(target, added if default is None else [default, *added]))
 
     def allows(self, config: Config, target: Target | None) -> bool:
         where = self._override.where
@@ -81,10 +91,10 @@ class _OverriddenCall(hooks.KernelCall):
     def untuned(self) -> Any:
         return self._inner.untuned()
 
-    def steers_others(self) -> bool:
-        return self._inner.steers_others()
+    def affects_other_code(self) -> bool:
+        return self._inner.affects_other_code()
 
-    def reference(self) -> hooks.OwnReference | None:
+    def reference(self) -> OwnReference | None:
         return self._inner.reference()
 
 
@@ -114,5 +124,5 @@ def override(
         except (ImportError, AttributeError, ValueError) as error:
             raise BadInput(f"can't find the kernel {kernel}, which should be module:name: {error}") from None
     wrap = functools.partial(_OverriddenCall, _Override(space, key, where))
-    if not any(hooks.calls(name).override(found, wrap) for name in hooks.COMPILERS if name in sys.modules):
+    if not any(backend.override(found, wrap) for backend in registry.imported()):
         raise BadInput(f"{kernel} is neither a Triton kernel nor an autotuned TileLang kernel")

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from tunefleet import model
-from tunefleet.backends import hooks
+from tunefleet.backends import interception
+from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.errors import BadInput, NoAnswer, suggest
 from tunefleet.model import Config, Key, Target
 from tunefleet.naming import qualified_name
@@ -19,28 +20,33 @@ from tunefleet.search_spaces.space import Space, as_config, as_space
 
 
 def _code_mark(function: Any) -> str:
+    """Follows the name of a function in a config, so that editing the function makes it another config."""
     from tunefleet.runtime.fingerprint import first_fingerprint
 
     return f"@{first_fingerprint(function)[-8:]}"
 
 
-model.code_mark = _code_mark
+model.code_mark = _code_mark  # `model` is in a lower layer, and can't import the fingerprints itself.
 
 
 class KeyFunction:
     """A function of the user's that names the key fields it wants as parameters, and perhaps ``target``."""
 
     def __init__(
-        self, role: str, function: Callable[..., Any], positional: int = 0, among: str = "a key field"
+        self, role: str, function: Callable[..., Any], *, positional: int = 0, among: str = "a key field"
     ) -> None:
+        """Its first ``positional`` parameters are not fields. ``role`` and ``among`` are for error messages."""
         if not callable(function):
             raise BadInput(f"{role} must be a function, not {function!r}")
-        self._role, self._function, self._among = role, function, among
+        self._role = role
+        self._function = function
+        self._among = among
         parameters = list(inspect.signature(function).parameters.values())[positional:]
         self._wants_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
 
     def bind(self, key: Mapping[str, Any], target: Target | None) -> Callable[..., Any]:
+        """The function, with the fields that it asks for filled in."""
         known = {"target": target, **key}
         for parameter in self._named:
             if parameter.name not in known and parameter.default is parameter.empty:
@@ -51,12 +57,16 @@ class KeyFunction:
 
 
 class Tunable:
-    """A function with a space of configs. Call it without ``config`` to use the best known one."""
+    """A function with a space of configs. Call it without ``config`` to use the best known one.
+
+    It holds what was given to ``@tunable``, and never changes.
+    """
 
     def __init__(
         self,
         function: Callable[..., Any],
         space: Any,
+        *,
         key: Callable[..., Mapping[str, Any]] | None,
         where: Callable[..., bool] | None,
         default: Any,
@@ -82,36 +92,46 @@ class Tunable:
     def __call__(self, *args: Any, config: Any = None, **kwargs: Any) -> Any:
         if config is not None:
             return self.function(*args, config=self._pinned(as_config(config)), **kwargs)
-        if hooks.intercept is not None:
-            return hooks.intercept(TunableCall(self, args, kwargs))
-        server = hooks.server
+        if interception.interceptor is not None:
+            return interception.interceptor(TunableCall(self, args, kwargs))
+        server = interception.server
         if server is None:
             return TunableCall(self, args, kwargs).untuned()
-        key = self.key
-        token = (self, key and tuple(key(*args, **kwargs).items()), marks(args, kwargs, key is None))
+        # Every served call comes this way, so the full call and its key are built only for a token that is new.
+        if self.key is None:
+            token: Hashable = (self, marks(args, kwargs, True))
+        else:
+            token = (self, tuple(self.key(*args, **kwargs).items()), marks(args, kwargs, False))
         return self.function(*args, config=server.config_for(token, lambda: TunableCall(self, args, kwargs)), **kwargs)
 
     def _pinned(self, config: Config) -> Config:
-        """A config from a store has names and lists where the space has dtypes, functions and tuples."""
-        stored = not isinstance(self._space, KeyFunction) and any(type(v) in (str, list) for v in config.values())
-        return (stored and self._space.find(config)) or config  # type: ignore[union-attr]
+        """Restores the dtypes, functions and tuples of a config from a store, which has names and lists for them."""
+        may_be_stored = any(type(value) in (str, list) for value in config.values())
+        if may_be_stored and not isinstance(self._space, KeyFunction):
+            return self._space.find(config) or config
+        return config
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """Lets a method be tunable."""
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> str:
+        """It is pickled by name, as a plain function is."""
         return self.function.__qualname__
 
     def __repr__(self) -> str:
         return f"<tunable {self.name}>"
 
     def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments by name, with defaults filled in and those of a ``**kwargs`` parameter spread out."""
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         named: dict[str, Any] = {}
         for name, value in bound.arguments.items():
-            spread = self._signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-            named.update(dict(sorted(value.items())) if spread else {name: value})
+            if self._signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
+                named.update(sorted(value.items()))
+            else:
+                named[name] = value
         return named
 
     def space_for(self, key: Key, target: Target | None) -> Space:
@@ -121,10 +141,13 @@ class Tunable:
         return (lambda config: True) if self._where is None else self._where.bind(key, target)
 
 
-class TunableCall(hooks.KernelCall):
+class TunableCall(KernelCall):
+    """Holds the arguments of one call of a tunable, and works out their key when it is first needed."""
+
     def __init__(self, tunable: Tunable, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self.tunable = self.owner = tunable
-        self.args, self.kwargs = args, kwargs
+        self.args = args
+        self.kwargs = kwargs
         self._filter: Callable[[Config], Any] | None = None
 
     @property
@@ -215,4 +238,4 @@ def tunable(
     """
     if inspect.isfunction(space) and "config" in inspect.signature(space).parameters:
         raise BadInput("@tunable needs a space: write @tunefleet.tunable(space=tunefleet.grid(...))")
-    return lambda function: Tunable(function, space, key, where, default, name, hints)
+    return lambda function: Tunable(function, space, key=key, where=where, default=default, name=name, hints=hints)

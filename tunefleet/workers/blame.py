@@ -19,7 +19,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from tunefleet.backends.hooks import CompileFailure
+from tunefleet.backends.base import CompileFailure
 from tunefleet.model import Outcome, Status
 from tunefleet.workers.protocol import Stage
 
@@ -87,6 +87,11 @@ def out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(_text(error)))
 
 
+def host_could_cause(error: BaseException) -> bool:
+    """For code that is not a config's run, such as a compile or a check, being short of memory is the host's fault."""
+    return machine_fault(error) or out_of_memory(error)
+
+
 def status_of(error: BaseException, compiling: bool) -> Status:
     """The status of a trial whose config raised this error."""
     if isinstance(error, CompileFailure):
@@ -143,6 +148,15 @@ def for_death(death: Death) -> Culprit:
     if death.stage.name in WORKLOAD_STAGES and not death.external:
         return Culprit.WORKLOAD
     return Culprit.WORKER
+
+
+def came_before_any_kernel(death: Death) -> bool:
+    return death.stage.name == "start" or death.stage.name in WORKLOAD_STAGES
+
+
+def build_surely_caused(death: Death, *, builds: int, fresh_child: bool) -> bool:
+    """Whether a compile worker's death needs no second try. A crash may come from an earlier build; a timeout can't."""
+    return builds == 1 and not death.external and (fresh_child or death.late)
 
 
 def outcome_of(death: Death) -> Outcome:

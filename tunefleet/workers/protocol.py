@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunefleet.backends.hooks import Build
+from tunefleet.backends.base import Build
 from tunefleet.model import Basis, Case, Config, Fields, Key, Outcome, Target, Timing
 from tunefleet.search_spaces.space import Space
 from tunefleet.workers.sources import Sources

@@ -19,25 +19,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tunefleet.backends.registry import BACKENDS
 from tunefleet.errors import BadInput
 from tunefleet.runtime.fingerprint import is_installed
 
 LIMIT_BYTES = 64 << 20
-# Worth importing once and forking, and safe to: none of them touches a device on import.
-_PRELOADABLE = {
-    "numpy": ("numpy",),
-    "torch": ("torch",),
-    "triton": ("triton", "torch"),
-    "tilelang": ("torch", "tilelang"),
-}
+# For a library that a workload imports, what the fork server loads ahead of it. None of these touches a device.
+PRELOADABLE = {"numpy": ("numpy",), "torch": ("torch",)} | {name: each.preload for name, each in BACKENDS.items()}
 _IMPORT_LINE = re.compile(r"^\s*(?:from|import)\s+(\w+)", re.MULTILINE)
 
 
 @dataclass
 class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Holds the text of the project's modules. The driver fills it with ``add``, and each child imports from it."""
+
     files: dict[str, tuple[str, str]] = field(default_factory=dict)  # module name: path, text
-    paths: list[str] = field(default_factory=list)
-    preload: list[str] = field(default_factory=list)
+    paths: list[str] = field(default_factory=list)  # the project's folders, for `sys.path`
+    preload: list[str] = field(default_factory=list)  # the heavy libraries that it is expected to import
 
     def add(self, module: str, roots: Sequence[str], file: str | None = None) -> None:
         """Takes in a module and all that it imports from the project, without running any of it."""
@@ -58,10 +56,15 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 self._note_installed(name)
 
     def _find(self, name: str) -> str | None:
-        if name.partition(".")[0] in ("tunefleet", *_PRELOADABLE, *sys.stdlib_module_names):
+        """A module's file, if it is one of the project's."""
+        if name.partition(".")[0] in ("tunefleet", *PRELOADABLE, *sys.stdlib_module_names):
             return None
-        stems = (os.path.join(root, *name.split(".")) for root in self.paths)
-        return next((p for stem in stems for p in (f"{stem}/__init__.py", f"{stem}.py") if os.path.isfile(p)), None)
+        for root in self.paths:
+            stem = os.path.join(root, *name.split("."))
+            for path in (f"{stem}/__init__.py", f"{stem}.py"):
+                if os.path.isfile(path):
+                    return path
+        return None
 
     def _read(self, name: str, path: str) -> str:
         if name not in self.files:
@@ -82,17 +85,9 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def _note_installed(self, name: str) -> None:
         """Guesses which heavy libraries an installed module will load. A wrong guess only costs time."""
-        top, *rest = name.split(".")
-        wanted = {top}
-        if top not in (*_PRELOADABLE, *sys.stdlib_module_names) and (rest or top != "tunefleet"):
-            spec = importlib.machinery.PathFinder.find_spec(top) if top != "tunefleet" else sys.modules[top].__spec__
-            for folder in (spec and spec.submodule_search_locations) or ():
-                stem = Path(folder, *rest)
-                for path in (stem / "__init__.py", stem.with_suffix(".py")):
-                    if path.is_file():
-                        wanted.update(_IMPORT_LINE.findall(path.read_text(errors="replace")))
-        for library in sorted(wanted & _PRELOADABLE.keys()):
-            self.preload += [needed for needed in _PRELOADABLE[library] if needed not in self.preload]
+        wanted = {name.partition(".")[0], *_imported_by_installed(name)}
+        for library in sorted(wanted & PRELOADABLE.keys()):
+            self.preload += [needed for needed in PRELOADABLE[library] if needed not in self.preload]
 
     def install(self) -> None:
         """Makes this process import from the copy."""
@@ -106,6 +101,7 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             file = self.files[name][0]
             folders = [os.path.dirname(file)] if os.path.basename(file) == "__init__.py" else None
             return importlib.util.spec_from_file_location(name, file, loader=self, submodule_search_locations=folders)
+        # A folder with no __init__.py has no entry in the copy, and may not exist on this host.
         holds_files = any(other.startswith(name + ".") for other in self.files)
         if holds_files and importlib.machinery.PathFinder.find_spec(name, path) is None:
             return importlib.machinery.ModuleSpec(name, None, is_package=True)
@@ -126,7 +122,25 @@ def project_roots() -> list[str]:
     return [f for f in dict.fromkeys(folders) if os.path.isdir(f) and f != programs and not is_installed(f + os.sep)]
 
 
+def _imported_by_installed(name: str) -> list[str]:
+    """The top-level names that an installed module's own file imports. Of tunefleet's, only the built-ins count."""
+    top, *rest = name.split(".")
+    if top in (*PRELOADABLE, *sys.stdlib_module_names) or name == "tunefleet":
+        return []
+    spec = sys.modules[top].__spec__ if top == "tunefleet" else importlib.machinery.PathFinder.find_spec(top)
+    if spec is None or not spec.submodule_search_locations:
+        return []
+    found = []
+    for folder in spec.submodule_search_locations:
+        stem = Path(folder, *rest)
+        for path in (stem / "__init__.py", stem.with_suffix(".py")):
+            if path.is_file():
+                found += _IMPORT_LINE.findall(path.read_text(errors="replace"))
+    return found
+
+
 def _imports(module: str, path: str, text: str) -> Iterator[str]:
+    """Every name that a file's import statements may load as a module."""
     try:
         tree = ast.parse(text)
     except (SyntaxError, ValueError):
@@ -136,8 +150,9 @@ def _imports(module: str, path: str, text: str) -> Iterator[str]:
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            parents = package.split(".")[: len(package.split(".")) - node.level + 1] if node.level else []
-            base = ".".join(filter(None, [*parents, node.module]))
+            parts = package.split(".")
+            parents = parts[: len(parts) - node.level + 1] if node.level else []  # One dot is the package itself.
+            base = ".".join(part for part in (*parents, node.module) if part)
             names = [base, *(f"{base}.{alias.name}" for alias in node.names)]
         else:
             continue

@@ -1,0 +1,1 @@
+"""The TileLang backend. Only `backend` and `carver` can be imported without TileLang."""

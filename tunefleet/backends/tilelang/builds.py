@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import importlib
 import os
@@ -15,7 +16,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tilelang
 import tilelang.cache
@@ -26,42 +27,52 @@ from tilelang.contrib.cc import get_cplus_compiler
 from tilelang.jit.kernel import JITKernel
 from tilelang.transform.pass_config import normalize_pass_configs
 
-from tunefleet.backends import cache_files, hooks
-from tunefleet.backends.hooks import Binary, Build, CompileFailure
+from tunefleet.backends import cache_files, interception
+from tunefleet.backends.base import Binary, Build, BuildResult, CompileFailure, LaunchReached
 from tunefleet.backends.tilelang import nvcc_groups, pickling
 from tunefleet.model import Resources, Status
 
-GROUP_SIZE = 8  # Compiles for CUDA share a run of nvcc.
+_NEEDS_DEVICE = 'to run a TileLang kernel on a CPU, compile it with target="c"'
 
-# The package has a function of the same name in each of these places.
+# A plain import would give a function here: TileLang's packages export functions named like these modules.
 _jit = importlib.import_module("tilelang.jit")
 _lower = importlib.import_module("tilelang.engine.lower")
-_cached, _call, _compile_cuda, _codegen = _jit.cached, JITKernel.__call__, nvcc.compile_cuda, _lower.device_codegen
+
+# TileLang's own functions, which `observe` replaces.
+_cached = _jit.cached
+_call = JITKernel.__call__
+_compile_cuda = nvcc.compile_cuda
+_codegen = _lower.device_codegen
+
+
+class _NvccRequest(NamedTuple):
+    code: str
+    arch: tuple[str, ...]
+    options: tuple[str, ...]
 
 
 @dataclass
 class _Member:
-    """One compile, on a thread of its own so that it can wait at nvcc for the rest of its group."""
+    """One compile of a group. It runs on a thread of its own, so that it can wait at nvcc for the others.
+
+    That thread fills it in. Only ``ptx``, and the share of the group's time, come from ``compile_builds``.
+    """
 
     max_shared: int | None
-    arrived: threading.Event = field(default_factory=threading.Event)
-    request: tuple[str, tuple[str, ...], tuple[str, ...]] | None = None
-    ptx: concurrent.futures.Future[str | None] = field(default_factory=concurrent.futures.Future)
-    lowered: bool = False
+    arrived: threading.Event = field(default_factory=threading.Event)  # It has reached nvcc, or has ended.
+    request: _NvccRequest | None = None
+    ptx: concurrent.futures.Future[str | None] = field(default_factory=concurrent.futures.Future)  # None: go alone
+    lowered: bool = False  # It has got through TileLang's own passes.
     dynamic_shared: int | None = None
     used: Resources = field(default_factory=Resources)
-    busy_s: float = 0.0
+    compile_s: float = 0.0  # its own work and its share of the group's, without the wait
 
 
-_current = threading.local()
-
-
-def warm_up() -> None:
-    """Nothing is worth doing before a fork."""
+_current = threading.local()  # `.member` is the compile that this thread is doing
 
 
 def observe() -> None:
-    """Routes this process's compiles and launches through ``hooks.observer``."""
+    """Reports this process's compiles and launches to ``interception.observer``."""
     _jit.cached = _observed_cached  # type: ignore[attr-defined]
     JITKernel.__call__ = _observed_call
     nvcc.compile_cuda = _grouped_compile_cuda
@@ -69,10 +80,10 @@ def observe() -> None:
 
 
 def _observed_call(self: Any, *args: Any, **kwargs: Any) -> Any:
-    if hooks.observer is not None:
-        if hooks.observer.planning:
-            raise hooks.Planned
-        hooks.observer.launched(Binary(functools.partial(_resources, self), functools.partial(_sources, self)))
+    if interception.observer is not None:
+        if interception.observer.stop_at_launch:
+            raise LaunchReached
+        interception.observer.launched(Binary(functools.partial(_resources, self), functools.partial(_sources, self)))
     return _call(self, *args, **kwargs)
 
 
@@ -88,12 +99,13 @@ def _sources(kernel: Any) -> dict[str, str]:
 
 
 def _folder(key: str) -> Path:
-    root = getattr(KernelCache, "_get_write_cache_root", None) or KernelCache._get_cache_root  # 0.1.16, 0.1.15
+    # The first name is that of TileLang 0.1.16, and the second of 0.1.15.
+    root = getattr(KernelCache, "_get_write_cache_root", None) or KernelCache._get_cache_root
     return Path(root(), key)
 
 
 def _locate(function: Any, options: dict[str, Any]) -> tuple[Any, str]:
-    """A compile's resolved backend, and its key in the cache."""
+    """TileLang's record of the target and backend that these options resolve to, and the compile's cache key."""
     wanted = (options.get(name) for name in ("target", "target_host", "execution_backend"))
     cache, context, _ = tilelang.cache._resolve_cache_dispatch(*wanted, False)
     pass_configs = normalize_pass_configs(options.get("pass_configs"))
@@ -113,11 +125,11 @@ def _locate(function: Any, options: dict[str, Any]) -> tuple[Any, str]:
 
 
 def _observed_cached(func: Any, **options: Any) -> Any:
-    observer = hooks.observer
+    observer = interception.observer
     if observer is None:
         return _cached(func=func, **options)
     if options.get("target") in (None, "auto", "cuda"):
-        observer.launching("tilelang")
+        observer.require_accelerator(_NEEDS_DEVICE)
     context, key = _locate(func, options)
     if _folder(key).is_dir():
         return _cached(func=func, **options)
@@ -136,7 +148,7 @@ def _observed_cached(func: Any, **options: Any) -> Any:
 
     def here() -> Any:
         member = _Member(observer.max_shared_bytes)
-        member.ptx.set_result(None)
+        member.ptx.set_result(None)  # There is no group to wait for.
         return _compile_member(member, func, options)
 
     return observer.compile(request, here)
@@ -157,19 +169,20 @@ def _checked_codegen(module: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _grouped_compile_cuda(code: str, form: str = "ptx", arch: Any = None, options: Any = None, **more: Any) -> Any:
+    """Takes the place of TileLang's call of nvcc. It waits for the group's PTX, and assembles its own part."""
     member: _Member | None = getattr(_current, "member", None)
     if member is None or form != "cubin" or not isinstance(arch, list) or not isinstance(options, list):
         return _compile_cuda(code, form, arch, options, **more)
     ptx = None
     if not member.arrived.is_set():
-        member.request = (str(code), tuple(arch), tuple(options))
-        member.busy_s += time.perf_counter()
+        member.request = _NvccRequest(str(code), tuple(arch), tuple(options))
+        waiting_since = time.perf_counter()
         member.arrived.set()
         ptx = member.ptx.result()
-        member.busy_s -= time.perf_counter()
+        member.compile_s -= time.perf_counter() - waiting_since
     command = [nvcc.get_nvcc_compiler(), f"-ccbin={get_cplus_compiler()}", "-O3", "-lineinfo", *arch, *options]
     if ptx is not None:
-        with contextlib.suppress(RuntimeError):  # Only a compile of its own can convict a config.
+        with contextlib.suppress(RuntimeError):  # The group may be the cause, so a failure is tried again alone.
             binary, member.used = nvcc_groups.assemble(ptx, command)
             return binary
     binary, member.used = nvcc_groups.assemble(_to_ptx(str(code), arch, options), command)
@@ -181,75 +194,90 @@ def _to_ptx(code: str, arch: Sequence[str], options: Sequence[str]) -> str:
 
 
 def _compile_member(member: _Member, function: Any, options: dict[str, Any]) -> Any:
+    """Compiles on this thread, and notes in the cache what the kernel uses and how long it took."""
     _current.member = member
-    member.busy_s -= time.perf_counter()
+    started = time.perf_counter()
     try:
         kernel = _cached(func=function, **options)
     finally:
         _current.member = None
         member.arrived.set()
-    member.busy_s += time.perf_counter()
+    member.compile_s += time.perf_counter() - started
     folder = getattr(kernel, "_tilelang_cache_path", None)
     if folder and cache_files.read_note(Path(folder)).compile_s is None:
         used = member.used
         shared = None if member.dynamic_shared is None else member.dynamic_shared + (used.shared_bytes or 0)
-        cache_files.write_note(Path(folder), Resources(used.registers, used.spills, shared, member.busy_s))
+        cache_files.write_note(Path(folder), dataclasses.replace(used, shared_bytes=shared, compile_s=member.compile_s))
     return kernel
 
 
-def compile_builds(builds: Sequence[Build], done: Callable[[Build, Path | Exception | None], None]) -> None:
-    """Reports each build's cache folder, its failure, or None if only the device's process can tell.
+def _unpack(build: Build) -> tuple[Any, dict[str, Any], int | None] | None:
+    """A build's function, options and shared-memory limit. None if they would not give the same kernel here."""
+    try:
+        function, options, max_shared = pickle.loads(build.payload)
+        function = pickling.restore_layouts(function)
+        if function is not None and _locate(function, options)[1] == build.id:
+            return function, options, max_shared
+    except Exception:
+        pass
+    return None
 
-    One thread runs at a time: each member is lowered up to nvcc, nvcc runs once, and then each is finished.
-    """
 
-    def finish(build: Build, future: concurrent.futures.Future[Any]) -> None:
-        try:
-            folder = Path(future.result()._tilelang_cache_path)
-        except Exception as error:
-            return done(build, error)
-        return done(build, folder if folder.is_dir() else None)
+def _result_of(future: concurrent.futures.Future[Any]) -> BuildResult:
+    try:
+        folder = Path(future.result()._tilelang_cache_path)
+    except Exception as error:
+        return error
+    return folder if folder.is_dir() else None
 
+
+def compile_builds(builds: Sequence[Build], done: Callable[[Build, BuildResult], None]) -> None:
+    """Only one thread runs at a time: each member is lowered up to nvcc, nvcc runs once, and then each is finished."""
     groups: dict[Any, list[tuple[Build, _Member, concurrent.futures.Future[Any]]]] = {}
     with concurrent.futures.ThreadPoolExecutor(len(builds)) as threads:
         for build in builds:
-            try:
-                function, options, max_shared = pickle.loads(build.payload)
-                function = pickling.at_home(function)
-                faithful = function is not None and _locate(function, options)[1] == build.id
-            except Exception:
-                faithful = False
-            if not faithful:
+            unpacked = _unpack(build)
+            if unpacked is None:
                 done(build, None)
                 continue
+            function, options, max_shared = unpacked
             member = _Member(max_shared)
             future = threads.submit(_compile_member, member, function, options)
             member.arrived.wait()
-            if member.request is None and future.exception() and not member.lowered:
-                done(build, None)  # This is a copy of the function, and lowering fails quickly: let the original speak.
-            elif member.request is None:
-                finish(build, future)
+            if member.request is not None:
+                # Sources can share a run of nvcc only if they have the same headers and flags.
+                headers = nvcc_groups.preamble(member.request.code) or build.id
+                group = groups.setdefault((headers, member.request.arch, member.request.options), [])
+                group.append((build, member, future))
+            elif future.exception() and not member.lowered:
+                # This is a pickled copy of the function, and the copy may be what is at fault. Lowering fails
+                # quickly, so the device's process can afford to try the original.
+                done(build, None)
             else:
-                code, *flags = member.request
-                groups.setdefault((nvcc_groups.preamble(code) or build.id, *flags), []).append((build, member, future))
+                done(build, _result_of(future))
         for group in groups.values():
-            for (build, member, future), ptx in zip(group, _shared_ptx([m for _, m, _ in group]), strict=True):
+            shared = _shared_ptx([member for _, member, _ in group])
+            for (build, member, future), ptx in zip(group, shared, strict=True):
                 member.ptx.set_result(ptx)
-                finish(build, future)
+                done(build, _result_of(future))
 
 
 def _shared_ptx(members: list[_Member]) -> Sequence[str | None]:
-    """None for a member that must compile alone, so that one's error is never another's."""
+    """Each member's PTX, from one run of nvcc. If that fails, all get None: compiling alone shows whose error it is."""
     requests = [member.request for member in members if member.request]
-    if len(requests) > 1:
-        _, arch, options = requests[0]
-        started = time.perf_counter()
-        with contextlib.suppress(Exception):
-            parts = nvcc_groups.compile_together([r[0] for r in requests], lambda code: _to_ptx(code, arch, options))
-            for member in members:
-                member.busy_s += (time.perf_counter() - started) / len(members)
-            return parts
-    return [None] * len(members)
+    if len(requests) < 2:
+        return [None] * len(members)
+    _, arch, options = requests[0]
+    started = time.perf_counter()
+    try:
+        parts = nvcc_groups.compile_together(
+            [request.code for request in requests], lambda code: _to_ptx(code, arch, options)
+        )
+    except Exception:
+        return [None] * len(members)
+    for member in members:
+        member.compile_s += (time.perf_counter() - started) / len(members)
+    return parts
 
 
 def install(build_id: str, files: dict[str, bytes]) -> None:

@@ -1,26 +1,37 @@
-"""TileLang's autotuned kernels, in factory and eager style, as calls whose config tunefleet can choose."""
+"""TileLang's autotuned kernels as calls whose config tunefleet can choose.
+
+They come in two styles. A factory takes sizes and returns a compiled kernel, which the caller then launches. An eager
+kernel takes tensors and launches at once.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tilelang
 from tilelang.autotuner.tuner import AutoTuneImpl
 
-from tunefleet.backends import hooks
+from tunefleet.backends import interception
+from tunefleet.backends.attachment import attachment_of
+from tunefleet.backends.kernel_call import KernelCall, OwnReference, Wrap
 from tunefleet.model import Config, Target, canonical
 
-_call = AutoTuneImpl.__call__
-_RETURN_KERNEL = "__return_kernel"
+_TESTED_VERSIONS = ("0.1.15", "0.1.16")
+_RETURN_KERNEL = "__return_kernel"  # the keyword by which TileLang's `.compile(...)` asks for a kernel and no launch
+_stock_call = AutoTuneImpl.__call__
 
 
-class AutotuneCall(hooks.KernelCall):
+class AutotuneCall(KernelCall):
+    """Holds the arguments of one call of a ``@tilelang.autotune`` kernel."""
+
     def __init__(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._wants_kernel = kwargs.pop(_RETURN_KERNEL, False)
-        self.owner, self.args, self.kwargs = owner, args, kwargs
+        self.owner = owner
+        self.args = args
+        self.kwargs = kwargs
 
     @property
     def function(self) -> Any:
@@ -35,16 +46,16 @@ class AutotuneCall(hooks.KernelCall):
         bound.apply_defaults()
         return dict(bound.arguments)
 
-    def _tuned_names(self) -> set[str]:
-        state = vars(self.owner)
-        if "_tunefleet_names" not in state:
-            state["_tunefleet_names"] = {name for config in self.space(None) for name in config}
-        return set(state["_tunefleet_names"])
+    def _tuned_names(self) -> frozenset[str]:
+        attachment = attachment_of(self.owner)
+        if attachment.tuned_names is None:
+            attachment.tuned_names = frozenset(name for config in self.space(None) for name in config)
+        return attachment.tuned_names
 
-    def is_pinned(self) -> bool:
+    def caller_chose_config(self) -> bool:
         """TileLang tunes nothing if the caller passes any of the tuned parameters."""
         positional = list(self.owner.jit_impl.signature.parameters)[: len(self.args)]
-        return bool(self._tuned_names() & {*positional, *self.kwargs})
+        return not self._tuned_names().isdisjoint([*positional, *self.kwargs])
 
     def key_parts(self) -> tuple[Mapping[str, Any], Mapping[str, Any] | None]:
         left_out = self._tuned_names() | set(self.owner.do_not_specialize or ())
@@ -52,58 +63,73 @@ class AutotuneCall(hooks.KernelCall):
 
     def space(self, target: Target | None, more: Iterable[Config] = ()) -> list[Config]:
         configs = self.owner.configs
-        return [*map(Config, configs(*self.args, **self.kwargs) if callable(configs) else configs), *more]
+        if callable(configs):
+            configs = configs(*self.args, **self.kwargs)
+        return [*map(Config, configs), *more]
 
     def _is_factory(self) -> bool:
         return bool(self.owner.jit_impl.mode == "lazy" or not self.owner.jit_impl.func.tensor_args)
 
+    def _jit_with(self, pass_configs: Mapping[str, Any]) -> Any:
+        """A copy of the kernel's ``@tilelang.jit`` that also has these compiler options."""
+        jit = self.owner.jit_impl
+        copies = attachment_of(self.owner).copies
+        text = canonical(pass_configs)
+        if text not in copies:
+            copies[text] = dataclasses.replace(jit, pass_configs={**(jit.pass_configs or {}), **pass_configs})
+        return copies[text]
+
     def run(self, config: Config) -> Any:
-        jit, parameters = self.owner.jit_impl, dict(config)
-        if pass_configs := parameters.pop("pass_configs", None):
-            variants = vars(self.owner).setdefault("_tunefleet_variants", {})
-            if canonical(pass_configs) not in variants:
-                merged = {**(jit.pass_configs or {}), **pass_configs}
-                variants[canonical(pass_configs)] = dataclasses.replace(jit, pass_configs=merged)
-            jit = variants[canonical(pass_configs)]
-        compile_only = self._wants_kernel and not self._is_factory()
-        return (jit.compile if compile_only else jit)(*self.args, **self.kwargs, **parameters)
+        parameters = dict(config)
+        pass_configs = parameters.pop("pass_configs", None)
+        jit = self._jit_with(pass_configs) if pass_configs else self.owner.jit_impl
+        if self._wants_kernel and not self._is_factory():
+            return jit.compile(*self.args, **self.kwargs, **parameters)
+        return jit(*self.args, **self.kwargs, **parameters)
 
     def untuned(self) -> Any:
-        return _call(self.owner, *self.args, **self.kwargs, **({_RETURN_KERNEL: True} if self._wants_kernel else {}))
+        kwargs = {**self.kwargs, _RETURN_KERNEL: True} if self._wants_kernel else self.kwargs
+        return _stock_call(self.owner, *self.args, **kwargs)
 
-    def steers_others(self) -> bool:
-        return self._is_factory() or self._wants_kernel  # The kernel is launched after the call has returned.
+    def _returns_kernel(self) -> bool:
+        return self._is_factory() or self._wants_kernel
 
-    def reference(self) -> hooks.OwnReference | None:
+    def affects_other_code(self) -> bool:
+        return self._returns_kernel()  # The launch then comes after this call has returned.
+
+    def reference(self) -> OwnReference | None:
         owner = self.owner
         if owner.ref_prog is None:
             return None
 
         def run() -> Any:
-            if self.steers_others():
+            if self._returns_kernel():
                 return owner.ref_prog
-            return owner.ref_prog(
-                *(value for name, value in self.arguments().items() if name in owner.jit_impl.func.tensor_args)
-            )
+            tensor_names = owner.jit_impl.func.tensor_args
+            return owner.ref_prog(*(value for name, value in self.arguments().items() if name in tensor_names))
 
-        # Where the kernel's author has left TileLang's defaults, ours apply: they are aware of scale.
-        chosen = (owner.rtol, owner.atol) != (AutoTuneImpl.rtol, AutoTuneImpl.atol)
-        return hooks.OwnReference(owner.ref_prog, run, *((owner.rtol, owner.atol) if chosen else (None, None)))
+        # TileLang's default tolerances ignore the scale of the values, so ours apply unless the author chose others.
+        if (owner.rtol, owner.atol) == (AutoTuneImpl.rtol, AutoTuneImpl.atol):
+            return OwnReference(owner.ref_prog, run, rtol=None, atol=None)
+        return OwnReference(owner.ref_prog, run, rtol=owner.rtol, atol=owner.atol)
 
 
-def _routed(self: Any, *args: Any, **kwargs: Any) -> Any:
+def _routed_call(self: Any, *args: Any, **kwargs: Any) -> Any:
     call = AutotuneCall(self, args, kwargs)
-    return call.untuned() if call.is_pinned() else hooks.route(call, vars(self).get("_tunefleet_override"))
+    if call.caller_chose_config():
+        return call.untuned()
+    return interception.route(call, attachment_of(self).override)
 
 
 @functools.cache
 def install() -> None:
-    hooks.check_version("TileLang", tilelang.__version__, ("0.1.15", "0.1.16"))
-    AutoTuneImpl.__call__ = _routed
+    interception.check_version("TileLang", tilelang.__version__, _TESTED_VERSIONS)
+    AutoTuneImpl.__call__ = _routed_call
 
 
-def override(kernel: Any, wrap: Callable[[hooks.KernelCall], hooks.KernelCall]) -> bool:
+def override(kernel: Any, wrap: Wrap) -> bool:
     """False if this is not an autotuned TileLang kernel."""
-    if isinstance(kernel, AutoTuneImpl):
-        kernel._tunefleet_override = wrap
-    return isinstance(kernel, AutoTuneImpl)
+    if not isinstance(kernel, AutoTuneImpl):
+        return False
+    attachment_of(kernel).override = wrap
+    return True

@@ -19,7 +19,8 @@ def carver_space(M: int, N: int, K: int, dtype: Any = "float16", *, top: int = 1
     """
     if not all(type(size) is int and size > 0 for size in (M, N, K, top)):
         raise BadInput(f"M, N, K and top must be whole numbers above zero, not {M!r}, {N!r}, {K!r} and {top!r}")
-    # Carver's tiles divide the sizes, and 40 rows for M = 1000 suit no tensor core.
+    # Carver only offers tiles that divide the sizes, such as 40 rows for M = 1000, which no tensor core takes.
+    # So each size is rounded up to a power of two.
     rounded = (max(16, 1 << (size - 1).bit_length()) for size in (M, N, K))
     return list(_hints(*rounded, dtype_name(dtype), top))
 

@@ -46,7 +46,7 @@ def _cut(ptx: str, suffix: str) -> str:
     for entry in _ENTRY.finditer(ptx):
         if not entry[1].endswith(suffix):
             kept.append(ptx[position : entry.start()])
-            depth = 0
+            depth = 0  # Skip to the brace that closes this kernel.
             for brace in _BRACE.finditer(ptx, entry.end()):
                 depth += 1 if brace[0] == "{" else -1
                 if depth == 0:
@@ -65,10 +65,12 @@ def assemble(ptx: str, command: Sequence[str]) -> tuple[bytearray, Resources]:
         if result.returncode:
             raise RuntimeError(f"ptxas failed: {result.stdout.strip()}")
 
-        def most(pattern: str) -> int:
+        def largest(pattern: str) -> int:
             return max(map(int, re.findall(pattern, result.stdout)), default=0)
 
         used = Resources(
-            most(r"Used (\d+) registers"), most(r"(\d+) bytes stack frame") // 4, most(r"(\d+) bytes smem")
+            registers=largest(r"Used (\d+) registers"),
+            spills=largest(r"(\d+) bytes stack frame") // 4,
+            shared_bytes=largest(r"(\d+) bytes smem"),
         )
         return bytearray(binary.read_bytes()), used

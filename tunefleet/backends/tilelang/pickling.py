@@ -1,7 +1,7 @@
-"""Mends a TileLang function that has come from another process.
+"""Repairs a TileLang function that has come from another process.
 
-In TileLang 0.1.15, a layout is a formula in variables that are global to a process. Unpickled, it has strangers of the
-same names, which the compiler takes for unknowns. From 0.1.16, a layout has variables of its own.
+In TileLang 0.1.15, a layout is a formula in variables that are global to a process. Unpickling makes new variables
+of the same names, which the compiler takes for unknowns. From 0.1.16, a layout has variables of its own.
 """
 
 from __future__ import annotations
@@ -14,39 +14,45 @@ from typing import Any
 from tilelang import tvm
 from tilelang.layout import Layout
 
+# The names of those global variables.
 _PLACEHOLDER = re.compile(r"_[i-z]|_rep")
 
 
-def at_home(function: Any) -> Any | None:
+def restore_layouts(function: Any) -> Any | None:
     """The function with its layouts in this process's variables. None if some layout can't be brought over."""
-    if not _strangers(function):
+    if not _has_foreign_variables(function):
         return function
-    mended = function.with_body(tvm.tirx.stmt_functor.ir_transform(function.body, None, _mend_block, ["tirx.SBlock"]))
-    return None if _strangers(mended) else mended
+    restored = function.with_body(
+        tvm.tirx.stmt_functor.ir_transform(function.body, None, _restore_block, ["tirx.SBlock"])
+    )
+    return None if _has_foreign_variables(restored) else restored
 
 
-def _strangers(function: Any) -> bool:
+def _has_foreign_variables(function: Any) -> bool:
+    """Serialises the function beside this process's variables. Any further variable of those names is foreign."""
     own = list(Layout([2] * 8, lambda *indices: list(indices)).get_forward_vars())
     nodes = json.loads(tvm.ir.save_json(tvm.runtime.convert([function, own])))["nodes"]
     names = (nodes[node["data"]["name"]].get("data") for node in nodes if node.get("type") == "tirx.Var")
-    ours = (node["data"] for node in nodes if node.get("type", "").startswith("tl."))
-    uses_globals = any("forward_index" in fields and "forward_vars" not in fields for fields in ours)
+    tilelang_nodes = (node["data"] for node in nodes if node.get("type", "").startswith("tl."))
+    uses_globals = any("forward_index" in fields and "forward_vars" not in fields for fields in tilelang_nodes)
     return uses_globals and sum(bool(_PLACEHOLDER.fullmatch(name or "")) for name in names) > len(own)
 
 
-def _mend_block(block: Any) -> Any:
+def _restore_block(block: Any) -> Any:
+    """The block with its layouts rebuilt. None leaves it as it is, as for a Fragment, which can't be rebuilt."""
     layouts = block.annotations.get("layout_map")
     if not layouts or any(type(layout) is not Layout for layout in layouts.values()):
         return None
-    mended = {
+    restored = {
         buffer: Layout(layout.get_input_shape(), functools.partial(_applied, layout))
         for buffer, layout in layouts.items()
     }
     parts = (block.iter_vars, block.reads, block.writes, block.name_hint, block.body, block.init, block.alloc_buffers)
-    return tvm.tirx.SBlock(*parts, block.match_buffers, {**block.annotations, "layout_map": mended})
+    return tvm.tirx.SBlock(*parts, block.match_buffers, {**block.annotations, "layout_map": restored})
 
 
 def _applied(layout: Any, *indices: Any) -> list[Any]:
+    """The layout's formulas, with ``indices`` in place of the variables of the same names."""
     by_name = {variable.name: index for variable, index in zip(layout.get_forward_vars(), indices, strict=True)}
     formulas = list(layout.index)
     used = (variable for formula in formulas for variable in tvm.tirx.analysis.undefined_vars(formula))

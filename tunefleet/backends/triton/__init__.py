@@ -1,0 +1,1 @@
+"""The Triton backend. Only `backend` can be imported without Triton."""

@@ -11,7 +11,7 @@ import pickle
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,32 +21,34 @@ from triton.runtime import cache
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
-from tunefleet.backends import cache_files, hooks
-from tunefleet.backends.hooks import Binary, Build, CompileFailure
+from tunefleet.backends import cache_files, interception
+from tunefleet.backends.base import Binary, Build, BuildResult, CompileFailure, LaunchReached
+from tunefleet.backends.import_hook import when_imported
 from tunefleet.model import Resources, Status
 
-GROUP_SIZE = 1  # Compiles share no work.
+_NEEDS_DEVICE = "Triton kernels need a GPU or an NPU, and the times of its interpreter mean nothing"
+_INTERPRETED = "the times of Triton's interpreter mean nothing: don't set TRITON_INTERPRET while tuning"
 
-_compile = triton.compiler.compile
-_run = JITFunction.run
-_pickled: dict[str, bytes] = {}
+_stock_compile = triton.compiler.compile
+_stock_run = JITFunction.run
+_pickled: dict[str, bytes] = {}  # each kernel by its hash, since all its configs share it
 _unpickle = functools.lru_cache(maxsize=64)(pickle.loads)
 
 
 def warm_up() -> None:
     """Does, while torch loads, what every process would otherwise do before its first compile."""
     if os.path.exists("/dev/nvidiactl"):
-        # This builds a C module into the cache. Another process does it, because this one must stay clear of CUDA.
+        # This builds a C module into the cache. It needs a process of its own: one that has used CUDA can't fork.
         subprocess.Popen([sys.executable, "-P", "-c", "from triton.backends.nvidia.driver import CudaUtils as U; U()"])
     with contextlib.suppress(AttributeError):
-        cache.triton_key()
+        cache.triton_key()  # This hashes all of Triton's files, and remembers the result.
 
 
 def observe() -> None:
-    """Routes this process's compiles and launches through ``hooks.observer``."""
+    """Reports this process's compiles and launches to ``interception.observer``."""
     triton.compiler.compile = _observed_compile
     JITFunction.run = _observed_run
-    hooks.when_imported("triton.runtime.interpreter", _observe_interpreter)
+    when_imported("triton.runtime.interpreter", _observe_interpreter)
 
 
 def _observe_interpreter() -> None:
@@ -55,22 +57,22 @@ def _observe_interpreter() -> None:
     interpret = InterpretedFunction.run
 
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if hooks.observer is not None:
-            hooks.observer.launching("interpreter")
+        if interception.observer is not None:
+            interception.observer.refuse_timing(_INTERPRETED)
         return interpret(self, *args, **kwargs)
 
     InterpretedFunction.run = run
 
 
 def _observed_run(self: Any, *args: Any, **kwargs: Any) -> Any:
-    observer = hooks.observer
+    observer = interception.observer
     if observer is None or kwargs.get("warmup"):
-        return _run(self, *args, **kwargs)
-    observer.launching("triton")
-    if observer.planning:
-        _run(self, *args, **{**kwargs, "warmup": True})
-        raise hooks.Planned
-    kernel = _run(self, *args, **kwargs)
+        return _stock_run(self, *args, **kwargs)
+    observer.require_accelerator(_NEEDS_DEVICE)
+    if observer.stop_at_launch:
+        _stock_run(self, *args, **{**kwargs, "warmup": True})
+        raise LaunchReached
+    kernel = _stock_run(self, *args, **kwargs)
     if kernel is not None:
         observer.launched(Binary(functools.partial(resources, kernel), functools.partial(_sources, kernel)))
     return kernel
@@ -94,7 +96,9 @@ def _sources(kernel: Any) -> dict[str, str]:
     return {f"{kernel.name}.{stage}": text for stage, text in kernel.asm.items() if isinstance(text, str)}
 
 
-def _cache_key(source: Any, target: Any, options: dict[str, Any], environment: dict[str, str]) -> str:
+def _cache_key(source: Any, target: Any, options: dict[str, Any]) -> str:
+    """The key under which Triton will cache this compile."""
+    environment = triton.compiler.compiler.get_cache_invalidating_env_vars()
     backend = triton.compiler.make_backend(target)
     key = cache.get_cache_key(source, backend, backend.parse_options(dict(options)), environment)
     return hashlib.sha256(key.encode()).hexdigest()
@@ -106,21 +110,23 @@ def _is_cached(key: str, source: Any) -> bool:
 
 
 def _observed_compile(source: Any, target: Any = None, options: Any = None, **more: Any) -> Any:
-    observer = hooks.observer
+    observer = interception.observer
     if observer is None or more or target is None or options is None:
-        return _compile(source, target=target, options=options, **more)
-    here = functools.partial(_timed_compile, source, target, options, observer.max_shared_bytes)
-    # A pipeline that the user's process has altered can't be repeated elsewhere. Nor has Triton 3.2 these parts.
+        return _stock_compile(source, target=target, options=options, **more)
+    here = functools.partial(_timed_compile, source, target, options, max_shared=observer.max_shared_bytes)
+    # Two kinds of compile must be done here: in Triton 3.2 (which Triton-Ascend is built on), whose cache key can't
+    # be asked for, and with a pipeline that the user's code has altered, which another process would not repeat.
     if not hasattr(cache, "get_cache_key") or getattr(triton.knobs.runtime, "add_stages_inspection_hook", None):
         return observer.compile(lambda: None, here)
-    environment = triton.compiler.compiler.get_cache_invalidating_env_vars()
-    key = _cache_key(source, target, options, environment)
+    key = _cache_key(source, target, options)
     if _is_cached(key, source):
-        return _compile(source, target=target, options=options)
-    return observer.compile(lambda: _request(key, source, target, options, observer.max_shared_bytes), here)
+        return _stock_compile(source, target=target, options=options)
+    max_shared = observer.max_shared_bytes
+    return observer.compile(lambda: _request(key, source, target=target, options=options, max_shared=max_shared), here)
 
 
-def _request(key: str, source: Any, target: Any, options: dict[str, Any], max_shared: int | None) -> Build | None:
+def _request(key: str, source: Any, *, target: Any, options: dict[str, Any], max_shared: int | None) -> Build | None:
+    """The compile in a form that another process can do. None if some part of it can't be pickled."""
     from tunefleet.backends.triton import pickling
 
     options = dict(options)
@@ -159,38 +165,33 @@ def _stopping_past(max_shared: int | None) -> Iterator[None]:
         llvm.to_module = to_module
 
 
-def _timed_compile(source: Any, target: Any, options: dict[str, Any], max_shared: int | None) -> Any:
+def _timed_compile(source: Any, target: Any, options: dict[str, Any], *, max_shared: int | None) -> Any:
+    """Compiles, and notes in the cache how long that took."""
     started = time.perf_counter()
     with _stopping_past(max_shared):
-        kernel = _compile(source, target=target, options=options)
+        kernel = _stock_compile(source, target=target, options=options)
     folder = _folder(kernel.hash)
     if cache_files.read_note(folder).compile_s is None:
         cache_files.write_note(folder, Resources(compile_s=time.perf_counter() - started))
     return kernel
 
 
-def compile_builds(builds: Sequence[Build], done: Callable[[Build, Path | Exception | None], None]) -> None:
-    """Reports each build's cache folder, its failure, or None if only the device's process can tell."""
-    for build in builds:
-        done(build, _compile_build(build))
-
-
-def _compile_build(build: Build) -> Path | Exception | None:
+def compile_build(build: Build) -> BuildResult:
     try:
         function, call, max_shared = pickle.loads(build.payload)
         kind, signature, constants, attributes, target, options = pickle.loads(call)
         source = kind(_unpickle(function), signature, constants, attributes)
-        environment = triton.compiler.compiler.get_cache_invalidating_env_vars()
-        if _cache_key(source, target, options, environment) != build.id:
-            return None
+        if _cache_key(source, target, options) != build.id:
+            return None  # The device's process would not find what this one builds.
     except Exception:
         return None
     try:
-        _timed_compile(source, target, options, max_shared)
+        _timed_compile(source, target, options, max_shared=max_shared)
     except OutOfResources as error:
         return CompileFailure(Status.OUT_OF_RESOURCES, str(error))
     except triton.compiler.CompilationError:
-        # The front end runs the user's Python, of which this is a copy. It fails quickly, so let the original speak.
+        # The front end ran a pickled copy of the user's Python, and the copy may be what is at fault. Such errors come
+        # quickly, so the device's process can afford to try the original.
         return None
     except Exception as error:
         return error
@@ -203,11 +204,14 @@ def install(build_id: str, files: dict[str, bytes]) -> None:
     paths = {name: manager.put(data, name) for name, data in files.items()}
     metadata = next(name for name in paths if name.endswith(".json"))
     stem = metadata.removesuffix("json")
+    # Triton counts a kernel as cached only if a group file lists its parts, by this host's paths.
     manager.put_group(metadata, {name: path for name, path in paths.items() if name.startswith(stem)})
 
 
 @dataclasses.dataclass
 class _AbsentDevice:
+    """Takes the place of Triton's driver, with only what a compile asks of one."""
+
     target: Any
 
     def get_current_device(self) -> int:
@@ -227,11 +231,12 @@ def compile_only(arch: str, compiled: Callable[[Resources], None]) -> None:
     if arch.startswith("sm_"):
         target = GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
     else:
-        target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+        warp_size = 64 if arch.startswith("gfx9") else 32
+        target = GPUTarget("hip", arch, warp_size)
     triton.runtime.driver.set_active(_AbsentDevice(target))
 
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        kernel = _run(self, *args, **{**kwargs, "warmup": True})
+        kernel = _stock_run(self, *args, **{**kwargs, "warmup": True})
         compiled(resources(kernel))
         return kernel
 

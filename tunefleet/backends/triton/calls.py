@@ -1,139 +1,165 @@
-"""Triton's autotuned kernels, and overridden launches, as calls whose config tunefleet can choose."""
+"""Triton's autotuned kernels, and launches that have an override, as calls whose config tunefleet can choose."""
 
 from __future__ import annotations
 
 import copy
-import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import triton
-from triton.runtime.autotuner import Autotuner
 
-from tunefleet.backends import hooks
+from tunefleet.backends.attachment import ATTRIBUTE, Attachment, attachment_of
+from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.model import Config, Target
 
+# What a triton.Config holds beside the kernel's own arguments, such as num_warps.
 _OPTIONS = [name for name in inspect.signature(triton.Config).parameters if name not in ("kwargs", "pre_hook")]
-_PLAIN = frozenset([int, bool, str, float, type(None)])
-_SHORTCUTS = 4096  # for each kernel
 _LAUNCH_DEFAULTS = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "maxnreg": None}
+_SCALAR_TYPES = frozenset([int, bool, str, float, type(None)])
+_MAX_SHORTCUTS = 4096  # for each kernel
 
 
-def _function_of(kernel: Any) -> Any:
-    while not inspect.isfunction(kernel):
-        kernel = kernel.fn
-    return kernel
+def key_names(autotuner: Any) -> Iterable[str]:
+    """The arguments in the autotuner's ``key``. Triton-Ascend's subclass keeps them as a dict from axis to name."""
+    return autotuner.keys.values() if type(autotuner.keys) is dict else autotuner.keys
 
 
-class _TritonCall(hooks.KernelCall):
+def own_configs(autotuner: Any) -> list[Any]:
+    """The configs that the library listed. Triton-Ascend's subclass keeps them apart from those it generates."""
+    return vars(autotuner).get("user_configs", autotuner.configs)
+
+
+def key_values(autotuner: Any, args: tuple[Any, ...], given: Mapping[str, Any]) -> Hashable:
+    """The values of the autotuner's key arguments, with each tensor as its shape. Every served call runs this."""
+    if args:
+        given = {**dict(zip(autotuner.arg_names, args, strict=False)), **given}
+    values: tuple[Any, ...] = tuple(map(given.get, key_names(autotuner)))
+    if _SCALAR_TYPES.issuperset(map(type, values)):
+        return values
+    return tuple([value.shape if hasattr(value, "stride") else value for value in values])
+
+
+class _TritonCall(KernelCall):
+    """Holds a launch's arguments, and the library's own ``run`` method, which takes the kernel as its first."""
+
     def __init__(
-        self, owner: Any, launch: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+        self, owner: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], *, launch: Callable[..., Any]
     ) -> None:
-        self.owner, self._launch, self.args, self.kwargs = owner, launch, args, kwargs
+        self.owner = owner
+        self.args = args
+        self.kwargs = kwargs
+        self._launch = launch
 
     @property
     def function(self) -> Any:
-        return _function_of(self.owner)
+        inner = self.owner
+        while not inspect.isfunction(inner):
+            inner = inner.fn
+        return inner
 
     def arguments(self) -> dict[str, Any]:
+        """The kernel's arguments by name, in its own order. A TMA descriptor counts as the tensor that it describes."""
         given = {**dict(zip(self.owner.arg_names, self.args, strict=False)), **self.kwargs}
-        # A TMA descriptor counts as the tensor that it describes.
-        return {n: v.base if hasattr(v := given[n], "block_shape") else v for n in self.owner.arg_names if n in given}
+        named = {name: given[name] for name in self.owner.arg_names if name in given}
+        return {name: value.base if hasattr(value, "block_shape") else value for name, value in named.items()}
 
     def untuned(self) -> Any:
         return self._launch(self.owner, *self.args, **self.kwargs)
 
 
-# Triton-Ascend's subclass keeps its key as a dict from axis to argument, and rebuilds `configs` from `user_configs`.
-
-
-def _key_names(owner: Any) -> Iterable[str]:
-    return owner.keys.values() if type(owner.keys) is dict else owner.keys
-
-
-def _own_configs(owner: Any) -> list[Any]:
-    return vars(owner).get("user_configs", owner.configs)
-
-
-def _key_values(owner: Any, args: tuple[Any, ...], given: Mapping[str, Any]) -> Hashable:
-    if args:
-        given = {**dict(zip(owner.arg_names, args, strict=False)), **given}
-    values: tuple[Any, ...] = tuple(map(given.get, _key_names(owner)))
-    if _PLAIN.issuperset(map(type, values)):
-        return values
-    return tuple([value.shape if hasattr(value, "stride") else value for value in values])
-
-
 class AutotunerCall(_TritonCall):
+    """A launch through ``@triton.autotune``, or through a subclass of its autotuner.
+
+    A config is run by a copy of the autotuner that has only that config. Such a copy never benchmarks, and it still
+    runs the config's hook and whatever a subclass adds.
+    """
+
     @property
     def code(self) -> tuple[Any, ...]:
-        pre_hooks = dict.fromkeys(config.pre_hook for config in _own_configs(self.owner))
-        return (self.owner, tuple(_key_names(self.owner)), *pre_hooks)
+        pre_hooks = dict.fromkeys(config.pre_hook for config in own_configs(self.owner))
+        return (self.owner, tuple(key_names(self.owner)), *pre_hooks)
 
     def key_parts(self) -> tuple[Mapping[str, Any], Mapping[str, Any] | None]:
         arguments = self.arguments()
-        fields = {name: arguments[name] for name in _key_names(self.owner) if name in arguments}
-        return arguments, {name: str(tuple(v.shape)) if hasattr(v, "stride") else v for name, v in fields.items()}
+        fields = {}
+        for name in key_names(self.owner):
+            if name in arguments:
+                value = arguments[name]
+                fields[name] = str(tuple(value.shape)) if hasattr(value, "stride") else value
+        return arguments, fields
 
     def key_values(self) -> Hashable:
-        return _key_values(self.owner, self.args, self.kwargs)
+        return key_values(self.owner, self.args, self.kwargs)
 
-    def _live(self, config: Config) -> Any:
+    def _triton_config(self, config: Config) -> Any:
         """The library's own object, which may hold a hook. A config that it lacks gets the hook of its first."""
-        own = (live for live in _own_configs(self.owner) if Config(live.all_kwargs()) == config)
+        listed = own_configs(self.owner)
+        for candidate in listed:
+            if Config(candidate.all_kwargs()) == config:
+                return candidate
         options = {name: config[name] for name in _OPTIONS if name in config}
         kwargs = {name: value for name, value in config.items() if name not in options}
-        return next(own, None) or triton.Config(kwargs, pre_hook=_own_configs(self.owner)[0].pre_hook, **options)
+        return triton.Config(kwargs, pre_hook=listed[0].pre_hook, **options)
 
-    def _with_configs(self, configs: list[Any]) -> Any:
+    def _copy_with(self, configs: list[Any]) -> Any:
+        """A copy of the autotuner that has these configs and an empty cache."""
         tuner = copy.copy(self.owner)
-        vars(tuner).update(configs=configs, cache={}, _tunefleet_copy=True, _tunefleet_served=(None, {}))
-        if "user_configs" in vars(tuner):
-            vars(tuner).update(user_configs=configs, gen_configs=[], auto_gen_config=False)
+        attributes = vars(tuner)
+        attributes.update(configs=configs, cache={})
+        attributes[ATTRIBUTE] = Attachment(is_copy=True)
+        if "user_configs" in attributes:  # Triton-Ascend's subclass would add configs of its own.
+            attributes.update(user_configs=configs, gen_configs=[], auto_gen_config=False)
         return tuner
 
     def space(self, target: Target | None, more: Iterable[Config] = ()) -> list[Config]:
-        tuner = self._with_configs([*_own_configs(self.owner), *map(self._live, more)])
+        tuner = self._copy_with([*own_configs(self.owner), *map(self._triton_config, more)])
         tuner.nargs = dict(zip(tuner.arg_names, self.args, strict=False))
         return [Config(config.all_kwargs()) for config in tuner.prune_configs(dict(self.kwargs))]
 
     def _pinned(self, config: Config) -> tuple[Any, Any]:
-        """A copy of the autotuner that has one config left, and that config. It still runs what its subclass adds."""
-        pinned = vars(self.owner).setdefault("_tunefleet_pinned", {})
-        if config.text not in pinned:
-            tuner = self._with_configs([live := self._live(config)])
-            tuner.prune_configs, tuner.best_config = lambda kwargs: [live], live
-            if live.pre_hook is None:
-                tuner._tunefleet_pin = (tuner.configs, live.all_kwargs())
-            pinned[config.text] = tuner, live
-        found: tuple[Any, Any] = pinned[config.text]
+        """The copy of the autotuner that has only this config, and the config as a ``triton.Config``."""
+        copies = attachment_of(self.owner).copies
+        if config.text not in copies:
+            chosen = self._triton_config(config)
+            tuner = self._copy_with([chosen])
+            tuner.prune_configs = lambda kwargs: [chosen]
+            tuner.best_config = chosen
+            if chosen.pre_hook is None:
+                attachment = attachment_of(tuner)
+                attachment.pinned_configs = tuner.configs
+                attachment.pinned_arguments = chosen.all_kwargs()
+            copies[config.text] = (tuner, chosen)
+        found: tuple[Any, Any] = copies[config.text]
         return found
 
     def run(self, config: Config) -> Any:
-        tuner, live = self._pinned(config)
-        self.owner.best_config = live
-        if live.pre_hook is not None:
-            tuner = copy.copy(tuner)  # It keeps the arguments for the hook on itself, and threads share it.
+        tuner, chosen = self._pinned(config)
+        self.owner.best_config = chosen
+        if chosen.pre_hook is not None:
+            tuner = copy.copy(tuner)  # Triton keeps the hook's arguments on the autotuner, which threads share.
         result = self._launch(tuner, *self.args, **self.kwargs)
-        if (ran := vars(tuner)["best_config"]) is not live and ran.all_kwargs() != live.all_kwargs():
-            vars(self.owner).pop("_tunefleet_served", None)
+        ran = vars(tuner)["best_config"]
+        if ran is not chosen and ran.all_kwargs() != chosen.all_kwargs():
+            attachment_of(self.owner).shortcuts = {}
             raise RuntimeError(f"{type(tuner).__name__} was given {config} alone, and ran a config of its own choice")
         return result
 
     def remember(self, server: Any, token: Hashable, config: Config) -> None:
-        (tuner, live), state = self._pinned(config), vars(self.owner)
-        if state.get("_tunefleet_served", [None])[0] is not server:
-            state["_tunefleet_served"] = (server, {})
-        if live.pre_hook is None and len(shortcuts := state["_tunefleet_served"][1]) < _SHORTCUTS:
-            shortcuts[token] = tuner
+        tuner, chosen = self._pinned(config)
+        attachment = attachment_of(self.owner)
+        if attachment.shortcuts_server is not server:
+            attachment.shortcuts = {}
+            attachment.shortcuts_server = server
+        if chosen.pre_hook is None and len(attachment.shortcuts) < _MAX_SHORTCUTS:
+            attachment.shortcuts[token] = tuner
 
-    def steers_others(self) -> bool:
-        return "_tunefleet_read" in vars(self.owner)
+    def affects_other_code(self) -> bool:
+        return attachment_of(self.owner).best_config_was_read
 
 
 class LaunchCall(_TritonCall):
-    """A kernel with no autotuner. It has a space only through an override."""
+    """A launch of a kernel that has no autotuner. It has a space only through ``tunefleet.override``."""
 
     @property
     def code(self) -> tuple[Any, ...]:
@@ -147,88 +173,14 @@ class LaunchCall(_TritonCall):
 
     def own_choice(self, names: Iterable[str]) -> Config | None:
         parameters = inspect.signature(self.function).parameters.values()
-        defaults = {
-            parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty
-        }
+        defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
         given = {**_LAUNCH_DEFAULTS, **defaults, **self.kwargs, **self.arguments()}
-        return Config({name: given[name] for name in names}) if all(name in given for name in names) else None
+        if not all(name in given for name in names):
+            return None
+        return Config({name: given[name] for name in names})
 
     def run(self, config: Config) -> Any:
         positional = self.owner.arg_names[: len(self.args)]
         args = [config.get(name, value) for name, value in zip(positional, self.args, strict=True)]
-        return self._launch(
-            self.owner, *args, **{**self.kwargs, **{n: v for n, v in config.items() if n not in positional}}
-        )
-
-
-def _route_autotuner(kind: type) -> None:
-    launch = vars(kind).get("run")
-    if launch is None:
-        return
-
-    @functools.wraps(launch)
-    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        state = vars(self)
-        pin = state.get("_tunefleet_pin")
-        if kind is Autotuner and pin is not None and self.configs is pin[0]:
-            # All that Triton would do with one config and no hook. Skipping it pays for the lookup in the table.
-            return self.fn.run(*args, **kwargs, **pin[1])
-        server, shortcuts = state.get("_tunefleet_served", (None, None))
-        if shortcuts and server is hooks.server and hooks.intercept is None:
-            # An operation of small kernels is bound by the host, so a repeated call takes the shortest way.
-            try:
-                tuner = shortcuts[_key_values(self, args, kwargs), server.marks(args, kwargs, False)]
-            except (KeyError, TypeError):
-                pass
-            else:
-                state["best_config"] = tuner.best_config
-                if kind is Autotuner:
-                    return tuner.fn.run(*args, **kwargs, **tuner._tunefleet_pin[1])
-                return launch(tuner, *args, **kwargs)
-        has_choice = len(_own_configs(self)) > 1 or "_tunefleet_override" in state
-        if not has_choice or "_tunefleet_copy" in state or kwargs.get("warmup"):
-            return launch(self, *args, **kwargs)
-        # Only the outermost `run` routes the call. Its own call to super().run comes back through here.
-        if type(self) is not kind and next(base for base in type(self).__mro__ if "run" in vars(base)) is not kind:
-            return launch(self, *args, **kwargs)
-        return hooks.route(AutotunerCall(self, launch, args, kwargs), state.get("_tunefleet_override"))
-
-    kind.run = run  # type: ignore[attr-defined]
-
-
-def _with_subclasses(kind: type) -> set[type]:
-    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))
-
-
-@functools.cache
-def install() -> None:
-    hooks.check_version("Triton", triton.__version__, ("3.6", "3.7", "3.8", "3.9"))
-    for kind in _with_subclasses(Autotuner):
-        _route_autotuner(kind)
-    Autotuner.__init_subclass__ = classmethod(_route_autotuner)
-    if hooks.observer is not None:
-        Autotuner.best_config = property(_read_best_config, lambda self, config: vars(self).update(best_config=config))
-
-
-def _read_best_config(self: Any) -> Any:
-    if "best_config" not in vars(self):
-        raise AttributeError("best_config")
-    vars(self)["_tunefleet_read"] = True
-    return vars(self)["best_config"]
-
-
-def override(kernel: Any, wrap: Callable[[hooks.KernelCall], hooks.KernelCall]) -> bool:
-    """False if this is not a Triton kernel."""
-    if not isinstance(kernel, triton.runtime.KernelInterface):
-        return False
-    while not isinstance(kernel, Autotuner) and not inspect.isfunction(kernel.fn):
-        kernel = kernel.fn
-    kernel._tunefleet_override, kernel._tunefleet_served = wrap, (None, {})
-    if not isinstance(kernel, Autotuner):
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            call = LaunchCall(kernel, type(kernel).run, args, kwargs)
-            return call.untuned() if kwargs.get("warmup") else hooks.route(call, wrap)
-
-        kernel.run = run
-    return True
+        by_keyword = {name: value for name, value in config.items() if name not in positional}
+        return self._launch(self.owner, *args, **{**self.kwargs, **by_keyword})

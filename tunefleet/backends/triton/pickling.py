@@ -13,11 +13,15 @@ from typing import Any
 import cloudpickle
 from triton.runtime.jit import JITCallable
 
-# Caches and launch-time hooks, which a compile doesn't need. The kernel's hash travels with it: Triton's depends on
-# the order in which a process met its kernels, so it can't be worked out again elsewhere.
+from tunefleet.backends.attachment import ATTRIBUTE
+
+# A kernel's attributes that are not pickled: caches and launch-time hooks, which a compile doesn't need.
+# Its hash is pickled, because Triton's hash depends on the order in which a process met its kernels.
 _LEFT_OUT = {"fn", "__globals__", "_hash_lock", "device_caches", "compile", "CompiledKernel", "ASTSource", "run"}
-_LEFT_OUT |= {"used_global_vals", "_tunefleet_override"}
+_LEFT_OUT |= {"used_global_vals", ATTRIBUTE}
+# Modules that a compile worker can import for itself.
 _EVERYWHERE = ("triton", "torch", *sys.stdlib_module_names)
+# Attributes that are replaced by these empty values.
 _RESET: dict[str, Any] = {"kernel": None, "launch_metadata": None, "pre_run_hooks": ()}
 
 
@@ -26,6 +30,7 @@ def _blank(kind: type) -> Any:
 
 
 def _fill(kernel: Any, state: tuple[Any, ...]) -> None:
+    """Restores a kernel into an object from ``_blank``. Two steps let kernels refer to each other."""
     attributes, code, scope, defaults, cells = state
     closure = tuple(types.CellType(value) for value in cells)
     function = types.FunctionType(code, scope, code.co_name, defaults, closure or None)
@@ -34,7 +39,7 @@ def _fill(kernel: Any, state: tuple[Any, ...]) -> None:
 
 
 def _detached(value: Any, members: list[str], depth: int = 4) -> Any:
-    """A stand-alone module with only the members that a kernel names, in place of one of the user's."""
+    """For one of the user's modules, a stand-alone copy with only the members that a kernel names. Else the value."""
     if not isinstance(value, types.ModuleType) or value.__name__.partition(".")[0] in _EVERYWHERE or not depth:
         return value
     module = types.ModuleType(f"{value.__name__}.<copy>")
@@ -45,6 +50,8 @@ def _detached(value: Any, members: list[str], depth: int = 4) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """Pickles a jitted function with its code and the globals that it names. Triton's own go by name."""
+
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, JITCallable):
             return super().reducer_override(value)

@@ -7,7 +7,7 @@ from tunefleet.scheduler.pools.base import Pool
 from tunefleet.scheduler.state import events as e
 from tunefleet.workers import host_info
 from tunefleet.workers import protocol as p
-from tunefleet.workers.supervision.host import Host, usable_cores
+from tunefleet.workers.supervision.host import Host
 
 
 class LocalPool(Pool):
@@ -15,7 +15,7 @@ class LocalPool(Pool):
         super().__init__(options)
         accelerators = self._wants_accelerators and host_info.may_have_accelerator()
         cpu = self._wants_cpu or not (accelerators or options.arch)
-        compilers = max(1, usable_cores() - 1) if options.compile_workers is None else options.compile_workers
+        compilers = max(1, host_info.usable_cores() - 1) if options.compile_workers is None else options.compile_workers
         # With --arch, the devices that match may be any of them.
         limit = None if options.arch else options.max_devices
         self._host = Host(setup, limit if accelerators else 0, cpu, compilers)

@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tunefleet.backends.hooks import Build
+from tunefleet.backends.base import Build
 from tunefleet.model import Outcome
 from tunefleet.scheduler.state.study import PendingTrial
 from tunefleet.search_spaces.space import compile_effort

@@ -8,83 +8,95 @@ from typing import Any
 
 from tunefleet.errors import BadInput
 from tunefleet.workers.accuracy import memory, pytree
+from tunefleet.workers.accuracy.pytree import Path
 
+# Positional and keyword arguments. So a path into one starts with 0 or 1, and then has a position or a name.
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes)
 
 
 class Arguments:
+    """Holds the original arguments, which nothing may change, and one working copy of their memory, which runs do."""
+
     def __init__(self, call: Call) -> None:
         self.original = call
-        self._blocks = {where: memory.Block.beside(raw) for where, raw in memory.blocks_of(call).items()}
+        self._blocks = {where: memory.Block.guarded_copy(raw) for where, raw in memory.blocks_of(call).items()}
         self._arrays: list[tuple[Any, memory.Block]] = []
-        self._shared: dict[int, Any] = {}
+        self._not_copied: dict[int, Any] = {}  # functions and kernels, by id
         for _, leaf in pytree.leaves(call):
             raw = memory.raw_bytes(leaf)
             if raw is not None and len(raw):
                 self._arrays.append((leaf, self._blocks[memory.address(raw)]))
             elif callable(leaf):
-                self._shared[id(leaf)] = leaf
-        # Lists, dicts and other objects are not watched: a call is taken to change them.
-        self.has_objects = not all(_is_watched(value) for value in (*call[0], *call[1].values()))
+                self._not_copied[id(leaf)] = leaf
+        # A change to a list, a dict or another object can't be seen cheaply, so every run is assumed to change them.
+        args, kwargs = call
+        self.has_objects = not all(map(_is_array_or_constant, (*args, *kwargs.values())))
         self.size_bytes = sum(len(block.clean) for block in self._blocks.values())
 
     def fresh(self, blocks: Iterable[memory.Block] | None = None) -> Call:
-        """Restores the working memory, or some of it, and returns new views of it. Earlier views see that too."""
-        for block in self._blocks.values() if blocks is None else blocks:
+        """Restores the working memory, or only these blocks of it, and returns arguments that are views of it."""
+        if blocks is None:
+            blocks = self._blocks.values()
+        for block in blocks:
             block.restore()
-        memo = {id(array): memory.view_like(array, block.clean, block.live) for array, block in self._arrays}
+        views = {id(array): memory.view_like(array, block.clean, block.live) for array, block in self._arrays}
         try:
-            return copy.deepcopy(self.original, {**self._shared, **memo})
+            # deepcopy takes whatever it finds in its memo, by id, to be copied already.
+            return copy.deepcopy(self.original, memo={**self._not_copied, **views})
         except (TypeError, RuntimeError, copy.Error) as error:
             raise BadInput(f"the workload's arguments can't be copied: {error}") from None
 
     def changed_blocks(self) -> list[memory.Block]:
         return [block for block in self._blocks.values() if block.changed()]
 
-    def changed_arrays(self) -> list[tuple[Any, ...]]:
-        changed = self.changed_blocks()
-        dirty = {id(array) for array, block in self._arrays if block in changed}
-        return [path for path, leaf in pytree.leaves(self.original) if id(leaf) in dirty]
+    def changed_arrays(self) -> list[Path]:
+        """The arrays whose memory has been written to since it was restored."""
+        blocks = self.changed_blocks()
+        changed_ids = {id(array) for array, block in self._arrays if block in blocks}
+        return [path for path, leaf in pytree.leaves(self.original) if id(leaf) in changed_ids]
 
-    def changed_paths(self, after: Call) -> list[tuple[Any, ...]]:
-        """Where the arguments that ``fresh`` gave now differ from the originals."""
-        dirty = self.changed_arrays()
-        watched = {id(array) for array, _ in self._arrays}
-        paths = []
-        for part in (0, 1):
-            for name, old in pytree.children(self.original[part]).items():  # type: ignore[union-attr]
-                new = dict(pytree.leaves(after[part][name], (part, name)))
-                before = dict(pytree.leaves(old, (part, name)))
-                if new.keys() != before.keys():
-                    paths.append((part, name))
-                    continue
-                for path, leaf in before.items():
-                    if path in dirty or (id(leaf) not in watched and _differs(leaf, new[path])):
-                        paths.append(path)
+    def changed_paths(self, after: Call) -> list[Path]:
+        """Where the arguments that ``fresh`` gave now differ from the originals, in arrays or in other values."""
+        changed_arrays = self.changed_arrays()
+        array_ids = {id(array) for array, _ in self._arrays}
+        args, kwargs = self.original
+        paths: list[Path] = []
+        for argument in [*((0, index) for index in range(len(args))), *((1, name) for name in kwargs)]:
+            old = dict(pytree.leaves(pytree.at(self.original, argument), argument))
+            new = dict(pytree.leaves(pytree.at(after, argument), argument))
+            if new.keys() != old.keys():  # It has gained or lost items, so it counts as one change.
+                paths.append(argument)
+                continue
+            for path, leaf in old.items():
+                if path in changed_arrays or (id(leaf) not in array_ids and _differs(leaf, new[path])):
+                    paths.append(path)
         return paths
 
     @property
-    def guards(self) -> list[tuple[Any, int]]:
-        return [guard for block in self._blocks.values() for guard in block.guards]
+    def guards(self) -> list[Any]:
+        return [block.guard for block in self._blocks.values()]
 
-    def mend_guards(self) -> None:
-        for block in self._blocks.values():
-            block.mend_guard()
+    def refill_guards(self) -> None:
+        for guard in self.guards:
+            guard[:] = memory.GUARD_FILL
 
     def on_device(self) -> bool:
-        return any(kind not in ("cpu", "numpy") for kind, _ in self._blocks)
+        return memory.any_on_device(self._blocks)
 
 
-def _is_watched(value: Any) -> bool:
+def _is_array_or_constant(value: Any) -> bool:
     if isinstance(value, tuple):
-        return all(map(_is_watched, value))
-    plain = isinstance(value, _IMMUTABLE) or "dtype" in type(value).__name__.lower()
-    return plain or memory.raw_bytes(value) is not None or (callable(value) and pytree.children(value) is None)
+        return all(map(_is_array_or_constant, value))
+    if isinstance(value, _IMMUTABLE) or "dtype" in type(value).__name__.lower():
+        return True
+    is_function = callable(value) and pytree.children(value) is None
+    return is_function or memory.raw_bytes(value) is not None
 
 
 def _differs(before: Any, after: Any) -> bool:
-    comparable = (
-        type(before).__eq__ is not object.__eq__ and not pytree.is_torch(before) and not pytree.is_numpy(before)
-    )
-    return comparable and before is not after and bool(before != after)
+    """An object with no ``==`` of its own differs from any copy of it, which says nothing."""
+    has_equality = type(before).__eq__ is not object.__eq__
+    if not has_equality or pytree.is_torch(before) or pytree.is_numpy(before):
+        return False
+    return before is not after and bool(before != after)

@@ -1,134 +1,64 @@
-"""Compares a result with the reference's, and says which output is wrong, where, and by how much."""
+"""Compares a result with the reference's, and says which output is wrong, where, and by how much.
+
+It works on torch tensors and on NumPy arrays. ``xp`` is whichever of the two libraries an array belongs to.
+"""
 
 from __future__ import annotations
 
 import math
 import sys
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from tunefleet.model import dtype_name
 from tunefleet.workers.accuracy import pytree
+from tunefleet.workers.accuracy.tolerance import Tolerance, precision_of
 
-# Stored with every verdict. Raise it when the default comparison changes.
+# Stored with every verdict. Raise it when the default comparison changes, so that stored verdicts are not reused.
 COMPARISON_VERSION = 1
 
-
-class Limits(NamedTuple):
-    rms: float  # the whole error, over the whole of the true values
-    relative: float  # one element's error, over its true value ...
-    scaled: float  # ... plus this much of the size of its neighbours, because sums cancel
-
-
-LIMITS = {
-    "float64": Limits(1e-9, 1e-8, 1e-8),
-    "float32": Limits(1e-4, 5e-4, 5e-4),
-    "tf32": Limits(2e-3, 5e-3, 1e-2),
-    "float16": Limits(5e-3, 1e-2, 2e-2),
-    "bfloat16": Limits(2e-2, 4e-2, 1e-1),
-    "float8_e4m3": Limits(5e-2, 0.14, 1e-1),
-    "float8_e5m2": Limits(1e-1, 0.27, 1e-1),
-}
-_COMPLEX = {"complex128": "float64", "complex64": "float32", "complex32": "float16"}
-
-
-def precision(dtype: Any) -> str | None:
-    """The row of ``LIMITS`` for a dtype. None for one that compares exactly."""
-    name = dtype_name(dtype)
-    return _COMPLEX.get(name) or next((row for row in LIMITS if name.startswith(row)), None)
-
-
-def coarsest(*rows: str | None) -> str:
-    return max((row or "float64" for row in rows), key=list(LIMITS).index)
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    rtol: float | None = None
-    atol: float | None = None
-    inputs: str = "float64"  # A result is no more precise than the arithmetic on its inputs.
-    tf32: bool = False
+_SHORTEST_ROW = 8  # Fewer values than this say too little about their typical size.
 
 
 def _library(array: Any) -> Any:
     return sys.modules["torch" if pytree.is_torch(array) else "numpy"]
 
 
-def _is_array(value: Any) -> bool:
-    numbers = isinstance(value, list) and pytree.children(value) is None
-    scalar = isinstance(value, int | float | complex) or type(value).__module__ == "numpy"
-    return numbers or scalar or pytree.is_torch(value)
+def _is_numeric(value: Any) -> bool:
+    """Whether it can be compared as an array."""
+    is_list_of_numbers = isinstance(value, list) and pytree.children(value) is None
+    is_numpy_or_scalar = isinstance(value, int | float | complex) or type(value).__module__ == "numpy"
+    return is_list_of_numbers or is_numpy_or_scalar or pytree.is_torch(value)
 
 
 def _as_array(value: Any, like: Any = None) -> Any:
+    """A dense array, on the device of ``like`` if that is a tensor."""
     import numpy
 
     if pytree.is_torch(value):
         value = value.detach()
-        value = value if value.layout is sys.modules["torch"].strided else value.to_dense()
+        if value.layout is not sys.modules["torch"].strided:
+            value = value.to_dense()
         return value.to(like.device) if pytree.is_torch(like) else value
     value = numpy.asarray(value)
     return sys.modules["torch"].as_tensor(value, device=like.device) if pytree.is_torch(like) else value
 
 
-def _widened(array: Any, wide: bool) -> Any:
-    if "complex" in str(array.dtype):
-        return array
-    name = "float64" if wide else "float32"
-    return array.to(getattr(sys.modules["torch"], name)) if pytree.is_torch(array) else array.astype(name)
+def _cast(array: Any, dtype: Any) -> Any:
+    return array.to(dtype) if pytree.is_torch(array) else array.astype(dtype)
 
 
-def _scale(size: Any) -> Any:
-    """The typical magnitude around each element: its row's or the whole output's, whichever is larger.
+def _typical_size(size: Any) -> Any:
+    """The mean magnitude around each element: its row's or the whole output's, whichever is larger.
 
     Each row's largest value is left out wherever it occurs, so that an outlier or a mask can't excuse errors elsewhere.
     """
     xp = _library(size)
-    rows = size if size.ndim > 1 and size.shape[-1] >= 8 else size.reshape(1, -1)
-    rest = rows < xp.amax(rows, -1)[..., None]
-    typical = (rows * rest).sum(-1) / (rest.sum(-1) + 1e-9)
-    typical = typical.to(size.dtype) if pytree.is_torch(size) else typical.astype(size.dtype)
-    return xp.maximum(typical, typical.mean())[..., None] if rows is size else typical[0]
-
-
-class Expected:
-    """A reference's result, which keeps what each comparison with it would otherwise work out again."""
-
-    def __init__(self, want: dict[str, Any], tolerance: Tolerance) -> None:
-        self.want, self._tolerance = want, tolerance
-        self._bounds: dict[tuple[str, str], _Bound] = {}
-
-    def mismatch(self, got: dict[str, Any]) -> str | None:
-        for label, want in self.want.items():
-            found = self._tree(label, got[label], want)
-            if found:
-                return found
-        return None
-
-    def _tree(self, label: str, got: Any, want: Any) -> str | None:
-        wanted, given = pytree.children(want), pytree.children(got)
-        if (isinstance(want, list) and isinstance(got, tuple)) or (isinstance(want, tuple) and isinstance(got, list)):
-            wanted, given = dict(enumerate(want)), dict(enumerate(got))
-        if wanted is None:
-            return self._leaf("output 0" if label == "output" else label, got, want)
-        if given is None or given.keys() != wanted.keys():
-            return f"{label}: got {_outline(got)}, want {_outline(want)}"
-        for name, item in wanted.items():
-            # None in a reference's result means that it has no opinion there.
-            inner = f"output {name}" if label == "output" else f"{label}[{name!r}]"
-            if item is not None and (found := self._tree(inner, given[name], item)):
-                return found
-        return None
-
-    def _leaf(self, label: str, got: Any, want: Any) -> str | None:
-        if not (_is_array(want) and _is_array(got)) or (type(want) in (int, bool) and type(got) in (int, bool)):
-            same = _is_array(want) == _is_array(got) and bool(got == want)
-            return None if same else f"{label}: got {_outline(got)}, want {_outline(want)}"
-        got = _as_array(got, want)
-        if (label, str(got.dtype)) not in self._bounds:
-            self._bounds[label, str(got.dtype)] = _Bound(_as_array(want, got), got.dtype, self._tolerance)
-        found = self._bounds[label, str(got.dtype)].mismatch(got)
-        return found and f"{label}: {found}"
+    has_rows = size.ndim > 1 and size.shape[-1] >= _SHORTEST_ROW
+    rows = size if has_rows else size.reshape(1, -1)
+    counted = rows < xp.amax(rows, -1)[..., None]
+    by_row = _cast((rows * counted).sum(-1) / (counted.sum(-1) + 1e-9), size.dtype)
+    if not has_rows:
+        return by_row[0]
+    return xp.maximum(by_row, by_row.mean())[..., None]
 
 
 def _outline(value: Any) -> str:
@@ -138,81 +68,160 @@ def _outline(value: Any) -> str:
     return repr(value)[:80] if items is None else f"a {type(value).__name__} with {list(items)[:8]}"
 
 
-class _Bound:
-    """How far one output of one dtype may be from its reference."""
+class Expected:
+    """Holds a reference's outputs by label. It works out each one's error bounds at the first comparison with it."""
 
-    def __init__(self, want: Any, dtype: Any, tolerance: Tolerance) -> None:
-        self.xp = xp = _library(want)
-        self.want, self.allowed, self.special, self.rms_limit = want, None, None, None
-        explicit = tolerance.rtol is not None or tolerance.atol is not None
-        if not math.prod(want.shape) or precision(want.dtype) is None or not (precision(dtype) or explicit):
-            return
-        row = coarsest(precision(dtype), precision(want.dtype))
-        row = coarsest(row, tolerance.inputs if tolerance.inputs != "float32" or row != "float64" else None)
-        limits = LIMITS["tf32" if row == "float32" and tolerance.tf32 else row]
-        self.wide = "64" in str(dtype) or "128" in str(dtype)
-        self.want = want = _widened(want, self.wide)
-        info = xp.finfo(dtype if precision(dtype) else want.dtype)
-        size = abs(want)
-        finite = xp.isfinite(want)
-        if not bool(finite.all()):
-            self.special = ~finite
-            size = xp.where(finite, size, xp.zeros_like(size))
-        self.largest = float(info.max)
-        spacing = max(float(info.tiny) * float(info.eps), float(xp.finfo(size.dtype).tiny))
-        if explicit:
-            self.allowed = size * (tolerance.rtol or 0.0) + (tolerance.atol or 0.0)
-            return
-        self.allowed = size * limits.relative + _scale(size) * limits.scaled + spacing
-        self.unit = float(size.max()) or 1.0  # Dividing by it keeps squares from overflowing or vanishing.
-        self.norm = self._norm(size)
-        self.rms_limit = limits.rms
-        self.rounding = spacing / self.unit * math.sqrt(math.prod(want.shape))
+    def __init__(self, want: dict[str, Any], tolerance: Tolerance) -> None:
+        self.want = want
+        self._tolerance = tolerance
+        self._bounds: dict[tuple[str, str], _Bounds] = {}  # by label, and by the dtype that a candidate gave
 
-    def _norm(self, size: Any) -> float:
-        if 1e-9 < self.unit < 1e9:
-            return float(self.xp.linalg.norm(size.reshape(-1))) / self.unit
-        return float(self.xp.linalg.norm((size / self.unit).reshape(-1)))
-
-    def mismatch(self, got: Any) -> str | None:
-        if tuple(got.shape) != tuple(self.want.shape):
-            return f"got shape {tuple(got.shape)}, want {tuple(self.want.shape)}"
-        if self.allowed is None:
-            differs = got != self.want
-            return self._worst(got, differs, differs * 1) if bool(differs.any()) else None
-        xp = self.xp
-        # torch widens half precision inside the subtraction, which saves a pass.
-        half = pytree.is_torch(got) and got.ndim and precision(got.dtype) in ("float16", "bfloat16")
-        value = got if half else _widened(got, self.wide)
-        error = abs(value - self.want)
-        if self.special is not None:
-            agree = (value == self.want) | (xp.isnan(value) & xp.isnan(self.want))
-            error = xp.where(self.special & agree, xp.zeros_like(error), error)
-        if not bool((error <= self.allowed).all()):
-            # A true value past the output's range rightly comes out infinite.
-            overflowed = (
-                xp.isinf(value) & (abs(self.want) > self.largest) & (xp.sign(value.real) == xp.sign(self.want.real))
-            )
-            error = xp.where(overflowed, xp.zeros_like(error), error)
-            bad = ~(error <= self.allowed)
-            if bool(bad.any()):
-                return self._worst(value, bad, xp.nan_to_num(error / (self.allowed + 1e-37), nan=1e37) * bad)
-        if self.rms_limit is not None and (norm := self._norm(error)) > self.rms_limit * self.norm + self.rounding:
-            excess = f"relative RMS error {norm / (self.norm or 1):.3g}, allowed {self.rms_limit:g}"
-            return f"{excess}; worst {self._place(value, error)}"
+    def mismatch(self, got: dict[str, Any]) -> str | None:
+        """The first thing that is wrong with these outputs, if anything is."""
+        for label, want in self.want.items():
+            if found := self._tree_mismatch(label, got[label], want):
+                return found
         return None
 
-    def _worst(self, got: Any, bad: Any, badness: Any) -> str:
-        return f"{int(bad.sum())} of {math.prod(bad.shape)} values are wrong; worst {self._place(got, badness)}"
+    def _tree_mismatch(self, label: str, got: Any, want: Any) -> str | None:
+        wanted, given = pytree.children(want), pytree.children(got)
+        if (isinstance(want, list) and isinstance(got, tuple)) or (isinstance(want, tuple) and isinstance(got, list)):
+            # A list of numbers is one leaf and a tuple of them is not, so take both apart.
+            wanted, given = dict(enumerate(want)), dict(enumerate(got))
+        if wanted is None:
+            return self._leaf_mismatch("output 0" if label == "output" else label, got, want)
+        if given is None or given.keys() != wanted.keys():
+            return f"{label}: got {_outline(got)}, want {_outline(want)}"
+        for name, item in wanted.items():
+            if item is None:  # The reference has no opinion there.
+                continue
+            inner_label = f"output {name}" if label == "output" else f"{label}[{name!r}]"
+            if found := self._tree_mismatch(inner_label, given[name], item):
+                return found
+        return None
 
-    def _place(self, got: Any, badness: Any) -> str:
-        flat = int(badness.argmax())
-        index: list[int] = []
-        for extent in reversed(got.shape):
-            flat, position = divmod(flat, extent)
-            index.insert(0, position)
-        value, want = got[tuple(index)].item(), self.want[tuple(index)].item()
-        if self.allowed is None:
-            return f"at {index}: got {value}, want {want}"
-        off = f"off by {abs(value - want):.3g}, allowed {float(self.allowed[tuple(index)]):.3g}"
-        return f"at {index}: got {value:.6g}, want {want:.6g} ({off})"
+    def _leaf_mismatch(self, label: str, got: Any, want: Any) -> str | None:
+        both_integers = type(want) in (int, bool) and type(got) in (int, bool)  # These may be too large for an array.
+        if both_integers or not (_is_numeric(want) and _is_numeric(got)):
+            if _is_numeric(want) == _is_numeric(got) and got == want:
+                return None
+            return f"{label}: got {_outline(got)}, want {_outline(want)}"
+        got = _as_array(got, like=want)
+        which = (label, str(got.dtype))
+        if which not in self._bounds:
+            self._bounds[which] = _bounds_for(_as_array(want, like=got), got.dtype, self._tolerance)
+        bounds = self._bounds[which]
+        if tuple(got.shape) != tuple(bounds.want.shape):
+            return f"{label}: got shape {tuple(got.shape)}, want {tuple(bounds.want.shape)}"
+        found = bounds.mismatch(got)
+        return None if found is None else f"{label}: {found}"
+
+
+def _bounds_for(want: Any, got_dtype: Any, tolerance: Tolerance) -> _Bounds:
+    is_empty = math.prod(want.shape) == 0
+    has_rounding = precision_of(want.dtype) and (precision_of(got_dtype) or tolerance.explicit)
+    if is_empty or not has_rounding:
+        return _Exact(want)
+    return _Approximate(want, got_dtype, tolerance)
+
+
+def _index_of_largest(array: Any) -> tuple[int, ...]:
+    flat = int(array.argmax())
+    index: list[int] = []
+    for extent in reversed(array.shape):
+        flat, position = divmod(flat, extent)
+        index.insert(0, position)
+    return tuple(index)
+
+
+def _count_wrong(wrong: Any) -> str:
+    return f"{int(wrong.sum())} of {math.prod(wrong.shape)} values are wrong"
+
+
+class _Exact:
+    """Holds one expected array that must be matched exactly."""
+
+    def __init__(self, want: Any) -> None:
+        self.want = want
+
+    def mismatch(self, got: Any) -> str | None:
+        differs = got != self.want
+        if not differs.any():
+            return None
+        at = _index_of_largest(_cast(differs, _library(differs).uint8))
+        return f"{_count_wrong(differs)}; worst at {list(at)}: got {got[at].item()}, want {self.want[at].item()}"
+
+
+class _Approximate:
+    """Holds one expected array, and how far each value of an output of one dtype may be from it. It never changes."""
+
+    def __init__(self, want: Any, got_dtype: Any, tolerance: Tolerance) -> None:
+        xp = self._xp = _library(want)
+        limits = tolerance.limits_for(got_dtype, want.dtype)
+        is_double = "64" in str(got_dtype) or "128" in str(got_dtype)
+        self._working_dtype = xp.float64 if is_double else xp.float32
+        self.want = self._widened(want)
+        got_format = xp.finfo(got_dtype if precision_of(got_dtype) else self.want.dtype)
+        self._largest = float(got_format.max)
+
+        size = abs(self.want)
+        finite = xp.isfinite(self.want)
+        self._not_finite = None
+        if not finite.all():
+            self._not_finite = ~finite
+            size = xp.where(finite, size, xp.zeros_like(size))
+
+        self._rms_limit: float | None = None
+        if tolerance.explicit:
+            self._allowed = size * (tolerance.rtol or 0.0) + (tolerance.atol or 0.0)
+            return
+        # The gap between the output's smallest values. Below that, no relative precision is possible.
+        least_step = max(float(got_format.tiny) * float(got_format.eps), float(xp.finfo(size.dtype).tiny))
+        self._allowed = size * limits.relative + _typical_size(size) * limits.scaled + least_step
+        self._rms_limit = limits.rms
+        self._unit = float(size.max()) or 1.0
+        self._want_norm = self._norm(size)
+        self._rounding_norm = least_step / self._unit * math.sqrt(math.prod(want.shape))
+
+    def _widened(self, array: Any) -> Any:
+        return array if "complex" in str(array.dtype) else _cast(array, self._working_dtype)
+
+    def _norm(self, size: Any) -> float:
+        """In units of the largest true value. Extreme values are divided first, or their squares would not fit."""
+        if 1e-9 < self._unit < 1e9:
+            return float(self._xp.linalg.norm(size.reshape(-1))) / self._unit
+        return float(self._xp.linalg.norm((size / self._unit).reshape(-1)))
+
+    def mismatch(self, got: Any) -> str | None:
+        xp, want = self._xp, self.want
+        # torch widens half precision inside the subtraction, which saves a pass over the memory.
+        widens_itself = pytree.is_torch(got) and got.ndim and precision_of(got.dtype) in ("float16", "bfloat16")
+        if not widens_itself:
+            got = self._widened(got)
+        error = abs(got - want)
+        if self._not_finite is not None:
+            same = (got == want) | (xp.isnan(got) & xp.isnan(want))
+            error = xp.where(self._not_finite & same, xp.zeros_like(error), error)
+        if not (error <= self._allowed).all():
+            # A true value past the output's range rightly comes out infinite.
+            overflowed = xp.isinf(got) & (abs(want) > self._largest) & (xp.sign(got.real) == xp.sign(want.real))
+            error = xp.where(overflowed, xp.zeros_like(error), error)
+            wrong = ~(error <= self._allowed)  # Written this way, a NaN error is wrong.
+            if wrong.any():
+                excess = xp.nan_to_num(error / (self._allowed + 1e-37), nan=1e37)
+                return f"{_count_wrong(wrong)}; worst {self._describe(got, _index_of_largest(excess * wrong))}"
+        if self._rms_limit is None:
+            return None
+        error_norm = self._norm(error)
+        if error_norm > self._rms_limit * self._want_norm + self._rounding_norm:
+            rms = f"relative RMS error {error_norm / (self._want_norm or 1):.3g}, allowed {self._rms_limit:g}"
+            return f"{rms}; worst {self._describe(got, _index_of_largest(error))}"
+        return None
+
+    def _describe(self, got: Any, at: tuple[int, ...]) -> str:
+        value, want = got[at].item(), self.want[at].item()
+        off = f"off by {abs(value - want):.3g}, allowed {float(self._allowed[at]):.3g}"
+        return f"at {list(at)}: got {value:.6g}, want {want:.6g} ({off})"
+
+
+_Bounds = _Exact | _Approximate

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from tunefleet.workers.accuracy import pytree
 
 GUARD_BYTES = 4096
-_GUARD_FILL = 0xA5
+GUARD_FILL = 0xA5  # Not all ones, which a NaN written past the end would leave as it is.
+
+Address = tuple[str, int]  # a torch device or "numpy", and a pointer
 
 
 def raw_bytes(array: Any) -> Any:
@@ -25,8 +28,12 @@ def raw_bytes(array: Any) -> Any:
     return array.ravel(order="K").view("uint8") if array.flags.c_contiguous or array.flags.f_contiguous else None
 
 
-def address(raw: Any) -> tuple[str, int]:
+def address(raw: Any) -> Address:
     return (str(raw.device), raw.data_ptr()) if pytree.is_torch(raw) else ("numpy", raw.ctypes.data)
+
+
+def any_on_device(addresses: Iterable[Address]) -> bool:
+    return any(place not in ("cpu", "numpy") for place, _ in addresses)
 
 
 def view_like(array: Any, old: Any, new: Any) -> Any:
@@ -44,60 +51,66 @@ def view_like(array: Any, old: Any, new: Any) -> Any:
 
 
 def _words(raw: Any) -> Any:
+    """The bytes as 64-bit integers, which are quicker to go through. Up to seven at the end are left out."""
     whole = raw[: len(raw) // 8 * 8]
-    return whole.view(sys.modules["torch"].int64 if pytree.is_torch(raw) else "int64") if len(whole) else whole
+    if not len(whole):
+        return whole
+    return whole.view(sys.modules["torch"].int64 if pytree.is_torch(raw) else "int64")
 
 
 def same_bytes(one: Any, other: Any) -> bool:
     if not pytree.is_torch(one):
         return bool((one == other).all())
-    one, other = (one, other) if len(one) % 8 else (_words(one), _words(other))
+    if len(one) % 8 == 0:
+        one, other = _words(one), _words(other)
     return bool(sys.modules["torch"].equal(one, other))
 
 
 def checksum(value: Any) -> list[int]:
+    """A sum over the memory of each array in a nested value."""
     blocks = (raw_bytes(leaf) for _, leaf in pytree.leaves(value))
     return [int(_words(raw).sum()) for raw in blocks if raw is not None]
 
 
 def filled(like: Any, size: int, byte: int) -> Any:
+    """``size`` copies of a byte, in the same library and on the same device as ``like``."""
     if pytree.is_torch(like):
         torch = sys.modules["torch"]
         return torch.full((size,), byte, dtype=torch.uint8, device=like.device)
     return sys.modules["numpy"].full(size, byte, "uint8")
 
 
-def breached(guards: list[tuple[Any, int]]) -> bool:
-    """Whether any guard band has lost its fill. One transfer serves all the bands of a device."""
-    groups: dict[tuple[str, int], list[Any]] = {}
-    for band, byte in guards:
-        groups.setdefault((address(band)[0], byte), []).append(band)
-    for (kind, byte), bands in groups.items():
-        joined = sys.modules["numpy"].concatenate(bands) if kind == "numpy" else sys.modules["torch"].cat(bands)
-        if bool((joined != byte).any()):
+def breached(guards: list[Any]) -> bool:
+    """Whether any guard band has lost its fill. A device's bands are joined, so that the host waits for it once."""
+    by_place: dict[str, list[Any]] = {}
+    for guard in guards:
+        place, _ = address(guard)
+        by_place.setdefault(place, []).append(guard)
+    for place, bands in by_place.items():
+        joined = sys.modules["numpy"].concatenate(bands) if place == "numpy" else sys.modules["torch"].cat(bands)
+        if (joined != GUARD_FILL).any():
             return True
     return False
 
 
 class Block:
-    """Memory that a call may change, and a clean copy of it."""
+    """Holds ``live`` bytes, which a call may change, and a ``clean`` copy to restore them from."""
 
     def __init__(self, clean: Any, live: Any, guard: Any = None) -> None:
-        self.clean, self.live, self._guard = clean, live, guard
+        self.clean = clean
+        self.live = live
+        self.guard = guard  # the band right after the live bytes, if there is one
 
     @classmethod
-    def beside(cls, raw: Any) -> Block:
-        """Keeps ``raw`` clean, and makes a guarded copy to work on."""
-        whole = filled(raw, len(raw) + GUARD_BYTES, _GUARD_FILL)
-        return cls(raw, whole[: len(raw)], whole[len(raw) :])
+    def guarded_copy(cls, raw: Any) -> Block:
+        """Keeps ``raw`` as the clean bytes. The live ones are new, and are filled by the first ``restore``."""
+        whole = filled(raw, len(raw) + GUARD_BYTES, GUARD_FILL)
+        return cls(clean=raw, live=whole[: len(raw)], guard=whole[len(raw) :])
 
     @classmethod
     def in_place(cls, raw: Any) -> Block:
-        return cls(raw.clone() if pytree.is_torch(raw) else raw.copy(), raw)
-
-    @property
-    def guards(self) -> list[tuple[Any, int]]:
-        return [] if self._guard is None else [(self._guard, _GUARD_FILL)]
+        """Keeps ``raw`` as the live bytes."""
+        return cls(clean=raw.clone() if pytree.is_torch(raw) else raw.copy(), live=raw)
 
     def changed(self) -> bool:
         return not same_bytes(self.live, self.clean)
@@ -108,12 +121,8 @@ class Block:
         else:
             self.live[:] = self.clean
 
-    def mend_guard(self) -> None:
-        if self._guard is not None:
-            self._guard[:] = _GUARD_FILL
 
-
-def blocks_of(value: Any) -> dict[tuple[str, int], Any]:
+def blocks_of(value: Any) -> dict[Address, Any]:
     """The distinct blocks of memory in a nested value."""
     found = (raw_bytes(leaf) for _, leaf in pytree.leaves(value))
     return {address(raw): raw for raw in found if raw is not None and len(raw)}

@@ -2,7 +2,7 @@
 
 from tunefleet.runtime.hardware import cpu_model
 from tunefleet.workers.devices.base import Device
-from tunefleet.workers.supervision.child_process import memory_limit_bytes
+from tunefleet.workers.host_info import memory_limit_bytes
 
 
 class CpuDevice(Device):

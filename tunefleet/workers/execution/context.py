@@ -1,4 +1,4 @@
-"""The child's state that every task shares: its device, its line to the supervisor, and its view of the compilers."""
+"""The child's state that every task shares: its device, its pipe to the supervisor, and its view of the compilers."""
 
 from __future__ import annotations
 
@@ -11,67 +11,93 @@ from typing import Any
 
 import psutil
 
-from tunefleet.backends import hooks
+from tunefleet.backends.base import Binary, Build
+from tunefleet.backends.registry import BACKENDS
 from tunefleet.errors import Unavailable
-from tunefleet.model import Case, Config, Fields, Resources, Target
-from tunefleet.workers import host_info
+from tunefleet.model import Case, Config, Fields, Target
+from tunefleet.workers import blame, host_info
 from tunefleet.workers import protocol as p
 from tunefleet.workers.devices import Device
 from tunefleet.workers.devices.lock import device_lock
-from tunefleet.workers.supervision.child_process import memory_limit_bytes
+from tunefleet.workers.host_info import memory_limit_bytes
 
-_LEAK_SHARE = 0.2
+_LEAK_SHARE = 0.2  # of the host's or the device's memory, past which the child is replaced
+_LEAK_CHECK_INTERVAL_S = 0.05
+_KEEP_ALIVE_INTERVAL_S = 0.02
 
 
 class CacheMiss(BaseException):
-    """A call has reached a kernel that is not compiled yet. No launch is ever skipped, so nothing runs on garbage."""
+    """A call has reached a kernel that is not compiled yet, and stops there until another process has compiled it.
 
-    def __init__(self, build: hooks.Build) -> None:
+    Stopping, instead of skipping the launch, means that no later code runs on garbage. It is not an ``Exception``,
+    which the user's code might catch.
+    """
+
+    def __init__(self, build: Build) -> None:
         self.build = build
 
-    def needs(self, kernel: str, config: Config, wanted: bool = True, more: int = 0) -> p.CompileNeeded:
-        return p.CompileNeeded(kernel, config, self.build, hooks.backend(self.build.backend).GROUP_SIZE, wanted, more)
+    def request(self, kernel: str, config: Config, *, wanted: bool = True, more: int = 0) -> p.CompileNeeded:
+        group_size = BACKENDS[self.build.backend].group_size
+        return p.CompileNeeded(kernel, config, self.build, group_size=group_size, wanted=wanted, more=more)
 
 
 class Context:
+    """There is one in each child that has a device.
+
+    Tasks set what is being run (``case``, ``config`` and the stage) and how compiles are handled. The backends report
+    to it as their ``Observer``.
+    """
+
     def __init__(self, setup: p.Setup, device: Device, send: Callable[[Any], None]) -> None:
-        self.setup, self.device, self.send = setup, device, send
+        self.setup = setup
+        self.device = device
+        self.send = send
         self.max_shared_bytes = device.max_shared_bytes
-        self.defer = False
-        self.planning = False
         self.needs_restart = False
-        self.interpreting = False
-        self.local_compiles = 0
-        self.compile_error: BaseException | None = None
-        self.launches: list[hooks.Binary] | None = None
-        self._stage = p.Stage("start")
-        self._staged_at = 0.0
-        self._wear_checked_at = 0.0
-        self._first_bytes = psutil.Process().memory_info().rss
+
+        # What the supervisor will blame if this process dies
         self.case: Case | None = None
         self.config: Config | None = None
+        self._stage = p.Stage("start")
+        self._staged_at = 0.0
+
+        # How compiles and launches are handled
+        self._compile_elsewhere = False
+        self.stop_at_launch = False
+        self.checking_only = False  # No times are wanted, so kernels may run in an interpreter.
+
+        # What the compilers have reported. Tasks reset these.
+        self.local_compiles = 0
+        self.compile_failed = False
+        self._launches: list[Binary] | None = None
+
+        self._leaks_checked_at = 0.0
+        self._first_bytes = psutil.Process().memory_info().rss
 
     @functools.cached_property
     def hello(self) -> p.Hello:
         host = host_info.hello()
-        tools = Fields({name: v for name, v in host.toolchain.items() if name not in self.device.foreign_tools})
-        target = Target(self.device.name, self.device.arch, tools)
+        tools = {name: version for name, version in host.toolchain.items() if name not in self.device.foreign_tools}
+        target = Target(self.device.name, self.device.arch, Fields(tools))
         return dataclasses.replace(host, target=target, device_id=self.device.id)
 
+    # Stages
+
     def stage(self, name: str) -> None:
-        """Restarts the deadline. The stages of the workload's own set-up are never a config's."""
-        blamed = None if name in ("import", "inputs", "reference", "queue") else self.config
-        self._stage = p.Stage(name, blamed, self.case)
+        """Tells the supervisor what is about to run, which restarts the deadline."""
+        config = self.config if blame.is_configs_stage(name) else None
+        self._stage = p.Stage(name, config, self.case)
         self._staged_at = time.monotonic()
         self.send(self._stage)
 
     def keep_alive(self) -> None:
         """Restarts the deadline of a stage that is making progress."""
-        if time.monotonic() - self._staged_at > 0.02:
+        if time.monotonic() - self._staged_at > _KEEP_ALIVE_INTERVAL_S:
             self.stage(self._stage.name)
 
     @contextlib.contextmanager
     def staged(self, name: str) -> Iterator[None]:
+        """A stage within another, which is resumed afterwards."""
         outer = self._stage.name
         self.stage(name)
         try:
@@ -79,39 +105,61 @@ class Context:
         finally:
             self.stage(outer)
 
+    # Modes
+
     @contextlib.contextmanager
-    def deferring(self, defer: bool) -> Iterator[None]:
-        outer, self.defer = self.defer, defer
+    def compiling_elsewhere(self, elsewhere: bool = True) -> Iterator[None]:
+        """Within the block, a kernel that is not in the cache raises ``CacheMiss``, or with False is compiled here."""
+        outer = self._compile_elsewhere
+        self._compile_elsewhere = elsewhere
         try:
             yield
         finally:
-            self.defer = outer
+            self._compile_elsewhere = outer
+
+    def compiling_here(self) -> contextlib.AbstractContextManager[None]:
+        return self.compiling_elsewhere(False)
 
     @contextlib.contextmanager
-    def planning_only(self) -> Iterator[None]:
-        self.planning = True
+    def stopping_at_first_kernel(self) -> Iterator[None]:
+        """Within the block, the first kernel raises: ``CacheMiss`` if it needs a compile, else ``LaunchReached``."""
+        self.stop_at_launch = True
         try:
-            with self.deferring(True):
+            with self.compiling_elsewhere():
                 yield
         finally:
-            self.planning = False
+            self.stop_at_launch = False
+
+    @contextlib.contextmanager
+    def collecting_launches(self, launches: list[Binary] | None) -> Iterator[None]:
+        """Within the block, each launched kernel is added to the list. With None, launches are not collected."""
+        outer = self._launches
+        self._launches = launches
+        try:
+            yield
+        finally:
+            self._launches = outer
 
     def exclusive(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps other jobs off the device. The wait for it has no deadline."""
         return device_lock(self.device.id, lambda: self.stage("queue"))
 
-    def check_wear(self, held_bytes: int) -> bool:
-        """Wears the child out once it has kept much more memory than its cases account for."""
-        if time.monotonic() - self._wear_checked_at > 0.05:
-            self._wear_checked_at = time.monotonic()
-            on_host = psutil.Process().memory_info().rss - self._first_bytes
-            on_host -= held_bytes if self.device.torch_device == "cpu" else 0
-            on_device = self.device.allocated_bytes() - held_bytes
-            self.needs_restart |= (
-                on_host > _LEAK_SHARE * memory_limit_bytes() or on_device > _LEAK_SHARE * self.device.memory_bytes
-            )
-        return self.needs_restart
+    # Health
+
+    def look_for_leaks(self, held_bytes: int) -> None:
+        """Asks for a restart once the child has much more memory than the ``held_bytes`` that its cases need."""
+        if time.monotonic() - self._leaks_checked_at <= _LEAK_CHECK_INTERVAL_S:
+            return
+        self._leaks_checked_at = time.monotonic()
+        on_host = psutil.Process().memory_info().rss - self._first_bytes
+        if self.device.torch_device == "cpu":
+            on_host -= held_bytes
+        on_device = self.device.allocated_bytes() - held_bytes
+        if on_host > _LEAK_SHARE * memory_limit_bytes() or on_device > _LEAK_SHARE * self.device.memory_bytes:
+            self.needs_restart = True
 
     def device_lost(self) -> bool:
+        """Whether a fault has left this process unable to use the device. If so, it asks for a restart."""
         try:
             self.device.synchronize()
         except Exception:
@@ -119,42 +167,30 @@ class Context:
             return True
         return False
 
-    # hooks.Observer
+    # The methods of backends.base.Observer
 
-    def compile(self, build: Callable[[], hooks.Build | None], here: Callable[[], Any]) -> Any:
-        if self.defer and (request := build()) is not None:
+    def compile(self, build: Callable[[], Build | None], here: Callable[[], Any]) -> Any:
+        if self._compile_elsewhere and (request := build()) is not None:
             raise CacheMiss(request)
         self.local_compiles += 1
         with self.staged("compile"):
             try:
                 return here()
-            except Exception as error:
-                self.compile_error = error
+            except Exception:
+                self.compile_failed = True
                 raise
+
+    def require_accelerator(self, advice: str) -> None:
+        if self.device.torch_device == "cpu" and not self.checking_only:
+            raise Unavailable(f"this worker has only a CPU: {advice}. `tunefleet check` works without a device.")
+
+    def refuse_timing(self, reason: str) -> None:
+        if not self.checking_only:
+            raise Unavailable(reason)
+
+    def launched(self, binary: Binary) -> None:
+        if self._launches is not None:
+            self._launches.append(binary)
 
     def note(self, message: str) -> None:
         self.send(p.Note(message))
-
-    def launching(self, backend: str) -> None:
-        if backend == "interpreter" and not self.interpreting:
-            raise Unavailable("the times of Triton's interpreter mean nothing: don't set TRITON_INTERPRET while tuning")
-        if self.device.torch_device == "cpu" and not self.interpreting:
-            hint = {
-                "triton": "Triton kernels need a GPU or an NPU, and the times of its interpreter mean nothing",
-                "tilelang": 'to run a TileLang kernel on a CPU, compile it with target="c"',
-            }[backend]
-            raise Unavailable(f"this worker has only a CPU: {hint}. `tunefleet check` works without a device.")
-
-    def launched(self, binary: hooks.Binary) -> None:
-        if self.launches is not None:
-            self.launches.append(binary)
-
-
-def combined(launches: list[hooks.Binary]) -> Resources:
-    parts = {launch.resources() for launch in launches[:64]}
-
-    def of(field: str, combine: Callable[[list[Any]], Any]) -> Any:
-        values = [getattr(part, field) for part in parts if getattr(part, field) is not None]
-        return combine(values) if values else None
-
-    return Resources(of("registers", max), of("spills", max), of("shared_bytes", max), of("compile_s", sum))

@@ -11,25 +11,22 @@ import os
 import random
 import sys
 import traceback
+import types
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-import tunefleet
-from tunefleet.backends import hooks
+from tunefleet.backends import interception
 from tunefleet.errors import BadInput, TunefleetError, suggest
 from tunefleet.model import Case, dtype_name
 from tunefleet.runtime.workload import Workload
+from tunefleet.workers import script_guard
 from tunefleet.workers.accuracy.arguments import Call
 from tunefleet.workers.accuracy.poison import Poison
 from tunefleet.workers.blame import machine_fault
 
-_OURS = os.path.dirname(tunefleet.__file__) + os.sep
-
-importing = False
-
-
-class ReachedTune(BaseException):
-    """A script that tunes its own workload has got to that call. All that the worker needs is defined by then."""
+_OUR_FOLDER = str(Path(__file__).parents[2]) + os.sep
+_FRAMES_SHOWN = 3
 
 
 def users_traceback(error: BaseException) -> str:
@@ -37,17 +34,17 @@ def users_traceback(error: BaseException) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((_OURS, "<frozen")) and "/importlib/" not in frame.filename
+        if not frame.filename.startswith((_OUR_FOLDER, "<frozen")) and "/importlib/" not in frame.filename
     ]
     if isinstance(error, TunefleetError):
         return f"{error} ({frames[-1].filename}, line {frames[-1].lineno})" if frames else str(error)
     *detail, headline = traceback.format_exception_only(error)
-    return (headline + "".join(traceback.format_list(frames[-3:]) + detail)).rstrip()
+    return (headline + "".join(traceback.format_list(frames[-_FRAMES_SHOWN:]) + detail)).rstrip()
 
 
 @contextlib.contextmanager
 def blaming(what: str) -> Iterator[None]:
-    """Turns an error in the user's code into their mistake."""
+    """Turns an error in the user's set-up code into ``BadInput``, with ``what`` in front. The worker's own pass."""
     try:
         yield
     except (Exception, SystemExit) as error:
@@ -57,23 +54,22 @@ def blaming(what: str) -> Iterator[None]:
 
 
 def _import(name: str) -> Mapping[str, Any]:
-    global importing
-    importing = True
+    """The module's variables."""
     gc.disable()  # A library may load thousands of modules, which leave nothing to collect.
     try:
-        with blaming(f"importing {name} failed"):
+        with blaming(f"importing {name} failed"), script_guard.importing():
             return vars(importlib.import_module(name))
-    except ReachedTune as stop:
+    except script_guard.ReachedTune as stop:
+        # Python drops a module whose import has raised, so it is rebuilt from its variables in the traceback.
         scopes = (frame.f_globals for frame, _ in traceback.walk_tb(stop.__traceback__))
         scope = next(scope for scope in scopes if scope.get("__name__") == name)
-        sys.modules[name] = module = type(sys)(name)
+        module = sys.modules[name] = types.ModuleType(name)
         vars(module).update(scope)
         return scope
     finally:
-        importing = False
         gc.freeze()
         gc.enable()
-        hooks.server = None  # The file may call tunefleet.use, but here the tuner chooses.
+        interception.set_server(None)  # The file may call tunefleet.use, but here the tuner chooses.
 
 
 @functools.cache
@@ -87,8 +83,9 @@ def load_workload(address: str) -> Workload:
     hint = suggest(name, workloads) if workloads else "Decorate an input builder with @tunefleet.workload(...)."
     if not name:
         raise BadInput(f"name a workload of {module} after a colon. {hint}")
-    problem = f"{module} has no workload named {name}" if found is None else f"{address} is not a workload"
-    raise BadInput(f"{problem}. {hint}")
+    if found is None:
+        raise BadInput(f"{module} has no workload named {name}. {hint}")
+    raise BadInput(f"{address} is not a workload. {hint}")
 
 
 def parameters_of(workload: Workload) -> tuple[dict[str, inspect.Parameter], bool]:
@@ -108,17 +105,19 @@ def bind_params(workload: Workload, case: Case) -> dict[str, Any]:
     if missing:
         raise BadInput(f"{case.workload} needs {', '.join(missing)}: add {' '.join(f'{n}=...' for n in missing)}")
     defaults = {name: p.default for name, p in named.items()}
-    return {**defaults, **{name: _revive(name, value, defaults.get(name)) for name, value in case.params.items()}}
+    return {**defaults, **{name: _as_declared(name, value, defaults.get(name)) for name, value in case.params.items()}}
 
 
-def _revive(name: str, value: Any, default: Any) -> Any:
+def _as_declared(name: str, value: Any, default: Any) -> Any:
+    """A case holds only JSON values. This restores the tuple or dtype that the parameter's default or name implies."""
     if isinstance(value, list) and isinstance(default, tuple):
         return tuple(value)
     if not isinstance(value, str):
         return value
     if type(default) in (int, float):
         raise BadInput(f"{name} must be a number, not {value!r}")
-    library = (default if isinstance(default, type) else type(default)).__module__.partition(".")[0]
+    default_class = default if isinstance(default, type) else type(default)  # np.float32 is itself a class.
+    library = default_class.__module__.partition(".")[0]
     if library not in ("torch", "numpy"):
         if not name.lower().endswith("dtype"):
             return value
@@ -146,9 +145,10 @@ def seed_everything(seed: int) -> None:
         sys.modules["torch"].manual_seed(seed)
 
 
-def build_inputs(workload: Workload, params: Mapping[str, Any], seed: int, torch_device: str) -> Call:
+def build_inputs(workload: Workload, params: Mapping[str, Any], *, seed: int, device: str) -> Call:
+    """Runs the input builder with ``device`` as torch's default."""
     seed_everything(seed)
-    on_device = sys.modules["torch"].device(torch_device) if "torch" in sys.modules else contextlib.nullcontext()
+    on_device = sys.modules["torch"].device(device) if "torch" in sys.modules else contextlib.nullcontext()
     # An output parameter made with torch.empty is poisoned too.
     with blaming(f"the input builder {workload.name} failed"), on_device, Poison().active():
         built = workload.build(**params)
@@ -156,4 +156,6 @@ def build_inputs(workload: Workload, params: Mapping[str, Any], seed: int, torch
         raise BadInput(f"{workload.name} returned None: return a tuple of arguments, or a dict of keyword arguments")
     if isinstance(built, dict):
         return (), built
-    return (built if isinstance(built, tuple) else (built,)), {}
+    if isinstance(built, tuple):
+        return built, {}
+    return (built,), {}

@@ -1,14 +1,14 @@
-"""Runs a workload's function with a chosen config in each of the kernels that it reaches."""
+"""Runs a function with a chosen config in each of the kernels that it reaches."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from tunefleet.backends import hooks
-from tunefleet.backends.hooks import KernelCall
+from tunefleet.backends import interception, registry
+from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.errors import BadInput
 from tunefleet.model import Config, Target
 from tunefleet.runtime.keys import make_key
@@ -16,6 +16,8 @@ from tunefleet.runtime.tunable import Tunable, TunableCall
 from tunefleet.search_spaces.space import Space, as_space
 from tunefleet.workers.protocol import KernelKey
 
+Pins = Mapping[KernelKey, Config]
+# Is given each kernel call that a function makes. It runs the call, and returns the result.
 Visit = Callable[[KernelCall, KernelKey], Any]
 
 
@@ -23,85 +25,89 @@ def kernel_key_of(call: KernelCall) -> KernelKey:
     return KernelKey(call.kernel, make_key(*call.key_parts()))
 
 
-@contextlib.contextmanager
-def visiting(visit: Visit | None) -> Iterator[None]:
-    """Hands every kernel call to ``visit``. With None, kernels run as they would with no tuner."""
-    outer = hooks.intercept
-    hooks.intercept = None if visit is None else lambda call: visit(call, kernel_key_of(call))
-    try:
-        yield
-    finally:
-        hooks.intercept = outer
+@dataclass(frozen=True)
+class Operation:
+    """A function to run on a case's arguments, and what runs the kernel calls that it makes."""
+
+    function: Callable[..., Any]
+    visit: Visit | None = None  # None: they run as they would with no tuner
+
+    def intercepting(self) -> interception.intercepting:
+        """The scope in which to call the function, and to run its backward pass."""
+        visit = self.visit
+        if visit is None:
+            return interception.intercepting(None)
+        return interception.intercepting(lambda call: visit(call, kernel_key_of(call)))
 
 
-def steered(function: Callable[..., Any], visit: Visit) -> Callable[..., Any]:
-    """The function, with ``visit`` in charge until the next is steered. So it covers the backward pass too."""
+def pinned_function(function: Callable[..., Any], pins: Pins, target: Target) -> Callable[..., Any]:
+    """The function with these configs, for use in the caller's own process.
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        hooks.intercept = lambda call: visit(call, kernel_key_of(call))
-        return function(*args, **kwargs)
-
-    return run
-
-
-def pinned_function(
-    function: Callable[..., Any], pins: Mapping[KernelKey, Config], target: Target
-) -> Callable[..., Any]:
-    """For the caller's own process. Unless the function is the one kernel, pins hold process-wide while it runs."""
+    Unless the function is itself the one kernel, the pins hold for all threads while it runs.
+    """
     visit = Spaces(target).pinned(pins)
-    hooks.route_libraries()
+    operation = Operation(function, visit)
+    registry.route_calls()
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if isinstance(function, Tunable) and len(pins) == 1:
             call = TunableCall(function, args, kwargs)
             return visit(call, kernel_key_of(call))
-        with visiting(visit):
+        with operation.intercepting():
             return function(*args, **kwargs)
 
     return run
 
 
 class Spaces:
-    """Maps stored configs back to the live ones, which may hold code and dtypes."""
+    """Holds the space of each kernel and key, from the first call that had that key.
+
+    Configs from the driver have only names where the user's have dtypes and functions. These spaces map them back.
+    """
 
     def __init__(self, target: Target | None) -> None:
         self._target = target
-        self._known: dict[KernelKey, Space] = {}
+        self._spaces: dict[KernelKey, Space] = {}
 
     def of(self, call: KernelCall, kernel_key: KernelKey) -> Space:
-        if kernel_key not in self._known:
-            self._known[kernel_key] = as_space(call.space(self._target))
-        return self._known[kernel_key]
+        if kernel_key not in self._spaces:
+            self._spaces[kernel_key] = as_space(call.space(self._target))
+        return self._spaces[kernel_key]
 
     def live(self, call: KernelCall, kernel_key: KernelKey, config: Config) -> Config:
+        """The user's own config that a stored one stands for. One that they don't list is returned as it is."""
         found = self.of(call, kernel_key).find(config)
         if found is not None:
             return found
         default = call.default()
         return default if default is not None and default == config else config
 
-    def starters(self, call: KernelCall, kernel_key: KernelKey) -> Iterator[Config]:
-        """The configs to run a kernel with while nothing is known about it, the likeliest first."""
+    def first_configs(self, call: KernelCall, kernel_key: KernelKey) -> Iterator[Config]:
+        """The configs to run a kernel with while nothing is known about it: its default, and then its space."""
         default = call.default()
         if default is not None and call.allows(default, self._target):
             yield default
-        yield from (c for c in self.of(call, kernel_key) if c != default and call.allows(c, self._target))
+        for config in self.of(call, kernel_key):
+            if config != default and call.allows(config, self._target):
+                yield config
 
-    def pinned(self, pins: Mapping[KernelKey, Config]) -> Visit:
+    def pinned(self, pins: Pins) -> Visit:
+        """Runs each call with its pinned config."""
         return functools.partial(self._run_pinned, pins)
 
-    def _run_pinned(self, pins: Mapping[KernelKey, Config], call: KernelCall, kernel_key: KernelKey) -> Any:
+    def _run_pinned(self, pins: Pins, call: KernelCall, kernel_key: KernelKey) -> Any:
         config = pins.get(kernel_key)
         if config is None:
-            # A key can depend on the inputs' values, or on another kernel's config.
-            fits = (
-                c
-                for other, c in pins.items()
-                if other.kernel == kernel_key.kernel and self.of(call, kernel_key).find(c)
-            )
-            config = next((c for c in fits if call.allows(self.live(call, kernel_key, c), self._target)), None)
-        if config is None:
-            config = next(self.starters(call, kernel_key), None)
-        if config is None:
-            raise BadInput(f"{kernel_key.kernel} has no config for {kernel_key.key}")
+            config = self._for_unpinned_key(pins, call, kernel_key)
         return call.run(self.live(call, kernel_key, config))
+
+    def _for_unpinned_key(self, pins: Pins, call: KernelCall, kernel_key: KernelKey) -> Config:
+        """A key can depend on the inputs' values, or on another kernel's config, so a run may meet a new one."""
+        for other, config in pins.items():
+            in_space = other.kernel == kernel_key.kernel and self.of(call, kernel_key).find(config)
+            if in_space and call.allows(self.live(call, kernel_key, config), self._target):
+                return config
+        first = next(self.first_configs(call, kernel_key), None)
+        if first is None:
+            raise BadInput(f"{kernel_key.kernel} has no config for {kernel_key.key}")
+        return first

@@ -4,225 +4,283 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from tunefleet.backends import hooks
-from tunefleet.backends.hooks import KernelCall
+from tunefleet.backends.base import Binary
+from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.errors import BadInput, Unavailable
-from tunefleet.model import Case, Config, Outcome, Status, Timing
-from tunefleet.runtime.tunable import TunableCall
+from tunefleet.model import Case, Config, Outcome, Resources, Status, Timing
+from tunefleet.runtime.tunable import Tunable, TunableCall
 from tunefleet.workers import blame
 from tunefleet.workers.accuracy import memory
-from tunefleet.workers.execution.context import Context, combined
-from tunefleet.workers.execution.pinning import Spaces, Visit, steered, visiting
-from tunefleet.workers.execution.prepared_case import Function, PreparedCase
+from tunefleet.workers.execution.context import Context
+from tunefleet.workers.execution.pinning import Operation, Pins, Spaces
+from tunefleet.workers.execution.prepared_case import PreparedCase
 from tunefleet.workers.protocol import KernelKey, PinnedCase, Reference, Scope
 from tunefleet.workers.timing.timers import Stopwatch
 
 _KEPT_CASES = 64
-_KEPT_SHARE = 0.3  # of the device's memory
+_KEPT_SHARE = 0.3  # of the device's memory, which the kept cases may fill
 _TIMED_CALLS = 4  # of one kernel at one key, within one run of the workload
+_INSPECTED_LAUNCHES = 64
 
-MakeWatch = Callable[[str], Stopwatch]
+# What the user's code may raise and still leave the child running.
+USER_ERRORS = (Exception, SystemExit, KeyboardInterrupt)
+
+MakeWatch = Callable[[str], Stopwatch]  # takes the name of a timing method
+TakeTimes = Callable[[dict[Any, MakeWatch]], dict[Any, Timing]]  # decides how many samples to take of each
 
 
 class Refused(BaseException):
     """``where`` or the library's own pruning refuses the config for these arguments."""
 
 
+@dataclass(frozen=True)
+class Subject:
+    """What a trial is about: one kernel and key, within one case."""
+
+    pinned_case: PinnedCase
+    kernel_key: KernelKey
+
+    def pins_with(self, config: Config) -> Pins:
+        return {**self.pinned_case.pins, self.kernel_key: config}
+
+
 class TrialRunner:
-    """The cases that a child has set up, the least recently used first."""
+    """Holds the cases that a child has set up, the least recently used first. Only the child's tasks use it."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
         self.spaces = Spaces(context.hello.target)
-        self._benches: collections.OrderedDict[Case, PreparedCase] = collections.OrderedDict()
-        self._on_device: dict[Case, bool] = {}
-        self.last_precision = "float64"
-        self.last_launches: list[hooks.Binary] = []
-        self.on_error: Callable[[BaseException], None] = lambda error: None
+        self._prepared: collections.OrderedDict[Case, PreparedCase] = collections.OrderedDict()
+        self._on_device: dict[Case, bool] = {}  # whether each case was seen to use the accelerator
+        self.last_precision = "float64"  # of the outputs in the latest check
+        self.last_launches: list[Binary] = []  # the subject's, in the latest check
+        self.on_error: Callable[[BaseException], None] = lambda error: None  # `repro` prints the traceback with this
+
+    # Prepared cases
 
     @property
     def held_bytes(self) -> int:
-        return sum(bench.size_bytes for bench in self._benches.values())
+        return sum(prepared.size_bytes for prepared in self._prepared.values())
 
-    def new_bench(self, pinned_case: PinnedCase, seed: int = 0) -> PreparedCase:
-        def stand_in() -> Function:
+    def prepare(self, pinned_case: PinnedCase, seed: int = 0) -> PreparedCase:
+        """Builds new inputs, which are not kept."""
+
+        def substitute(prepared: PreparedCase) -> Operation:
             if pinned_case.reference is Reference.KERNELS:
-                return steered(bench.workload.function, lambda call, kernel_key: call.reference().run())  # type: ignore[union-attr]
-            return self.operation(bench, pinned_case, pinned_case.pins)
+                return Operation(prepared.workload.function, _run_own_reference)
+            return self.operation(prepared, pinned_case, pinned_case.pins)
 
-        with visiting(None):
-            bench = PreparedCase(self.context, pinned_case.case, stand_in, seed, pinned_case.tolerance)
-        return bench
+        return PreparedCase(self.context, pinned_case, seed=seed, substitute=substitute)
 
-    def bench(self, pinned_case: PinnedCase) -> PreparedCase:
-        self.context.case = pinned_case.case
-        if pinned_case.case not in self._benches:
-            self.keep(pinned_case.case, self.new_bench(pinned_case))
-        self._benches.move_to_end(pinned_case.case)
-        return self._benches[pinned_case.case]
+    def prepared(self, pinned_case: PinnedCase) -> PreparedCase:
+        """The kept inputs of a case, which becomes the one that is being run."""
+        case = pinned_case.case
+        self.context.case = case
+        if case not in self._prepared:
+            self.keep(case, self.prepare(pinned_case))
+        self._prepared.move_to_end(case)
+        return self._prepared[case]
 
-    def keep(self, case: Case, bench: PreparedCase) -> None:
-        room = _KEPT_SHARE * self.context.device.memory_bytes - bench.size_bytes
-        while self._benches and (len(self._benches) >= _KEPT_CASES or self.held_bytes > room):
-            self._benches.popitem(last=False)
-        self._benches[case] = bench
+    def keep(self, case: Case, prepared: PreparedCase) -> None:
+        room = _KEPT_SHARE * self.context.device.memory_bytes - prepared.size_bytes
+        while self._prepared and (len(self._prepared) >= _KEPT_CASES or self.held_bytes > room):
+            self._prepared.popitem(last=False)
+        self._prepared[case] = prepared
 
     def forget(self, case: Case) -> None:
-        self._benches.pop(case, None)
+        self._prepared.pop(case, None)
 
-    def operation(
-        self, bench: PreparedCase, pinned_case: PinnedCase, pins: Mapping[KernelKey, Config], visit: Visit | None = None
-    ) -> Function:
-        """The workload's function with its kernels' configs chosen."""
-        function: Any = bench.workload.function
+    def operation(self, prepared: PreparedCase, pinned_case: PinnedCase, pins: Pins) -> Operation:
+        """The workload's function with these configs."""
         if not pinned_case.direct:
-            return steered(function, visit or self.spaces.pinned(pins))
+            return Operation(prepared.workload.function, self.spaces.pinned(pins))
+        # The function is given its config directly, so that no interception enters its time.
         ((kernel_key, config),) = pins.items()
-        call = TunableCall(function, *bench.arguments.original)
-        return functools.partial(function.function, config=self.spaces.live(call, kernel_key, config))
+        call = direct_call(prepared)
+        return Operation(functools.partial(call.function, config=self.spaces.live(call, kernel_key, config)))
 
-    def check(
-        self, bench: PreparedCase, pinned_case: PinnedCase, kernel_key: KernelKey, config: Config, poison: int = 0
-    ) -> Outcome:
-        """Validates one config. Raises ``Refused``, ``CacheMiss``, and what is not the config's fault."""
-        context, target = self.context, self.context.hello.target
-        pins = {**pinned_case.pins, kernel_key: config}
-        pinned = self.spaces.pinned(pins)
+    # Checking
+
+    def check(self, prepared: PreparedCase, subject: Subject, config: Config, *, poison_variant: int = 0) -> Outcome:
+        """Validates one config. Raises ``Refused``, ``CacheMiss``, and errors that are not the config's fault."""
+        context, pinned_case, kernel_key = self.context, subject.pinned_case, subject.kernel_key
+        run_pinned = self.spaces.pinned(subject.pins_with(config))
         launches = self.last_launches = []
-        met_it = [True] * pinned_case.direct
+        was_called = pinned_case.direct
 
         def require_allowed(call: KernelCall) -> None:
-            if not call.allows(self.spaces.live(call, kernel_key, config), target):
+            if not call.allows(self.spaces.live(call, kernel_key, config), context.hello.target):
                 raise Refused
 
-        def visit(call: KernelCall, met: KernelKey) -> Any:
-            if met != kernel_key:
-                return pinned(call, met)
+        def visit(call: KernelCall, called: KernelKey) -> Any:
+            nonlocal was_called
+            if called != kernel_key:
+                return run_pinned(call, called)
             require_allowed(call)
-            met_it.append(True)
-            if pinned_case.scope is not Scope.CALLS:
-                return pinned(call, met)
-            context.launches = launches
-            try:
-                return pinned(call, met)
-            finally:
-                context.launches = None
+            was_called = True
+            with context.collecting_launches(launches):
+                return run_pinned(call, called)
 
-        with visiting(None):
-            bench.expected()
-            context.config, context.compile_error = config, None
-            context.stage("validate")
-            try:
-                if pinned_case.direct:
-                    require_allowed(TunableCall(bench.workload.function, *bench.arguments.original))  # type: ignore[arg-type]
-                context.launches = launches if pinned_case.scope is not Scope.CALLS else None
-                checked = bench.check(self.operation(bench, pinned_case, pins, visit), poison)
-            except (Exception, SystemExit, KeyboardInterrupt) as error:
-                return self.failure(error)
-            finally:
-                context.launches = None
-        if not met_it and bench.seed:
-            raise Refused  # These inputs lead to another key.
-        if not met_it:
+        prepared.expected()
+        context.config = config
+        context.compile_failed = False
+        context.stage("validate")
+        try:
+            if pinned_case.direct:
+                require_allowed(direct_call(prepared))
+                operation = self.operation(prepared, pinned_case, subject.pins_with(config))
+            else:
+                operation = Operation(prepared.workload.function, visit)
+            with context.collecting_launches(None if pinned_case.scope is Scope.CALLS else launches):
+                verdict = prepared.check(operation, poison_variant)
+        except USER_ERRORS as error:
+            return self.failure(error)
+        if not was_called:
+            if prepared.seed != 0:
+                raise Refused  # Inputs from another seed may lead to another key.
             raise BadInput(
-                f"{pinned_case.case} called {kernel_key.kernel} with {kernel_key.key} once, but not when it was run again. "
-                "If it keeps the compiled kernel, have it ask for the kernel on every call."
+                f"{pinned_case.case} called {kernel_key.kernel} with {kernel_key.key} once, but not when it was run "
+                "again. If it keeps the compiled kernel, have it ask for the kernel on every call."
             )
-        self._on_device[pinned_case.case], self.last_precision = checked.on_device, checked.precision
-        status = Status.WRONG if checked.problem else Status.OK
-        return Outcome(status, checked.problem or "", resources=combined(launches))
+        self._on_device[pinned_case.case] = verdict.on_device
+        self.last_precision = verdict.precision
+        status = Status.WRONG if verdict.problem else Status.OK
+        return Outcome(status, verdict.problem or "", resources=_combined_resources(launches))
 
     def failure(self, error: BaseException) -> Outcome:
-        """The verdict for an exception from a config's run. Raises it again if it is not the config's fault."""
+        """The outcome for an exception from a config's run. Raises it again if it is not the config's fault."""
         context = self.context
         if isinstance(error, Unavailable) or blame.machine_fault(error):
             raise error
         self.on_error(error)
-        status = blame.status_of(error, compiling=context.compile_error is not None)
-        status = Status.CRASHED if context.device_lost() else status
-        context.needs_restart |= status is Status.CRASHED or blame.out_of_memory(error)
+        status = Status.CRASHED if context.device_lost() else blame.status_of(error, compiling=context.compile_failed)
+        if status is Status.CRASHED or blame.out_of_memory(error):
+            context.needs_restart = True
         return Outcome(status, blame.message_of(error))
 
+    # Timing
+
     def timer_for(self, pinned_case: PinnedCase) -> str:
+        """The job's timer, or the host's clock for a case that has no tensor on the accelerator."""
         return self.context.setup.timer if self._on_device.get(pinned_case.case, True) else "wall"
 
-    def whole_watch(
-        self, bench: PreparedCase, function: Function, dirty: list[memory.Block] | None = None
+    def operation_watch(
+        self, prepared: PreparedCase, operation: Operation, changed: list[memory.Block] | None = None
     ) -> MakeWatch:
-        """Times a function of the case's arguments. ``dirty`` is what it has just been seen to change, if it has."""
+        """Times a whole operation. ``changed`` is the memory that it writes to; if not given, one run finds that."""
 
         def make(timer: str) -> Stopwatch:
-            nonlocal dirty
-            call = bench.arguments.fresh(dirty)
+            nonlocal changed
+            call = prepared.arguments.fresh(changed)
 
             def run() -> None:
-                hooks.intercept = None
-                bench.run(function, call)
+                prepared.run(operation, call)
 
             def reset() -> None:
                 nonlocal call
-                call = bench.arguments.fresh(dirty)
+                call = prepared.arguments.fresh(changed)
 
-            if dirty is None:
+            if changed is None:
                 run()
-                dirty = bench.arguments.changed_blocks()
-            return Stopwatch(self.context.device, run, reset if dirty or bench.arguments.has_objects else None, timer)
+                changed = prepared.arguments.changed_blocks()
+            needs_reset = bool(changed) or prepared.arguments.has_objects
+            return Stopwatch(self.context.device, run, reset if needs_reset else None, timer)
 
         return make
 
-    def timed(
-        self,
-        bench: PreparedCase,
-        pinned_case: PinnedCase,
-        kernel_key: KernelKey,
-        configs: tuple[Config, ...],
-        take: Callable[[dict[Any, MakeWatch]], dict[Any, Timing]],
-        just_checked: bool = False,
+    def time(
+        self, subject: Subject, configs: Sequence[Config], take: TakeTimes, *, just_checked: bool = False
     ) -> dict[Any, Timing]:
-        """Gives ``take`` a stopwatch for each config: of the whole function, or of each of the kernel's calls in it."""
-        with visiting(None):
-            if pinned_case.scope is not Scope.CALLS:
-                runs = {c: self.operation(bench, pinned_case, {**pinned_case.pins, kernel_key: c}) for c in configs}
-                dirty = bench.arguments.changed_blocks() if just_checked else None
-                return take({config: self.whole_watch(bench, run, dirty) for config, run in runs.items()})
-            pinned = self.spaces.pinned(pinned_case.pins)
-            taken: list[dict[Any, Timing]] = []
+        """Gives ``take`` a stopwatch for each config, and returns its times.
 
-            def visit(call: KernelCall, met: KernelKey) -> Any:
-                if met == kernel_key and len(taken) < _TIMED_CALLS:
-                    blocks = [memory.Block.in_place(raw) for raw in memory.blocks_of((call.args, call.kwargs)).values()]
-                    taken.append(take({c: self._call_watch(call, kernel_key, c, blocks) for c in configs}))
-                    for block in blocks:
-                        block.restore()
-                return pinned(call, met)
+        ``just_checked`` says that the one config has just run, so the memory that it writes to is known.
+        """
+        pinned_case = subject.pinned_case
+        prepared = self.prepared(pinned_case)
+        if pinned_case.scope is Scope.CALLS:
+            return self._time_calls(subject, configs, take)
+        operations = {config: self.operation(prepared, pinned_case, subject.pins_with(config)) for config in configs}
+        changed = prepared.arguments.changed_blocks() if just_checked else None
+        return take({config: self.operation_watch(prepared, each, changed) for config, each in operations.items()})
 
-            bench.run(self.operation(bench, pinned_case, pinned_case.pins, visit), bench.arguments.fresh())
-        if not taken:
+    def _time_calls(self, subject: Subject, configs: Sequence[Config], take: TakeTimes) -> dict[Any, Timing]:
+        """Runs the workload once, and stops at each of the kernel's first few calls to time every config there."""
+        prepared = self.prepared(subject.pinned_case)
+        run_pinned = self.spaces.pinned(subject.pinned_case.pins)
+        by_call: list[dict[Any, Timing]] = []
+
+        def visit(call: KernelCall, called: KernelKey) -> Any:
+            if called == subject.kernel_key and len(by_call) < _TIMED_CALLS:
+                blocks = [memory.Block.in_place(raw) for raw in memory.blocks_of((call.args, call.kwargs)).values()]
+                live = {config: self.spaces.live(call, called, config) for config in configs}
+                by_call.append(take({config: self._call_watch(call, live[config], blocks) for config in configs}))
+                for block in blocks:
+                    block.restore()
+            return run_pinned(call, called)
+
+        prepared.run(Operation(prepared.workload.function, visit), prepared.arguments.fresh())
+        if not by_call:
+            kernel_key = subject.kernel_key
             raise RuntimeError(f"the workload did not call {kernel_key.kernel} with {kernel_key.key} this time")
-        return {**taken[0], **{config: _total([timings[config] for timings in taken]) for config in configs}}
+        totals = {config: _total([timings[config] for timings in by_call]) for config in configs}
+        return {**by_call[0], **totals}  # `take` may have timed other things too, such as the controls.
 
-    def _call_watch(
-        self, call: KernelCall, kernel_key: KernelKey, config: Config, blocks: list[memory.Block]
-    ) -> MakeWatch:
+    def _call_watch(self, call: KernelCall, config: Config, blocks: list[memory.Block]) -> MakeWatch:
+        """Times one kernel call. ``blocks`` is the memory of its arguments, as it was before the call."""
+
         def make(timer: str) -> Stopwatch:
-            run = functools.partial(call.run, self.spaces.live(call, kernel_key, config))
+            run = functools.partial(call.run, config)
+            for block in blocks:
+                block.restore()
+            run()
+            changed = [block for block in blocks if block.changed()]
 
             def reset() -> None:
-                for block in dirty:
+                for block in changed:
                     block.restore()
 
-            dirty = blocks
-            reset()
-            run()
-            dirty = [block for block in blocks if block.changed()]
-            return Stopwatch(self.context.device, run, reset if dirty else None, timer)
+            return Stopwatch(self.context.device, run, reset if changed else None, timer)
 
         return make
+
+
+def direct_call(prepared: PreparedCase) -> TunableCall:
+    """The call that a workload makes whose function is itself a tunable."""
+    tunable = prepared.workload.function
+    assert isinstance(tunable, Tunable)
+    return TunableCall(tunable, *prepared.arguments.original)
+
+
+def _run_own_reference(call: KernelCall, kernel_key: KernelKey) -> Any:
+    reference = call.reference()
+    assert reference is not None
+    return reference.run()
 
 
 def _total(timings: list[Timing]) -> Timing:
-    time_us, spread_us = sum(t.time_us for t in timings), sum(t.spread_us for t in timings)
-    return Timing(time_us, spread_us, min(t.samples for t in timings), timings[0].timer)
+    return Timing(
+        time_us=sum(timing.time_us for timing in timings),
+        spread_us=sum(timing.spread_us for timing in timings),
+        samples=min(timing.samples for timing in timings),
+        timer=timings[0].timer,
+    )
+
+
+def _combined_resources(launches: list[Binary]) -> Resources:
+    """The most that any of a config's kernels uses, and the sum of their compile times."""
+    distinct = {launch.resources() for launch in launches[:_INSPECTED_LAUNCHES]}
+
+    def combined(field: str, combine: Callable[[list[Any]], Any]) -> Any:
+        known = [getattr(each, field) for each in distinct if getattr(each, field) is not None]
+        return combine(known) if known else None
+
+    return Resources(
+        registers=combined("registers", max),
+        spills=combined("spills", max),
+        shared_bytes=combined("shared_bytes", max),
+        compile_s=combined("compile_s", sum),
+    )

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import queue
 import threading
 import traceback
+from dataclasses import dataclass, field
 from typing import Any
 
-from tunefleet.backends.hooks import COMPILERS
+from tunefleet.backends.registry import BACKENDS
 from tunefleet.workers import host_info
 from tunefleet.workers import protocol as p
 from tunefleet.workers.supervision.forkserver import ForkServer
@@ -22,100 +22,109 @@ from tunefleet.workers.supervision.supervisor import Supervisor
 CPU = -1  # the device index that stands for the host's own cores
 
 
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
-        quota, period = file.read().split()
-        cores = min(cores, max(1, int(quota) // int(period)))
-    return cores
+@dataclass
+class _Worker:
+    """One worker's supervisor and inbox. The host changes the two numbers, under its lock."""
+
+    device: int | None  # None for one that only compiles
+    supervisor: Supervisor
+    tasks: queue.SimpleQueue[p.Task | None] = field(default_factory=queue.SimpleQueue)  # None ends its thread
+    task_number: int = 0  # of its latest task, which its replies carry
+    cancelled_number: int = 0
 
 
 class Host:
+    """Holds the workers, and one queue of all their replies. Its pool submits tasks and polls for the replies."""
+
     def __init__(self, setup: p.Setup, accelerators: int | None, cpu: bool, compilers: int) -> None:
         """``accelerators`` is how many to use at most; None means all that there are."""
         self._setup = setup
-        preload = [*setup.sources.preload, *(["torch"] if accelerators != 0 and host_info.needs_torch() else [])]
+        self._max_accelerators = accelerators
+        preload = list(setup.sources.preload)
+        if accelerators != 0 and host_info.accelerator_needs_torch():
+            preload.append("torch")
         self._server = ForkServer(preload, setup.verbose)
         self._replies: queue.SimpleQueue[tuple[str, int, Any]] = queue.SimpleQueue()
-        self._slots: dict[str, tuple[Supervisor, queue.SimpleQueue[p.Task | None]]] = {}
-        self._numbers: dict[str, int] = {}
-        self._cancelled: dict[str, int] = {}
-        self._ordering = threading.Lock()
-        self._accelerators = accelerators
+        self._workers: dict[str, _Worker] = {}
+        self._lock = threading.Lock()
         self._closed = False
         self._device_ready = threading.Event()
         if accelerators != 0:
             self._add("device0", 0)
         if cpu:
             self.add_cpu()
-        if not self._slots:
+        if not self._workers:
             self._device_ready.set()
         for index in range(compilers):
             self._add(f"compile{index}", None)
 
     @property
     def workers(self) -> list[str]:
-        """Each sends a ``Hello`` or a fatal ``WorkerError``. The first device adds the others before it does."""
-        return list(self._slots)
+        """Each will send a ``Hello`` or a fatal ``WorkerError``. Device 0 adds the other devices before it does."""
+        return list(self._workers)
 
     def add_cpu(self) -> None:
         self._add("cpu", CPU)
 
     def _add(self, name: str, device: int | None) -> None:
-        supervisor = Supervisor(self._server, self._setup, device, functools.partial(self._emit, name))
-        tasks: queue.SimpleQueue[p.Task | None] = queue.SimpleQueue()
-        self._slots[name] = supervisor, tasks
-        threading.Thread(target=self._work, args=(name, device, supervisor, tasks), daemon=True).start()
+        supervisor = Supervisor(self._server, self._setup, device=device, emit=functools.partial(self._emit, name))
+        self._workers[name] = _Worker(device, supervisor)
+        threading.Thread(target=self._work, args=(name,), daemon=True).start()
 
     def _emit(self, name: str, reply: Any) -> None:
-        self._replies.put((name, self._numbers.get(name, 0), reply))
+        self._replies.put((name, self._workers[name].task_number, reply))
 
-    def _greeting(self, device: int | None, supervisor: Supervisor) -> p.Hello | p.WorkerError:
-        if device is None:
+    def _greeting(self, worker: _Worker) -> p.Hello | p.WorkerError:
+        if worker.device is None:
             return host_info.hello()
-        found = supervisor.identify()
+        found = worker.supervisor.identify()
         self._device_ready.set()
         if isinstance(found, p.WorkerError):
             return found
-        if device == 0 and not self._closed:
-            for index in range(1, min(found.devices, self._accelerators or found.devices)):
+        if worker.device == 0 and not self._closed:
+            for index in range(1, min(found.devices, self._max_accelerators or found.devices)):
                 self._add(f"device{index}", index)
         return found.hello
 
-    def _work(self, name: str, device: int | None, supervisor: Supervisor, tasks: queue.SimpleQueue[Any]) -> None:
+    def _work(self, name: str) -> None:
+        """A worker's thread."""
+        worker = self._workers[name]
         try:
-            self._emit(name, self._greeting(device, supervisor))
-            if device is None and set(self._setup.sources.preload) & set(COMPILERS):
-                self._device_ready.wait()
-                supervisor.start_early()
-            while (task := tasks.get()) is not None:
-                supervisor.run(task)
+            self._emit(name, self._greeting(worker))
+            will_compile = any(module in BACKENDS for module in self._setup.sources.preload)
+            if worker.device is None and will_compile:
+                self._device_ready.wait()  # The fork server does one thing at a time, and the device comes first.
+                worker.supervisor.start_early()
+            while (task := worker.tasks.get()) is not None:
+                worker.supervisor.run(task)
         except Exception:
             self._emit(name, p.WorkerError(f"the supervisor failed:\n{traceback.format_exc()}", fatal=True))
         finally:
-            supervisor.close()
+            worker.supervisor.close()
 
-    def submit(self, worker: str, number: int, task: p.Task) -> None:
+    def submit(self, name: str, number: int, task: p.Task) -> None:
         """A worker has one task at a time. Its replies carry the task's number."""
-        supervisor, tasks = self._slots[worker]
-        with self._ordering:
-            self._numbers[worker] = number
-            supervisor.cancelled = self._cancelled.get(worker) == number
-        tasks.put(task)
+        worker = self._workers[name]
+        with self._lock:
+            worker.task_number = number
+            worker.supervisor.cancelled = worker.cancelled_number == number
+        worker.tasks.put(task)
 
-    def cancel(self, worker: str, number: int) -> None:
-        """Ray may deliver this before the task itself, or after the next one."""
-        with self._ordering:
-            self._cancelled[worker] = max(number, self._cancelled.get(worker, 0))
-            if self._numbers.get(worker) == number:
-                self._slots[worker][0].cancel()
+    def cancel(self, name: str, number: int) -> None:
+        """Ray may deliver this before the task that it cancels, or after the next one."""
+        worker = self._workers[name]
+        with self._lock:
+            worker.cancelled_number = max(number, worker.cancelled_number)
+            if worker.task_number == number:
+                worker.supervisor.cancel()
 
-    def retire(self, worker: str) -> None:
-        self._slots[worker][0].cancel()
-        self._slots[worker][1].put(None)
+    def retire(self, name: str) -> None:
+        worker = self._workers[name]
+        worker.supervisor.cancel()
+        worker.tasks.put(None)
 
     def poll(self, timeout_s: float) -> list[tuple[str, int, Any]]:
-        """All the replies so far, waiting for the first."""
+        """All the replies so far, each with its worker's name and its task's number. It waits for the first."""
         replies = []
         with contextlib.suppress(queue.Empty):
             replies.append(self._replies.get(timeout=timeout_s))
@@ -125,6 +134,6 @@ class Host:
 
     def close(self) -> None:
         self._closed = True
-        for worker in self.workers:
-            self.retire(worker)
+        for name in self.workers:
+            self.retire(name)
         self._server.close()

@@ -1,4 +1,4 @@
-"""``tunefleet check`` in the child: each kernel once, on the device, in Triton's interpreter, or compiled only."""
+"""``tunefleet check`` in the child: each kernel once, on the device, in an interpreter, or compiled only."""
 
 from __future__ import annotations
 
@@ -6,32 +6,40 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from tunefleet.backends import hooks
-from tunefleet.backends.hooks import KernelCall
-from tunefleet.model import Config, Outcome, Resources, Status
-from tunefleet.runtime.tunable import TunableCall
+from tunefleet.backends.import_hook import when_imported
+from tunefleet.backends.kernel_call import KernelCall
+from tunefleet.backends.registry import BACKENDS
+from tunefleet.model import Outcome, Resources, Status
 from tunefleet.workers import protocol as p
-from tunefleet.workers.execution.pinning import steered, visiting
-from tunefleet.workers.execution.runner import TrialRunner
-from tunefleet.workers.tasks.discover import allowed_configs, describe
+from tunefleet.workers.execution.pinning import Operation
+from tunefleet.workers.execution.runner import Subject, TrialRunner, direct_call
+from tunefleet.workers.tasks.discover import discover
+from tunefleet.workers.tasks.find_kernels import allowed_configs
 
 
 def check(runner: TrialRunner, task: p.Check) -> Iterator[p.Checked]:
-    runner.context.interpreting = True
-    return _compile_only(runner, task, task.arch) if task.arch else _run_once(runner, task)
+    runner.context.checking_only = True
+    if task.arch:
+        return _compile_only(runner, task, task.arch)
+    return _run_once(runner, task)
 
 
 def _run_once(runner: TrialRunner, task: p.Check) -> Iterator[p.Checked]:
-    described = describe(runner, p.Discover(task.case))
-    pinned_case = described.pinned_case
-    bench = runner.bench(pinned_case)
-    for info in described.kernels:
-        config = pinned_case.pins.get(info.kernel_key)
-        if config is None:
-            call = TunableCall(bench.workload.function, *bench.arguments.original)  # type: ignore[arg-type]
-            config = next(runner.spaces.starters(call, info.kernel_key))
-        outcome = runner.check(bench, pinned_case, info.kernel_key, config)
-        yield p.Checked(info.kernel_key, info.space.size, config, outcome, described.basis.verified)
+    discovered = discover(runner, p.Discover(task.case))
+    pinned_case = discovered.pinned_case
+    prepared = runner.prepared(pinned_case)
+    for kernel in discovered.kernels:
+        config = pinned_case.pins.get(kernel.kernel_key)
+        if config is None:  # A tunable that has a reference is discovered without being run, so it has no pin.
+            config = next(runner.spaces.first_configs(direct_call(prepared), kernel.kernel_key))
+        outcome = runner.check(prepared, Subject(pinned_case, kernel.kernel_key), config)
+        yield p.Checked(
+            kernel.kernel_key,
+            configs=kernel.space.size,
+            config=config,
+            outcome=outcome,
+            verified=discovered.basis.verified,
+        )
 
 
 def _compile_only(runner: TrialRunner, task: p.Check, arch: str) -> Iterator[p.Checked]:
@@ -40,32 +48,31 @@ def _compile_only(runner: TrialRunner, task: p.Check, arch: str) -> Iterator[p.C
     context.case = task.case
     compiled: list[Resources] = []
     found: dict[p.KernelKey, p.Checked] = {}
-    # Imported first: a library that saw a GPU driver would go on to ask torch about the card.
-    bench = runner.new_bench(p.PinnedCase(task.case))
-    hooks.when_imported("triton", functools.partial(_stop_launching, arch, compiled))
+    # The workload is imported before the compilers pretend to have a GPU. A library that saw one at import would go
+    # on to ask torch about it, and fail.
+    prepared = runner.prepare(p.PinnedCase(task.case))
+    for name, backend in BACKENDS.items():
+        if backend.compiles_without_device:
+            when_imported(name, functools.partial(backend.compile_only, arch, compiled.append))
 
     def visit(call: KernelCall, kernel_key: p.KernelKey) -> Any:
         size = allowed_configs(runner, call, kernel_key).size
-        config: Config = next(runner.spaces.starters(call, kernel_key))
+        config = next(runner.spaces.first_configs(call, kernel_key))
+        checked = functools.partial(p.Checked, kernel_key, configs=size, config=config, verified=True)
         compiled.clear()
         try:
             result = call.run(config)
         except Exception as error:
-            found[kernel_key] = p.Checked(kernel_key, size, config, runner.failure(error), True)
+            found[kernel_key] = checked(outcome=runner.failure(error))
             raise
         if compiled:
-            found[kernel_key] = p.Checked(kernel_key, size, config, Outcome(Status.OK, resources=compiled[-1]), True)
+            found[kernel_key] = checked(outcome=Outcome(Status.OK, resources=compiled[-1]))
         return result
 
     context.stage("compile")
     try:
-        with visiting(None):
-            bench.run(steered(bench.workload.function, visit), bench.arguments.fresh())
+        prepared.run(Operation(prepared.workload.function, visit), prepared.arguments.fresh())
     except Exception:
-        if not found:
+        if not found:  # Otherwise it is a kernel's failure, or host code that has tripped over the garbage.
             raise
     yield from found.values()
-
-
-def _stop_launching(arch: str, compiled: list[Resources]) -> None:
-    hooks.backend("triton").compile_only(arch, compiled.append)

@@ -1,45 +1,27 @@
-"""Finds a case's kernels, keys and spaces, on the device that it will be tuned on."""
+"""Describes a workload and its cases for the driver, on the device that they will be tuned on."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import inspect
-import itertools
-import random
-import sys
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
-from tunefleet.backends.hooks import COMPILERS, KernelCall, Planned
+from tunefleet.backends import registry
 from tunefleet.errors import BadInput
-from tunefleet.model import Basis, Config, Fields, Status, digest, plain
+from tunefleet.model import Basis, Config, Fields, digest, plain
 from tunefleet.naming import qualified_name
 from tunefleet.runtime.fingerprint import Walk, first_fingerprint, wrapped_by
 from tunefleet.runtime.tunable import Tunable, TunableCall
 from tunefleet.runtime.workload import Workload
-from tunefleet.search_spaces.space import Listed, Space, compile_effort
 from tunefleet.workers import protocol as p
 from tunefleet.workers.accuracy.compare import COMPARISON_VERSION
 from tunefleet.workers.execution import loading
-from tunefleet.workers.execution.context import CacheMiss
-from tunefleet.workers.execution.pinning import kernel_key_of, steered, visiting
+from tunefleet.workers.execution.pinning import kernel_key_of
 from tunefleet.workers.execution.prepared_case import PreparedCase
-from tunefleet.workers.execution.runner import TrialRunner
-
-LISTED_UP_TO = 50_000  # A larger grid stays a grid, and `where` is applied as its configs are drawn.
-_ATTEMPTS = 24
-
-
-@functools.cache
-def _is_direct(workload: Workload) -> bool:
-    """Whether the workload's function is a tunable that reaches no other kernel with a config."""
-    if not isinstance(workload.function, Tunable):
-        return False
-    reached = Walk(workload.function.function).reached
-    return not any(isinstance(other, Tunable) or hasattr(other, "configs") for other in reached)
+from tunefleet.workers.execution.runner import TrialRunner, direct_call
+from tunefleet.workers.tasks.find_kernels import KernelFinder, kernel_info, prefetch
 
 
 def _kernel_name(wrapper: Any) -> str | None:
@@ -49,224 +31,141 @@ def _kernel_name(wrapper: Any) -> str | None:
     return qualified_name(function) if inspect.isfunction(function) else None
 
 
+def _is_fractional(parameter: inspect.Parameter) -> bool:
+    return isinstance(parameter.default, float) or parameter.annotation in (float, "float")
+
+
 def signature(runner: TrialRunner, task: p.Inspect) -> p.Signature:
     runner.context.case = task.case
     with runner.context.staged("import"):
         workload = loading.load_workload(task.case.workload)
         reached = Walk(workload.function).reached if task.kernels else []
-    named, open_ended = loading.parameters_of(workload)
+    parameters, open_ended = loading.parameters_of(workload)
+    without_default = {name for name, parameter in parameters.items() if parameter.default is parameter.empty}
     return p.Signature(
-        task.case.workload,
-        tuple(named),
-        frozenset(name for name, parameter in named.items() if parameter.default is parameter.empty)
-        - workload.grid.keys(),
-        frozenset(n for n, v in named.items() if isinstance(v.default, float) or v.annotation in (float, "float")),
-        open_ended,
-        frozenset(filter(None, map(_kernel_name, reached))),
-        {name: plain(list(values)) for name, values in workload.grid.items()},
+        workload=task.case.workload,
+        parameters=tuple(parameters),
+        required=frozenset(without_default - workload.grid.keys()),
+        fractional=frozenset(name for name, parameter in parameters.items() if _is_fractional(parameter)),
+        open_ended=open_ended,
+        kernels=frozenset(name for name in map(_kernel_name, reached) if name),
+        grid={name: plain(list(values)) for name, values in workload.grid.items()},
     )
 
 
-def allowed_configs(runner: TrialRunner, call: KernelCall, kernel_key: p.KernelKey) -> Space:
-    target = runner.context.hello.target
-    with loading.blaming(f"listing the space of {kernel_key.kernel} failed"):
-        space = runner.spaces.of(call, kernel_key)
-        if not space.size:
-            raise BadInput(f"its space is empty for {kernel_key.key}")
-        if space.size > LISTED_UP_TO:
-            call.allows(space[0], target)
-            return space
-        allowed = Listed(config for config in space if call.allows(config, target))
-        if not allowed.size:
-            raise BadInput(f"its space is empty for {kernel_key.key}: `where` refuses all {space.size} configs")
-        return allowed
+@functools.cache
+def _looks_direct(workload: Workload) -> bool:
+    """Whether the workload's function is a tunable whose code mentions no other kernel that has a config."""
+    if not isinstance(workload.function, Tunable):
+        return False
+    reached = Walk(workload.function.function).reached
+    return not any(isinstance(other, Tunable) or hasattr(other, "configs") for other in reached)
 
 
-def _info(runner: TrialRunner, call: KernelCall, kernel_key: p.KernelKey) -> p.KernelInfo:
-    space, target = allowed_configs(runner, call, kernel_key), runner.context.hello.target
-    with loading.blaming(f"listing the hints of {kernel_key.kernel} failed"):
-        hints = tuple(config for config in call.hints(target) if call.allows(config, target))
-    if hints and isinstance(space, Listed):
-        space = Listed([*space, *hints])
-    return p.KernelInfo(kernel_key, first_fingerprint(*call.code), space, call.default(), hints)
+def _basis_of(workload: Workload) -> Basis:
+    """Without the case's parameters. It is taken before any of the code runs, since running may change what it sees."""
+    tolerance = Fields(
+        rtol=workload.rtol,
+        atol=workload.atol,
+        check=None if workload.check is None else first_fingerprint(workload.check),
+        backward=workload.backward,
+        version=COMPARISON_VERSION,
+    )
+    return Basis(
+        params=Fields(),
+        inputs=first_fingerprint(workload.build),
+        function="" if _looks_direct(workload) else first_fingerprint(workload.function),
+        reference=None if workload.reference is None else first_fingerprint(workload.reference),
+        tolerance=tolerance,
+    )
 
 
-def _prefetch(runner: TrialRunner, call: KernelCall, configs: list[Config]) -> None:
-    """Puts the compile workers to work before the trials begin, unless the first config needs no compile."""
+def discover(runner: TrialRunner, task: p.Discover) -> p.Discovered:
     context = runner.context
-    random.Random(0).shuffle(configs)  # Compiles that are done in groups then get groups of even cost.
-    for index, config in enumerate(configs):
-        context.keep_alive()
-        try:
-            with contextlib.suppress(Exception, Planned), context.planning_only():
-                call.run(config)
-        except CacheMiss as deferred:
-            context.send(deferred.needs(call.kernel, config, wanted=False, more=len(configs) - index - 1))
-        else:
-            if index == 0:
-                return
-
-
-class _Discovery:
-    """Runs a workload until it finds, for each kernel that it reaches, a config with which the whole is right."""
-
-    def __init__(self, runner: TrialRunner, task: p.Discover, has_reference: bool) -> None:
-        self._studio, self._task, self._has_reference = runner, task, has_reference
-        self._skipped: dict[p.KernelKey, int] = defaultdict(lambda: task.skip)
-        self._failed_in: p.KernelKey | None = None
-        self._mistake: BadInput | None = None
-        self.infos: dict[p.KernelKey, p.KernelInfo] = {}
-        self.calls: dict[p.KernelKey, KernelCall] = {}
-        self.pins: dict[p.KernelKey, Config] = {}
-
-    def _starters(self, call: KernelCall, kernel_key: p.KernelKey) -> Iterator[Config]:
-        """All waits for the first compile, so a library's first tiles come with the most warps that it lists."""
-        starters = self._studio.spaces.starters(call, kernel_key)
-        if not self._has_reference or isinstance(call, TunableCall) or call.default() is not None:
-            return starters
-        first, *others = starters
-        alike = (config for config in (first, *others) if {**config, "num_warps": 0} == {**first, "num_warps": 0})
-        return iter(dict.fromkeys([min(alike, key=compile_effort), first, *others]))
-
-    def _visit(self, call: KernelCall, kernel_key: p.KernelKey) -> Any:
-        runner = self._studio
-        if kernel_key not in self.infos:
-            try:
-                self.infos[kernel_key] = _info(runner, call, kernel_key)
-            except BadInput as error:
-                self._mistake = error
-                raise
-            # The first config is about to be compiled here.
-            # A library's author has chosen its few configs, so all are likely to be tried.
-            if not isinstance(call, TunableCall) and self.infos[kernel_key].space.size <= 4 * self._task.prefetch:
-                _prefetch(runner, call, list(self._starters(call, kernel_key))[1:])
-        if kernel_key not in self.pins:
-            starters = list(itertools.islice(self._starters(call, kernel_key), self._skipped[kernel_key] + 1))
-            self.pins[kernel_key] = starters[-1]
-        self.calls[kernel_key] = call
-        try:
-            return call.run(self.pins[kernel_key])
-        except Exception:
-            self._failed_in = self._failed_in or kernel_key
-            raise
-
-    def run(self, bench: PreparedCase) -> None:
-        runner, workload = self._studio, bench.workload
-        function = steered(workload.function, self._visit)
-        wrong_runs = 0
-        for _ in range(_ATTEMPTS):
-            self.pins, self._failed_in = {}, None
-            runner.context.stage("validate")
-            try:
-                with visiting(None):
-                    if workload.reference is None:
-                        bench.run(function, bench.arguments.fresh())
-                        runner.context.device.synchronize()
-                        return
-                    problem = bench.check(function).problem
-            except (Exception, SystemExit) as error:
-                if self._mistake is not None:
-                    raise self._mistake from None
-                if runner.failure(error).status is Status.CRASHED:
-                    raise SystemExit(f"the device was lost: {error}") from None  # The next child skips these configs.
-                kernel_key = self._failed_in
-                if kernel_key is None:
-                    raise BadInput(
-                        f"the function of {workload.name} failed: {loading.users_traceback(error)}"
-                    ) from None
-                problem = loading.users_traceback(error)
-                self._skipped[kernel_key] += 1
-                if self._skipped[kernel_key] < self.infos[kernel_key].space.size:
-                    continue
-                if len(self.infos) == 1 and workload.reference is not None:
-                    return  # Its trials will say how each config fails.
-                break
-            # With one kernel, each trial stands alone. With several, the others must be right while one is varied.
-            if problem is None or len(self.pins) <= 1:
-                return
-            wrong_runs += 1
-            if wrong_runs > min(2 * len(self.pins), _ATTEMPTS // 2):
-                break
-            self._vary(wrong_runs)
-        raise BadInput(f"{self._task.case} is not right with any of its kernels' first configs: {problem}")
-
-    def _vary(self, attempt: int) -> None:
-        """Moves one kernel at a time to a later config."""
-        sites = list(self.pins)
-        steps, index = divmod(attempt - 1, len(sites))
-        if attempt > 1:
-            self._skipped[sites[index - 1]] -= steps + (index > 0)
-        self._skipped[sites[index]] += steps + 1
-
-
-def _amount(workload: Workload, name: str, params: dict[str, Any]) -> float | None:
-    function = getattr(workload, name)
-    with loading.blaming(f"the {name} function of {workload.name} failed"):
-        return None if function is None else float(loading.call_with(function, params))
-
-
-def describe(runner: TrialRunner, task: p.Discover) -> p.Discovered:
-    context = runner.context
-    context.case, context.config = task.case, None
+    context.case = task.case
+    context.config = None
     with context.staged("import"):
         workload = loading.load_workload(task.case.workload)
-    direct = _is_direct(workload)
-    inputs = first_fingerprint(workload.build)
-    function = "" if direct else first_fingerprint(workload.function)
-    reference = None if workload.reference is None else first_fingerprint(workload.reference)
-    tolerance: dict[str, Any] = dict(
-        rtol=workload.rtol, atol=workload.atol, check=workload.check and first_fingerprint(workload.check)
-    )
-    tolerance.update(backward=workload.backward, version=COMPARISON_VERSION)
-
+    basis = _basis_of(workload)
+    direct = _looks_direct(workload)
     pinned_case = p.PinnedCase(task.case, scope=p.Scope.DIRECT if direct else p.Scope.OPERATION)
-    bench = runner.new_bench(pinned_case)
-    if isinstance(workload.function, Tunable):
-        call = TunableCall(workload.function, *bench.arguments.original)
-        with loading.blaming(f"{call.kernel} can't take the arguments that {workload.name} builds"):
-            kernel_key = kernel_key_of(call)
-    infos = [_info(runner, call, kernel_key)] if direct else []
-    compiles = any(name in sys.modules for name in COMPILERS)
-    if direct and compiles and not task.skip and infos[0].space.size <= task.prefetch:
-        with context.staged("plan"), visiting(None):
-            _prefetch(runner, TunableCall(call.tunable, *bench.arguments.fresh()), list(infos[0].space))
+    prepared = runner.prepare(pinned_case)
+    basis = dataclasses.replace(basis, params=Fields(plain(prepared.params)))
+
+    discovered = p.Discovered(pinned_case, kernels=_tunable_itself(runner, task, prepared), basis=basis)
     if workload.reference is not None:
-        with visiting(None):
-            bench.expected()
+        prepared.expected()
     if not direct or workload.reference is None:
-        discovery = _Discovery(runner, task, workload.reference is not None)
-        discovery.run(bench)
-        if not discovery.pins:
-            hint = "Decorate a function with @tunefleet.tunable, or name a Triton kernel in tunefleet.override."
-            raise BadInput(f"{task.case} calls no kernel that has a config. {hint}")
-        direct = direct and len(discovery.pins) == 1
-        pinned_case = p.PinnedCase(
-            task.case,
-            {at: Config(plain(config)) for at, config in discovery.pins.items()},
-            p.Scope.DIRECT if direct else p.Scope.OPERATION,
-        )
-        infos = [
-            dataclasses.replace(
-                discovery.infos[at],
-                scope=pinned_case.scope if direct or discovery.calls[at].steers_others() else p.Scope.CALLS,
-            )
-            for at in discovery.pins
-        ]
-        own = [discovery.calls[at].reference() for at in discovery.pins] if workload.reference is None else [None]
-        if all(own):
-            references = list(filter(None, own))
-            reference = first_fingerprint(*(found.function for found in references))
-            limits = [
-                max(filter(None, (getattr(r, name) for r in references)), default=None) for name in ("rtol", "atol")
-            ]
-            tolerance["own"] = limits
-            pinned_case = dataclasses.replace(
-                pinned_case, reference=p.Reference.KERNELS, tolerance=(limits[0], limits[1])
-            )
-        elif workload.reference is None:
-            tolerance["against"] = digest(sorted(config.text for config in pinned_case.pins.values()))
-    if workload.reference is not None:
-        runner.keep(task.case, bench)
-    basis = Basis(Fields(plain(bench.params)), inputs, function, reference, Fields(tolerance))
-    amounts = (_amount(workload, name, bench.params) for name in ("flops", "bytes"))
-    return p.Discovered(pinned_case, tuple(infos), basis, *amounts)
+        discovered = _by_running(KernelFinder(runner, task, prepared), discovered)
+    if workload.reference is not None:  # Otherwise what it is compared with depends on the pins, which it lacks.
+        runner.keep(task.case, prepared)
+    return dataclasses.replace(discovered, flops=_amount(prepared, "flops"), bytes=_amount(prepared, "bytes"))
+
+
+def _tunable_itself(runner: TrialRunner, task: p.Discover, prepared: PreparedCase) -> tuple[p.KernelInfo, ...]:
+    """The one kernel of a workload whose function is a tunable that calls no other. Else nothing."""
+    workload = prepared.workload
+    if not isinstance(workload.function, Tunable):
+        return ()
+    call = direct_call(prepared)
+    with loading.blaming(f"{call.kernel} can't take the arguments that {workload.name} builds"):
+        kernel_key = kernel_key_of(call)
+    if not _looks_direct(workload):
+        return ()
+    info = kernel_info(runner, call, kernel_key)
+    # After a child has died in discovery, the prefetch may have been the cause.
+    if registry.imported() and not task.skip and info.space.size <= task.prefetch:
+        with runner.context.staged("plan"):
+            prefetch(runner, TunableCall(workload.function, *prepared.arguments.fresh()), list(info.space))
+    return (info,)
+
+
+def _by_running(finder: KernelFinder, so_far: p.Discovered) -> p.Discovered:
+    """Adds the kernels that a run of the workload calls, and their pins."""
+    finder.run()
+    case = so_far.pinned_case.case
+    if not finder.pins:
+        hint = "Decorate a function with @tunefleet.tunable, or name a Triton kernel in tunefleet.override."
+        raise BadInput(f"{case} calls no kernel that has a config. {hint}")
+    direct = so_far.pinned_case.direct and len(finder.pins) == 1
+    pins = {kernel_key: Config(plain(config)) for kernel_key, config in finder.pins.items()}
+    pinned_case = p.PinnedCase(case, pins, scope=p.Scope.DIRECT if direct else p.Scope.OPERATION)
+    kernels = []
+    for kernel_key in pins:
+        timed_alone = not direct and not finder.calls[kernel_key].affects_other_code()
+        scope = p.Scope.CALLS if timed_alone else pinned_case.scope
+        kernels.append(dataclasses.replace(finder.infos[kernel_key], scope=scope))
+    discovered = dataclasses.replace(so_far, pinned_case=pinned_case, kernels=tuple(kernels))
+    if so_far.basis.reference is None:
+        return _with_substitute_reference(discovered, finder)
+    return discovered
+
+
+def _with_substitute_reference(discovered: p.Discovered, finder: KernelFinder) -> p.Discovered:
+    """A workload with no reference is compared with its kernels' own, if all have one, and else with its pins."""
+    pinned_case, basis = discovered.pinned_case, discovered.basis
+    found = (finder.calls[kernel_key].reference() for kernel_key in pinned_case.pins)
+    references = [reference for reference in found if reference is not None]
+    if len(references) == len(pinned_case.pins):
+        limits = (_loosest(each.rtol for each in references), _loosest(each.atol for each in references))
+        pinned_case = dataclasses.replace(pinned_case, reference=p.Reference.KERNELS, tolerance=limits)
+        fingerprint = first_fingerprint(*(each.function for each in references))
+        basis = dataclasses.replace(basis, reference=fingerprint, tolerance=Fields(basis.tolerance, own=list(limits)))
+    else:
+        pinned_case = dataclasses.replace(pinned_case, reference=p.Reference.PINS)
+        against = digest(sorted(config.text for config in pinned_case.pins.values()))
+        basis = dataclasses.replace(basis, tolerance=Fields(basis.tolerance, against=against))
+    return dataclasses.replace(discovered, pinned_case=pinned_case, basis=basis)
+
+
+def _loosest(limits: Iterable[float | None]) -> float | None:
+    return max((limit for limit in limits if limit), default=None)
+
+
+def _amount(prepared: PreparedCase, name: str) -> float | None:
+    """The workload's ``flops`` or ``bytes`` for this case."""
+    function = getattr(prepared.workload, name)
+    if function is None:
+        return None
+    with loading.blaming(f"the {name} function of {prepared.workload.name} failed"):
+        return float(loading.call_with(function, prepared.params))

@@ -1,4 +1,4 @@
-"""The final: finalists meet in one interleaved round, and the one that leads is checked many times over."""
+"""The final: the best configs are timed in one interleaved round, and the fastest is checked many times over."""
 
 from __future__ import annotations
 
@@ -6,228 +6,254 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunefleet.model import Case, Config, Outcome, Status, Timing
+from tunefleet.workers import blame
 from tunefleet.workers import protocol as p
-from tunefleet.workers.accuracy.compare import coarsest
-from tunefleet.workers.blame import message_of
+from tunefleet.workers.accuracy import tolerance
 from tunefleet.workers.devices import Device
 from tunefleet.workers.execution import loading
-from tunefleet.workers.execution.pinning import visiting
+from tunefleet.workers.execution.pinning import Operation
 from tunefleet.workers.execution.prepared_case import PreparedCase
-from tunefleet.workers.execution.runner import MakeWatch, Refused, TrialRunner
-from tunefleet.workers.tasks.measure import validate
+from tunefleet.workers.execution.runner import USER_ERRORS, MakeWatch, Refused, Subject, TrialRunner
+from tunefleet.workers.tasks.measure import STRAY_WRITE, validate
 from tunefleet.workers.tasks.select_winner import choose
 from tunefleet.workers.timing.sampling import interleave
 from tunefleet.workers.timing.timers import Stopwatch
 
+# In a round, configs are their own names, the controls are numbered, and this is the baseline's.
 _BASELINE = "baseline"
-# A winner is checked at least this many times, and more for as long as this many seconds last.
-_RECHECKS = ((8, float("inf")), (32, 2.0), (256, 0.03))
-_FRESH_INPUTS = ((1, float("inf")), (3, 0.02))
-_PAUSES_S = (0.05, 0.2)  # before each further round, so that a passing disturbance can pass
+
+# Each pair means: repeat up to this many times, for as long as this many seconds have not passed.
+Schedule = tuple[tuple[int, float], ...]
+_RECHECKS: Schedule = ((8, math.inf), (32, 2.0), (256, 0.03))
+_FRESH_INPUTS: Schedule = ((1, math.inf), (3, 0.02))
+_EARLIER_CHECKS = 2  # A finalist was checked in its trial, and again as the final began.
+_PAUSES_S = (0.05, 0.2)  # before each repeat of a round that was slow, so that a brief disturbance can end
 
 
-def _repeats(schedule: tuple[tuple[int, float], ...]) -> Iterator[int]:
-    started, done = time.perf_counter(), 0
+def _repeats(schedule: Schedule) -> Iterator[int]:
+    started = time.perf_counter()
+    done = 0
     while any(done < count and time.perf_counter() - started < limit_s for count, limit_s in schedule):
         yield done
         done += 1
 
 
 def _control_watch(device: Device, control: Callable[[], Any], timer: str) -> Stopwatch:
-    """Always by one method, whatever the kernels beside it need."""
+    """Ignores ``timer``: controls are compared across nights, so they are always timed in the same way."""
     return Stopwatch(device, control, None, "events")
 
 
+class _Behaviour(NamedTuple):
+    """What a valid config was seen to do, beyond giving the right values."""
+
+    precision: str
+    overwritten_inputs: frozenset[str]
+
+
 class _Rejected(Exception):
-    def __init__(self, pinned_case: p.PinnedCase, config: Config, outcome: Outcome) -> None:
-        self.reply = p.Measured(pinned_case.case, config, outcome)
+    """A finalist has failed."""
+
+    def __init__(self, subject: Subject, config: Config, outcome: Outcome) -> None:
+        self.status = outcome.status
+        self.reply = p.Measured(subject.pinned_case.case, config, outcome)
+
+
+def _require_ok(subject: Subject, config: Config, outcome: Outcome, *, when: str = "") -> None:
+    if outcome.status is not Status.OK:
+        raise _Rejected(subject, config, Outcome(outcome.status, outcome.message + when, resources=outcome.resources))
 
 
 class _Final:
+    """Holds the progress of one final: which configs are still in it, and the warnings for its winner."""
+
     def __init__(self, runner: TrialRunner, task: p.Final) -> None:
-        self._studio, self._task, self._context = runner, task, runner.context
-        self._timed = list(dict.fromkeys([*task.finalists, *filter(None, [task.default])]))
-        self._flags = dict.fromkeys([] if task.with_baseline else ["the baseline crashed or hung"])
-        self._habits: dict[Case, dict[Config, tuple[str, frozenset[str]]]] = {}
+        self._runner = runner
+        self._context = runner.context
+        self._task = task
+        self._subjects = [Subject(pinned_case, task.kernel_key) for pinned_case in task.pinned_cases]
+        self._timed = list(task.finalists)  # the finalists that have not failed, and the default
+        if task.default and task.default not in self._timed:
+            self._timed.append(task.default)
+        self._flags = [] if task.with_baseline else ["the baseline crashed or hung"]
+        self._behaviours: dict[Case, dict[Config, _Behaviour]] = {}
 
     def run(self) -> p.Decided | None:
-        """None if a finalist took the child down with it."""
-        task, rounds = self._task, None
+        """Each finalist that fails is reported and dropped, and the rest go on. None if one has lost the device."""
+        task = self._task
         started = time.perf_counter()
-        unchecked = [(pinned_case, config) for pinned_case in task.pinned_cases for config in self._timed]
+        rounds: list[p.Round] | None = None
+        unchecked = [(subject, config) for subject in self._subjects for config in self._timed]
         while finalists := [config for config in task.finalists if config in self._timed]:
             try:
                 while unchecked:
-                    pinned_case, config = unchecked.pop(0)
+                    subject, config = unchecked.pop(0)
                     if config in self._timed:
-                        self._require(pinned_case, config, validate(self._studio, pinned_case, task.kernel_key, config))
-                for pinned_case in task.pinned_cases if rounds is None else ():
-                    self._require_conformity(pinned_case, finalists)
-                rounds = rounds or [self._round(pinned_case) for pinned_case in task.pinned_cases]
-                winner = choose(finalists, [r.timings for r in rounds], task.incumbent, task.margin, task.elsewhere)
-                for pinned_case in task.pinned_cases:
-                    self._recheck(pinned_case, winner)
-                rounds = [
-                    self._settled(pinned_case, r, winner)
-                    for pinned_case, r in zip(task.pinned_cases, rounds, strict=True)
-                ]
+                        _require_ok(subject, config, validate(self._runner, subject, config))
+                if rounds is None:
+                    for subject in self._subjects:
+                        self._require_usual_behaviour(subject, finalists)
+                    rounds = [self._round(subject) for subject in self._subjects]
+                winner = choose(
+                    finalists, [each.timings for each in rounds], task.incumbent, task.margin, task.elsewhere
+                )
+                for subject in self._subjects:
+                    self._recheck(subject, winner)
+                pairs = zip(self._subjects, rounds, strict=True)
+                rounds = [self._repeat_if_slow(subject, round_, winner) for subject, round_ in pairs]
             except _Rejected as rejected:
                 self._context.send(rejected.reply)
                 self._timed.remove(rejected.reply.config)
-                if (
-                    self._context.needs_restart
-                    and rejected.reply.outcome
-                    and rejected.reply.outcome.status is Status.CRASHED
-                ):
+                if self._context.needs_restart and rejected.status is Status.CRASHED:
                     return None
                 continue
-            self._flag_impossible(rounds, winner)
-            self._flags.update(dict.fromkeys(flag for round_ in rounds for flag in round_.disturbances))
-            took_s = time.perf_counter() - started
-            return p.Decided(winner, tuple(rounds), tuple(self._flags), took_s, self._context.device.card)
+            return self._decided(winner, rounds, took_s=time.perf_counter() - started)
         return p.Decided(None)
 
-    def _require(self, pinned_case: p.PinnedCase, config: Config, outcome: Outcome, when: str = "") -> None:
-        if outcome.status is not Status.OK:
-            raise _Rejected(
-                pinned_case, config, Outcome(outcome.status, outcome.message + when, resources=outcome.resources)
-            )
+    def _decided(self, winner: Config, rounds: list[p.Round], took_s: float) -> p.Decided:
+        for subject, round_ in zip(self._subjects, rounds, strict=True):
+            if self._is_impossibly_fast(subject, round_.timings[winner]):
+                self._flags.append("faster than the device can be: do the inputs let the kernel skip its work?")
+        for round_ in rounds:
+            self._flags += round_.disturbances
+        flags = tuple(dict.fromkeys(self._flags))
+        return p.Decided(winner, tuple(rounds), flags=flags, device_s=took_s, card=self._context.device.card)
 
-    def _require_conformity(self, pinned_case: p.PinnedCase, finalists: list[Config]) -> None:
+    # Checks
+
+    def _require_usual_behaviour(self, subject: Subject, finalists: list[Config]) -> None:
         """No config may win by giving a coarser dtype than others do, or by overwriting an input that others keep."""
-        runner, habits = self._studio, self._habits.setdefault(pinned_case.case, {})
-        for config in dict.fromkeys([*self._timed, *self._task.peers]) if pinned_case.direct else ():
-            if (
-                config not in habits
-                and validate(runner, pinned_case, self._task.kernel_key, config).status is Status.OK
-            ):
-                habits[config] = (runner.last_precision, runner.bench(pinned_case).clobbered())
-        for config in (config for config in finalists if config in habits):
-            precision, clobbered = habits[config]
-            for peer, (finer, spared) in habits.items():
-                if coarsest(precision, finer) != finer:
-                    self._require(
-                        pinned_case,
-                        config,
-                        Outcome(Status.WRONG, f"it returns {precision}, and {peer} returns {finer}"),
-                    )
-                if spared < clobbered:
-                    names = ", ".join(sorted(clobbered - spared))
-                    self._require(
-                        pinned_case,
-                        config,
-                        Outcome(Status.WRONG, f"it overwrites {names}, which the reference and {peer} keep"),
-                    )
+        runner, pinned_case = self._runner, subject.pinned_case
+        if not pinned_case.direct:
+            return
+        seen = self._behaviours.setdefault(pinned_case.case, {})
+        for config in dict.fromkeys([*self._timed, *self._task.peers]):
+            if config not in seen and validate(runner, subject, config).status is Status.OK:
+                seen[config] = _Behaviour(runner.last_precision, runner.prepared(pinned_case).overwritten_inputs())
+        for config in finalists:
+            if config not in seen:
+                continue
+            for peer, theirs in seen.items():
+                if shortcut := _unfair_shortcut(seen[config], theirs, peer):
+                    raise _Rejected(subject, config, Outcome(Status.WRONG, shortcut))
 
-    def _round(self, pinned_case: p.PinnedCase) -> p.Round:
+    def _recheck(self, subject: Subject, config: Config) -> None:
+        """A race shows in some runs only, and a config can be right by luck on one set of inputs."""
+        runner, pinned_case = self._runner, subject.pinned_case
+        if not runner.prepared(pinned_case).intact():
+            runner.forget(pinned_case.case)
+        prepared = runner.prepared(pinned_case)
+        for count in _repeats(_RECHECKS):
+            outcome = runner.check(prepared, subject, config, poison_variant=count)
+            when = f"\nIt had passed before, and failed on check {_EARLIER_CHECKS + count + 1}."
+            _require_ok(subject, config, outcome, when=when)
+        if not prepared.intact():
+            runner.forget(pinned_case.case)
+            raise _Rejected(subject, config, STRAY_WRITE)
+        for count in _repeats(_FRESH_INPUTS):
+            seed = count + 1
+            try:
+                outcome = runner.check(runner.prepare(pinned_case, seed), subject, config)
+            except Refused:
+                continue
+            _require_ok(subject, config, outcome, when=f"\nIt passed on the first inputs, and failed with seed {seed}.")
+
+    def _is_impossibly_fast(self, subject: Subject, timing: Timing) -> bool:
+        """Whether the workload's ``flops`` or ``bytes`` are more than the device could do in that time."""
+        if not subject.pinned_case.direct:
+            return False
+        device = self._context.device
+        prepared = self._runner.prepared(subject.pinned_case)
+        limits = [(prepared.workload.flops, device.peak_flops), (prepared.workload.bytes, device.peak_bytes_per_s)]
+        return any(
+            loading.call_with(amount, prepared.params) > peak_per_s * timing.time_us / 1e6
+            for amount, peak_per_s in limits
+            if amount and peak_per_s
+        )
+
+    # Timing
+
+    def _round(self, subject: Subject) -> p.Round:
+        """A round during which the device was disturbed is taken once more."""
         device = self._context.device
         for _ in range(2):
             disturbances = device.disturbances()
-            timings = self._time(pinned_case)
+            timings = self._time(subject)
             disturbances += device.disturbances()
             if not disturbances:
                 break
-        controls = [timings.pop(name).time_us for name in list(timings) if isinstance(name, int)]
+        controls_us = [timings.pop(name).time_us for name in list(timings) if isinstance(name, int)]
         baseline = timings.pop(_BASELINE, None)
         if baseline is not None and baseline.timer != timings[self._timed[0]].timer:
-            self._flags[f"the baseline needs the {baseline.timer} timer, so its time is left out"] = None
+            self._flags.append(f"the baseline needs the {baseline.timer} timer, so its time is left out")
             baseline = None
-        return p.Round(timings, baseline, tuple(controls), tuple(dict.fromkeys(disturbances)))
+        return p.Round(
+            timings, baseline, controls_us=tuple(controls_us), disturbances=tuple(dict.fromkeys(disturbances))
+        )
 
-    def _settled(self, pinned_case: p.PinnedCase, round_: p.Round, winner: Config) -> p.Round:
-        """A winner that is slower than it used to be must be so in several rounds. The best of them stands."""
+    def _repeat_if_slow(self, subject: Subject, round_: p.Round, winner: Config) -> p.Round:
+        """A winner that is slow enough to be a regression must be so in several rounds. Its best one is kept."""
+        alarm_us = self._task.alarms_us.get(subject.pinned_case.case, math.inf)
         for pause_s in _PAUSES_S:
-            if round_.timings[winner].time_us <= self._task.alarms_us.get(pinned_case.case, math.inf):
+            if round_.timings[winner].time_us <= alarm_us:
                 break
             time.sleep(pause_s)
-            round_ = min(round_, self._round(pinned_case), key=lambda each: each.timings[winner].time_us)
+            round_ = min(round_, self._round(subject), key=lambda each: each.timings[winner].time_us)
         return round_
 
-    def _time(self, pinned_case: p.PinnedCase) -> dict[Any, Timing]:
-        runner, context = self._studio, self._context
-        bench = runner.bench(pinned_case)
-        device = context.device
+    def _time(self, subject: Subject) -> dict[Any, Timing]:
+        """Times the configs in turns with the device's controls and the workload's baseline."""
+        runner, context, device = self._runner, self._context, self._context.device
+        prepared = runner.prepared(subject.pinned_case)
         extras: dict[Any, MakeWatch] = {
-            index: functools.partial(_control_watch, device, control) for index, control in enumerate(device.controls())
+            number: functools.partial(_control_watch, device, control)
+            for number, control in enumerate(device.controls())
         }
-        if (
-            pinned_case.direct
-            and self._task.with_baseline
-            and bench.workload.baseline is not None
-            and self._baseline_runs(bench)
-        ):
-            extras[_BASELINE] = runner.whole_watch(bench, bench.workload.baseline)
+        if subject.pinned_case.direct and self._task.with_baseline and prepared.workload.baseline is not None:
+            baseline = Operation(prepared.workload.baseline)
+            if self._baseline_runs(prepared, baseline):
+                extras[_BASELINE] = runner.operation_watch(prepared, baseline)
 
-        def turn(name: Any) -> None:
+        def begin_turn(name: Any) -> None:
             context.config = name if isinstance(name, Config) else None
             context.stage("baseline" if name == _BASELINE else "time")
 
-        def take(make: dict[Any, MakeWatch]) -> dict[Any, Timing]:
-            aside = [config for config in self._timed if config not in self._task.finalists]
-            return interleave({**make, **extras}, runner.timer_for(pinned_case), turn, (*extras, *aside))
+        def take(watches: dict[Any, MakeWatch]) -> dict[Any, Timing]:
+            not_competing = (*extras, *(config for config in self._timed if config not in self._task.finalists))
+            return interleave({**watches, **extras}, runner.timer_for(subject.pinned_case), begin_turn, not_competing)
 
         try:
-            return runner.timed(bench, pinned_case, self._task.kernel_key, tuple(self._timed), take)
-        except (Exception, SystemExit, KeyboardInterrupt) as error:
+            return runner.time(subject, tuple(self._timed), take)
+        except USER_ERRORS as error:
             if context.config is None:
                 raise
-            raise _Rejected(pinned_case, context.config, runner.failure(error)) from None
+            raise _Rejected(subject, context.config, runner.failure(error)) from None
 
-    def _baseline_runs(self, bench: PreparedCase) -> bool:
-        self._context.config = None
-        self._context.stage("baseline")
-        assert bench.workload.baseline is not None
+    def _baseline_runs(self, prepared: PreparedCase, baseline: Operation) -> bool:
+        context = self._context
+        context.config = None
+        context.stage("baseline")
         try:
-            with visiting(None):
-                bench.run(bench.workload.baseline, bench.arguments.fresh())
-            self._context.device.synchronize()
+            prepared.run(baseline, prepared.arguments.fresh())
+            context.device.synchronize()
         except Exception as error:
-            if self._context.device_lost():
-                raise SystemExit from None  # The next child leaves the baseline out.
-            self._flags[f"the baseline failed: {message_of(error).splitlines()[0]}"] = None
+            if context.device_lost():
+                raise SystemExit from None  # The supervisor then repeats the final without the baseline.
+            self._flags.append(f"the baseline failed: {blame.message_of(error).splitlines()[0]}")
             return False
         return True
 
-    def _recheck(self, pinned_case: p.PinnedCase, config: Config) -> None:
-        """A race shows in some runs only, and a config can be right by luck on one set of inputs."""
-        runner, kernel_key = self._studio, self._task.kernel_key
-        if not runner.bench(pinned_case).intact():
-            runner.forget(pinned_case.case)
-        bench = runner.bench(pinned_case)
-        for count in _repeats(_RECHECKS):
-            outcome = runner.check(bench, pinned_case, kernel_key, config, poison=count)
-            self._require(pinned_case, config, outcome, f"\nIt had passed before, and failed on check {count + 3}.")
-        if not bench.intact():
-            runner.forget(pinned_case.case)
-            self._require(pinned_case, config, Outcome(Status.WRONG, "it wrote to memory that is not its own"))
-        for count in _repeats(_FRESH_INPUTS):
-            fresh = runner.new_bench(pinned_case, seed=count + 1)
-            try:
-                outcome = runner.check(fresh, pinned_case, kernel_key, config)
-            except Refused:
-                continue
-            self._require(
-                pinned_case, config, outcome, f"\nIt passed on the first inputs, and failed with seed {count + 1}."
-            )
 
-    def _flag_impossible(self, rounds: list[p.Round], winner: Config) -> None:
-        device = self._context.device
-        for pinned_case, round_ in zip(self._task.pinned_cases, rounds, strict=True):
-            bench = self._studio.bench(pinned_case)
-            bounds: list[tuple[Callable[..., float] | None, float | None]] = [
-                (bench.workload.flops, device.peak_flops),
-                (bench.workload.bytes, device.peak_bytes_per_s),
-            ]
-            for amount, peak in bounds if pinned_case.direct else ():
-                if (
-                    amount
-                    and peak
-                    and loading.call_with(amount, bench.params) > peak * round_.timings[winner].time_us / 1e6
-                ):
-                    self._flags["faster than the device can be: do the inputs let the kernel skip its work?"] = None
+def _unfair_shortcut(own: _Behaviour, theirs: _Behaviour, peer: Config) -> str | None:
+    """Says what a config does that ``peer`` shows to be unnecessary."""
+    if tolerance.coarsest(own.precision, theirs.precision) != theirs.precision:
+        return f"it returns {own.precision}, and {peer} returns {theirs.precision}"
+    if theirs.overwritten_inputs < own.overwritten_inputs:
+        names = ", ".join(sorted(own.overwritten_inputs - theirs.overwritten_inputs))
+        return f"it overwrites {names}, which the reference and {peer} keep"
+    return None
 
 
 def final(runner: TrialRunner, task: p.Final) -> None:
@@ -235,37 +261,3 @@ def final(runner: TrialRunner, task: p.Final) -> None:
         decided = _Final(runner, task).run()
     if decided is not None:
         runner.context.send(decided)
-
-
-def confirm(runner: TrialRunner, task: p.Confirm) -> None:
-    """Checks a whole operation with all its winners, and times it beside its defaults and its baseline."""
-    context, pinned_case = runner.context, task.pinned_case
-    with context.exclusive(), visiting(None):
-        bench = runner.bench(pinned_case)
-        bench.expected()
-        context.config = None
-        functions = {"tuned": runner.operation(bench, pinned_case, {**pinned_case.pins, **task.winners})}
-        try:
-            for count in _repeats(_RECHECKS[:1]):
-                context.stage("validate")
-                if problem := bench.check(functions["tuned"], poison=count).problem:
-                    return context.send(p.Confirmed(problem))
-        except Exception as error:
-            return context.send(p.Confirmed(runner.failure(error).message))
-        others = {"baseline": bench.workload.baseline}
-        if task.defaults:
-            others["default"] = runner.operation(
-                bench, pinned_case, {**pinned_case.pins, **task.winners, **task.defaults}
-            )
-        for name, function in others.items():
-            try:
-                if function is not None:
-                    with visiting(None):
-                        bench.run(function, bench.arguments.fresh())
-                    functions[name] = function
-            except Exception:
-                if context.device_lost():
-                    raise
-        make = {name: runner.whole_watch(bench, function) for name, function in functions.items()}
-        timings = interleave(make, runner.timer_for(pinned_case), lambda name: context.stage("time"))
-    return context.send(p.Confirmed(None, timings["tuned"], timings.get("default"), timings.get("baseline")))

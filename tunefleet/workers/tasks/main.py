@@ -15,7 +15,8 @@ from typing import Any
 
 import psutil
 
-from tunefleet.backends import cache_files, hooks
+from tunefleet.backends import cache_files, interception, registry
+from tunefleet.backends.base import Build, BuildResult
 from tunefleet.errors import TunefleetError
 from tunefleet.model import Outcome
 from tunefleet.workers import blame
@@ -23,57 +24,54 @@ from tunefleet.workers import protocol as p
 from tunefleet.workers.devices import open_device
 from tunefleet.workers.execution.context import Context
 from tunefleet.workers.execution.runner import TrialRunner
-from tunefleet.workers.tasks import check, discover, final, measure
+from tunefleet.workers.tasks import check, confirm, discover, final, measure
 
-_COMPILER_GROWTH_BYTES = 1 << 30
+_MAX_COMPILER_GROWTH_BYTES = 1 << 30  # Compilers leak, so a child that has grown by this much is replaced.
+
+Send = Callable[[Any], None]
 
 
-def open_runner(setup: p.Setup, device: int, send: Callable[[Any], None]) -> TrialRunner:
-    """Takes the device, and puts this process's compilers under observation."""
+def open_runner(setup: p.Setup, device: int, send: Send) -> TrialRunner:
+    """Takes the device, and has this process's compilers and autotuners report to the tuner."""
     context = Context(setup, open_device(device), send)
     setup.sources.install()
-    hooks.observer = context
-    for name in hooks.COMPILERS:
-        hooks.when_imported(name, functools.partial(_observe, name))
-    hooks.route_libraries()
+    interception.set_observer(context)
+    registry.observe()
+    registry.route_calls()
     return TrialRunner(context)
 
 
-def _observe(compiler: str) -> None:
-    hooks.backend(compiler).observe()
-
-
 class _DeviceWorker:
-    def __init__(self, setup: p.Setup, device: int, send: Callable[[Any], None]) -> None:
-        self._open = functools.cache(lambda: open_runner(setup, device, send))
+    """Runs the tasks that need a device. It holds the trial runner, which it opens at its first task."""
+
+    def __init__(self, setup: p.Setup, device: int, send: Send) -> None:
+        self._runner = functools.cache(lambda: open_runner(setup, device, send))
         self._send = send
 
-    def run(self, task: Any) -> bool:
-        """Returns whether the child is needs_restart."""
+    def run(self, task: Any) -> p.Finished:
         try:
-            runner = self._open()
+            runner = self._runner()
         except Exception as error:
-            self._send(
-                p.WorkerError(str(error) if isinstance(error, TunefleetError) else blame.message_of(error), True)
-            )
-            return True
+            message = str(error) if isinstance(error, TunefleetError) else blame.message_of(error)
+            self._send(p.WorkerError(message, fatal=True))
+            return p.Finished(needs_restart=True)
         context = runner.context
         context.config = None
         try:
             for artifact in getattr(task, "artifacts", ()):
-                hooks.backend(artifact.backend).install(artifact.build, cache_files.unpack(artifact.data))
+                registry.BACKENDS[artifact.backend].install(artifact.build, cache_files.unpack(artifact.data))
             self._dispatch(runner, task)
         except TunefleetError as error:
             assert context.case is not None
             self._send(p.WorkloadError(context.case, str(error), error.exit_code))
-            return context.device_lost()
+            return p.Finished(needs_restart=context.device_lost())
         except Exception as error:
-            known = blame.machine_fault(error)
-            self._send(
-                p.WorkerError(blame.message_of(error) if known else traceback.format_exc(), blame.device_broken(error))
-            )
-            return True
-        return context.check_wear(runner.held_bytes)
+            # Anything but a known fault of the machine is a bug of ours, and its traceback is what helps.
+            message = blame.message_of(error) if blame.machine_fault(error) else traceback.format_exc()
+            self._send(p.WorkerError(message, fatal=blame.device_broken(error)))
+            return p.Finished(needs_restart=True)
+        context.look_for_leaks(runner.held_bytes)
+        return p.Finished(context.needs_restart)
 
     def _dispatch(self, runner: TrialRunner, task: Any) -> None:
         context = runner.context
@@ -84,7 +82,7 @@ class _DeviceWorker:
                 self._send(discover.signature(runner, task))
             case p.Discover():
                 with context.exclusive():
-                    self._send(discover.describe(runner, task))
+                    self._send(discover.discover(runner, task))
             case p.Check():
                 with context.exclusive():
                     for checked in check.check(runner, task):
@@ -92,43 +90,48 @@ class _DeviceWorker:
             case p.Measure():
                 measure.measure(runner, task)
             case p.HealthCheck():
-                measure.vouch(runner, task)
+                if measure.is_healthy(runner, task):
+                    self._send(p.Healthy())
             case p.Final():
                 final.final(runner, task)
             case p.Confirm():
-                final.confirm(runner, task)
+                self._send(confirm.confirm(runner, task))
 
 
 class _CompileWorker:
-    def __init__(self, send: Callable[[Any], None]) -> None:
+    """Compiles, with no device in sight. It holds the size that its process had at first, to notice leaks."""
+
+    def __init__(self, send: Send) -> None:
         self._send = send
         self._first_bytes = psutil.Process().memory_info().rss
         os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="", ASCEND_RT_VISIBLE_DEVICES="")
-        os.nice(10)  # The process that feeds a device comes first.
+        os.nice(10)  # When cores are short, the processes that feed devices come first.
 
-    def run(self, task: p.Compile) -> bool:
+    def run(self, task: p.Compile) -> p.Finished:
         try:
-            backend = hooks.backend(task.builds[0].backend)
+            backend = registry.BACKENDS[task.builds[0].backend]
             backend.observe()
             self._send(p.Stage("compile"))
-            backend.compile_builds(task.builds, functools.partial(self._done, task))
+            backend.compile_builds(task.builds, functools.partial(self._report, task))
         except Exception as error:
             self._send(p.WorkerError(blame.message_of(error)))
-            return True
-        return bool(psutil.Process().memory_info().rss - self._first_bytes > _COMPILER_GROWTH_BYTES)
+            return p.Finished(needs_restart=True)
+        grown_bytes = psutil.Process().memory_info().rss - self._first_bytes
+        return p.Finished(needs_restart=grown_bytes > _MAX_COMPILER_GROWTH_BYTES)
 
-    def _done(self, task: p.Compile, build: hooks.Build, result: Path | Exception | None) -> None:
+    def _report(self, task: p.Compile, build: Build, result: BuildResult) -> None:
         if isinstance(result, Path):
             self._send(p.Built(build.id, artifact=cache_files.pack(result) if task.ship else None))
         elif result is None:
             self._send(p.Built(build.id, usable=False))
-        elif blame.machine_fault(result) or blame.out_of_memory(result):
+        elif blame.host_could_cause(result):
             self._send(p.WorkerError(blame.message_of(result)))
         else:
-            self._send(p.Built(build.id, Outcome(blame.status_of(result, True), blame.message_of(result))))
+            self._send(p.Built(build.id, Outcome(blame.status_of(result, compiling=True), blame.message_of(result))))
 
 
 def main(connection: int, log: int) -> None:
+    """Runs tasks until the supervisor closes the connection. Both arguments are file descriptors."""
     pipe = Connection(connection)
     setup, device = pipe.recv()
     if not setup.verbose:
@@ -138,16 +141,16 @@ def main(connection: int, log: int) -> None:
         os.set_inheritable(fd, False)
     faulthandler.enable(all_threads=False)
     with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")  # Short of memory, the system should take this first.
+        Path("/proc/self/oom_score_adj").write_text("1000")  # If memory runs out, the system should kill this first.
     worker = _CompileWorker(pipe.send) if device is None else _DeviceWorker(setup, device, pipe.send)
     while True:
         try:
             task = pipe.recv()
         except EOFError:
             return
-        needs_restart = worker.run(task)
+        finished = worker.run(task)
         sys.stdout.flush()
         if not setup.verbose:
-            os.ftruncate(log, 0)  # The log is only for a dying child's last words.
+            os.ftruncate(log, 0)  # The log is read only if the child dies, and then only this task's part matters.
             os.lseek(log, 0, os.SEEK_SET)
-        pipe.send(p.Finished(needs_restart))
+        pipe.send(finished)

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 from tunefleet.model import Config, Timing, geomean
 
-_TIE = 0.005  # Closer than this is a tie, however steady the samples.
-_WIDEST_TIE = 0.05
-_SIGMAS = 2.5
+_SIGMAS = 2.5  # A lead must be this many standard errors to count.
+_ALWAYS_A_TIE = 0.005  # A smaller lead is a tie, however steady the samples.
+_NEVER_A_TIE = 0.05  # Among challengers a larger lead counts, however noisy the samples.
 
 
 def choose(
@@ -19,21 +19,33 @@ def choose(
     margin: float,
     elsewhere: Mapping[Config, Sequence[float]],
 ) -> Config:
-    """The least mean slowdown over the key's cases. Near ties go to the incumbent, and otherwise to the least text."""
+    """The config with the least mean slowdown over the key's cases.
+
+    The incumbent stays unless it is beaten by ``margin`` and beyond noise. Other ties go to the config whose text sorts
+    first, so that repeated jobs agree.
+
+    Args:
+        rounds: the candidates' times on each case of this job.
+        elsewhere: their slowdowns on the key's cases from earlier jobs.
+    """
 
     def slowdown(config: Config) -> float:
         here = [timings[config].time_us / min(timings[c].time_us for c in candidates) for timings in rounds]
         return geomean([*here, *elsewhere.get(config, ())])
 
-    def noise(config: Config) -> float:
+    def relative_noise(config: Config) -> float:
         return math.hypot(*(timings[config].noise_us / timings[config].time_us for timings in rounds)) / len(rounds)
 
-    def beats(config: Config, other: Config, least: float, widest: float = math.inf) -> bool:
-        band = max(least, min(_SIGMAS * math.hypot(noise(config), noise(other)), widest))
-        return slowdown(other) > slowdown(config) * (1 + band)
+    def beats(config: Config, other: Config, *, least_lead: float, sure_lead: float = math.inf) -> bool:
+        noise = _SIGMAS * math.hypot(relative_noise(config), relative_noise(other))
+        needed_lead = max(least_lead, min(noise, sure_lead))
+        return slowdown(other) > slowdown(config) * (1 + needed_lead)
 
-    left = list(candidates)
+    contenders = list(candidates)
     if incumbent is not None and incumbent in candidates:
-        left = [config for config in candidates if beats(config, incumbent, margin)] or [incumbent]
-    best = min(left, key=slowdown)
-    return min((c for c in left if not beats(best, c, _TIE, _WIDEST_TIE)), key=lambda config: config.text)
+        contenders = [config for config in candidates if beats(config, incumbent, least_lead=margin)]
+        if not contenders:
+            return incumbent
+    best = min(contenders, key=slowdown)
+    tied = [c for c in contenders if not beats(best, c, least_lead=_ALWAYS_A_TIE, sure_lead=_NEVER_A_TIE)]
+    return min(tied, key=lambda config: config.text)

@@ -1,0 +1,42 @@
+"""All that tunefleet remembers about another library's kernel or autotuner, in one attribute of that object."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tunefleet.backends.kernel_call import Wrap
+
+ATTRIBUTE = "_tunefleet"
+
+
+@dataclass(slots=True)
+class Attachment:
+    """Only the object's own backend changes this, as it routes and runs the object's calls."""
+
+    override: Wrap | None = None  # from `tunefleet.override`
+
+    # Our copies of the library's object: for Triton an autotuner pinned to each config, and for TileLang a
+    # compiler for each set of pass options. By the text of the config or the options.
+    copies: dict[str, Any] = field(default_factory=dict)
+
+    # On a Triton autotuner of the library's own
+    best_config_was_read: bool = False  # Other code uses this kernel's config too.
+    shortcuts: dict[Hashable, Any] = field(default_factory=dict)  # the pinned copy for each token already served
+    shortcuts_server: Any = None  # the server that chose them; they are void under any other
+
+    # On one of our copies of a Triton autotuner
+    is_copy: bool = False
+    pinned_configs: list[Any] | None = None  # its list of one config, if that config has no hook to run
+    pinned_arguments: dict[str, Any] = field(default_factory=dict)  # that config, as keyword arguments
+
+    # On a TileLang autotuner
+    tuned_names: frozenset[str] | None = None  # the parameters that its configs set
+
+
+def attachment_of(owner: Any) -> Attachment:
+    """Made on first use."""
+    attributes = vars(owner)
+    attachment: Attachment = attributes.get(ATTRIBUTE) or attributes.setdefault(ATTRIBUTE, Attachment())
+    return attachment

@@ -1,0 +1,106 @@
+"""What tunefleet needs of a compiler, and the records that pass between the two."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from tunefleet.backends.kernel_call import Wrap
+from tunefleet.model import Resources, Status
+
+
+@dataclass(frozen=True)
+class Build:
+    """One compile, complete enough to be done on a host that has neither the device nor the user's code."""
+
+    id: str  # its key in the compiler's cache
+    backend: str
+    payload: bytes
+
+
+# A build's cache folder, or its failure, or None if only the device's own process can compile it.
+BuildResult = Path | Exception | None
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A compiled kernel that was launched. Its details are fetched only when they are wanted."""
+
+    resources: Callable[[], Resources]
+    sources: Callable[[], dict[str, str]]  # generated source and IR, by file name
+
+
+class CompileFailure(Exception):
+    """The compiler refused a config, or found that it can't fit the device."""
+
+    def __init__(self, status: Status, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class LaunchReached(BaseException):
+    """Ends a call that was made only to learn what it compiles. Not an ``Exception``, which user code might catch."""
+
+
+class Observer(Protocol):
+    """A worker's child, as the backends see it. They tell it of every compile and launch in its process."""
+
+    max_shared_bytes: int | None
+    stop_at_launch: bool  # Compile as usual, but raise LaunchReached instead of launching.
+
+    def compile(self, build: Callable[[], Build | None], here: Callable[[], Any]) -> Any:
+        """Called on a cache miss. Returns ``here()``, or raises in order to have ``build()`` compiled elsewhere."""
+
+    def require_accelerator(self, advice: str) -> None:
+        """Called before a kernel that needs a GPU or an NPU. Raises, with the advice, if there is none."""
+
+    def refuse_timing(self, reason: str) -> None:
+        """Called before a kernel is interpreted. Raises if the process is there to take times."""
+
+    def launched(self, binary: Binary) -> None: ...
+
+    def note(self, message: str) -> None:
+        """Passes a message on to the user."""
+
+
+class Backend(Protocol):
+    """One compiler. Its attributes, ``cache_folder`` and ``tool_versions`` do not import the compiler."""
+
+    name: str  # of its top-level module
+    title: str  # for messages
+    packages: tuple[str, ...]  # the distributions that can provide it
+    checked_when_serving: tuple[str, ...]  # those of them whose upgrade makes a table stale
+    preload: tuple[str, ...]  # what the fork server imports for a workload that uses it
+    import_first: bool  # It loads quickly, and has warm-up work that can go on while torch loads.
+    group_size: int  # how many builds it can compile together
+    interpreter_variables: Mapping[str, str]  # These make it run kernels on the CPU. Empty if it can't.
+    withheld_variables: tuple[str, ...]  # These would spoil a trial, so children do not inherit them.
+    compiles_without_device: bool  # whether it has `compile_only`
+
+    def cache_folder(self) -> str: ...
+
+    def tool_versions(self) -> dict[str, str | None]:
+        """The versions of the programs that it runs, by name."""
+
+    def route_calls(self) -> None:
+        """From now on, calls of its autotuned kernels go through ``interception.route``."""
+
+    def override(self, kernel: Any, wrap: Wrap) -> bool:
+        """Has ``wrap`` applied to each call of the kernel. False if the kernel is not one of this compiler's."""
+
+    def warm_up(self) -> None:
+        """Does once, in the fork server, what each child would otherwise do before its first compile."""
+
+    def observe(self) -> None:
+        """From now on, its compiles and launches are reported to ``interception.observer``."""
+
+    def compile_builds(self, builds: Sequence[Build], done: Callable[[Build, BuildResult], None]) -> None:
+        """Compiles into this host's cache, and reports each result as soon as it is known."""
+
+    def install(self, build_id: str, files: dict[str, bytes]) -> None:
+        """Puts files that were compiled on another host into this host's cache."""
+
+    def compile_only(self, arch: str, compiled: Callable[[Resources], None]) -> None:
+        """From now on, a launch in this process compiles for ``arch`` and runs nothing."""

@@ -1,0 +1,113 @@
+"""One call of something that has a config, in the form that tuning and serving both work with."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tunefleet.model import Config, Key, Target
+from tunefleet.naming import qualified_name
+
+
+@dataclass(frozen=True)
+class OwnReference:
+    """A reference implementation that a library's kernel brings with it."""
+
+    function: Callable[..., Any]
+    run: Callable[[], Any]  # gives what the call would give, from the reference
+    rtol: float | None
+    atol: float | None
+
+
+class KernelCall(abc.ABC):
+    """A call that has been caught before it ran: of a tunable function, or of a library's autotuned kernel.
+
+    It holds the call's arguments, and is not changed once made. Whoever catches it chooses a config and calls ``run``.
+    """
+
+    owner: Any  # the tunable or the autotuner that was called
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    serves_nearest = True  # A config that it allows may be used on a shape that it was not validated on.
+
+    # Which kernel and key this is
+
+    @property
+    @abc.abstractmethod
+    def function(self) -> Any:
+        """The plain Python function under all the wrappers."""
+
+    @property
+    def kernel(self) -> str:
+        """The kernel's name in stores and tables."""
+        return qualified_name(self.function)
+
+    @property
+    @abc.abstractmethod
+    def code(self) -> tuple[Any, ...]:
+        """The objects that the kernel's fingerprint covers."""
+
+    @abc.abstractmethod
+    def key_parts(self) -> tuple[Mapping[str, Any], Mapping[str, Any] | None]:
+        """What ``make_key`` takes: the arguments by name, and the key fields that the kernel declares, if any."""
+
+    def key_values(self) -> Hashable:
+        """The declared key fields in a form that is quick to build and to hash. None if the kernel declares none."""
+        _, fields = self.key_parts()
+        return None if fields is None else tuple(fields.items())
+
+    # Which configs it may run
+
+    @abc.abstractmethod
+    def space(self, target: Target | None, more: Iterable[Config] = ()) -> Any:
+        """A grid or a list of configs for these arguments, and those of ``more`` that the library does not prune."""
+
+    def allows(self, config: Config, target: Target | None) -> bool:
+        """Whether the user's ``where`` accepts the config."""
+        return True
+
+    def hints(self, target: Target | None) -> Iterable[Config]:
+        """Configs to try first, whether or not they are in the space."""
+        return ()
+
+    @property
+    def has_hints(self) -> bool:
+        return False
+
+    def default(self) -> Config | None:
+        """What runs when nothing was tuned, if that is known."""
+        return None
+
+    def own_choice(self, names: Iterable[str]) -> Config | None:
+        """For a launch with no autotuner, the values that the library passed for these parameters."""
+        return None
+
+    def fallback(self, key: Key, target: Target) -> Config | None:
+        """The config to serve where the table has none. None leaves the choice to the library."""
+        return None
+
+    # Running it
+
+    @abc.abstractmethod
+    def run(self, config: Config) -> Any:
+        """Makes the call with this config, and returns its result."""
+
+    @abc.abstractmethod
+    def untuned(self) -> Any:
+        """Makes the call as it would be made without tunefleet."""
+
+    def reference(self) -> OwnReference | None:
+        return None
+
+    def affects_other_code(self) -> bool:
+        """Whether its config changes work outside the call, so that timing the call alone would mislead."""
+        return False
+
+    def remember(self, server: Any, token: Hashable, config: Config) -> None:  # noqa: B027
+        """Lets later calls skip the lookup: ``server`` will choose this config for every call with an equal token."""
+
+
+# Turns a library's call into one that has the space and key from `tunefleet.override`.
+Wrap = Callable[[KernelCall], KernelCall]

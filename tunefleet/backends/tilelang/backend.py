@@ -1,0 +1,66 @@
+"""TileLang as a ``Backend``. The modules that do the work import TileLang, so each is loaded on first use."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from tunefleet.backends.base import Build, BuildResult
+from tunefleet.backends.kernel_call import Wrap
+from tunefleet.model import Resources
+
+
+class TileLangBackend:
+    name = "tilelang"
+    title = "TileLang"
+    packages: tuple[str, ...] = ("tilelang",)
+    checked_when_serving: tuple[str, ...] = ("tilelang",)
+    preload: tuple[str, ...] = ("torch", "tilelang")
+    import_first = False
+    group_size = 8  # Compiles for CUDA share a run of nvcc.
+    interpreter_variables: Mapping[str, str] = MappingProxyType({})
+    withheld_variables: tuple[str, ...] = ()
+    compiles_without_device = False
+
+    def cache_folder(self) -> str:
+        return os.environ.get("TILELANG_CACHE_DIR") or "~/.tilelang/cache"
+
+    def tool_versions(self) -> dict[str, str | None]:
+        from tunefleet.backends.tilelang import tools
+
+        return tools.versions()
+
+    def route_calls(self) -> None:
+        from tunefleet.backends.tilelang import calls
+
+        calls.install()
+
+    def override(self, kernel: Any, wrap: Wrap) -> bool:
+        from tunefleet.backends.tilelang import calls
+
+        calls.install()
+        return calls.override(kernel, wrap)
+
+    def warm_up(self) -> None:
+        """Only loads the module that every child will need."""
+        from tunefleet.backends.tilelang import builds  # noqa: F401
+
+    def observe(self) -> None:
+        from tunefleet.backends.tilelang import builds
+
+        builds.observe()
+
+    def compile_builds(self, builds: Sequence[Build], done: Callable[[Build, BuildResult], None]) -> None:
+        from tunefleet.backends.tilelang.builds import compile_builds
+
+        compile_builds(builds, done)
+
+    def install(self, build_id: str, files: dict[str, bytes]) -> None:
+        from tunefleet.backends.tilelang import builds
+
+        builds.install(build_id, files)
+
+    def compile_only(self, arch: str, compiled: Callable[[Resources], None]) -> None:
+        raise NotImplementedError("TileLang kernels are compiled only for a device that is present")

@@ -1,0 +1,68 @@
+"""Triton as a ``Backend``. The modules that do the work import Triton, so each is loaded on first use."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from tunefleet.backends.base import Build, BuildResult
+from tunefleet.backends.kernel_call import Wrap
+from tunefleet.model import Resources
+
+
+class TritonBackend:
+    name = "triton"
+    title = "Triton"
+    packages: tuple[str, ...] = ("triton", "triton-ascend", "triton-rocm", "pytorch-triton-rocm")
+    checked_when_serving: tuple[str, ...] = ("triton", "triton-ascend")
+    preload: tuple[str, ...] = ("triton", "torch")
+    import_first = True
+    group_size = 1
+    interpreter_variables: Mapping[str, str] = MappingProxyType({"TRITON_INTERPRET": "1"})
+    withheld_variables: tuple[str, ...] = ("TRITON_INTERPRET", "TRITON_COMPILE_ONLY")
+    compiles_without_device = True
+
+    def cache_folder(self) -> str:
+        return os.environ.get("TRITON_CACHE_DIR") or f"{os.environ.get('TRITON_HOME', '~')}/.triton/cache"
+
+    def tool_versions(self) -> dict[str, str | None]:
+        return {}  # Triton's package includes its assembler.
+
+    def route_calls(self) -> None:
+        from tunefleet.backends.triton import routing
+
+        routing.install()
+
+    def override(self, kernel: Any, wrap: Wrap) -> bool:
+        from tunefleet.backends.triton import routing
+
+        routing.install()
+        return routing.override(kernel, wrap)
+
+    def warm_up(self) -> None:
+        from tunefleet.backends.triton import builds
+
+        builds.warm_up()
+
+    def observe(self) -> None:
+        from tunefleet.backends.triton import builds
+
+        builds.observe()
+
+    def compile_builds(self, builds: Sequence[Build], done: Callable[[Build, BuildResult], None]) -> None:
+        from tunefleet.backends.triton.builds import compile_build
+
+        for build in builds:
+            done(build, compile_build(build))
+
+    def install(self, build_id: str, files: dict[str, bytes]) -> None:
+        from tunefleet.backends.triton import builds
+
+        builds.install(build_id, files)
+
+    def compile_only(self, arch: str, compiled: Callable[[Resources], None]) -> None:
+        from tunefleet.backends.triton import builds
+
+        builds.compile_only(arch, compiled)

@@ -1,0 +1,58 @@
+"""The last step for a workload of several kernels: its winners, each tuned alone, are checked and timed together."""
+
+from __future__ import annotations
+
+from tunefleet.workers import protocol as p
+from tunefleet.workers.execution.pinning import Operation
+from tunefleet.workers.execution.prepared_case import PreparedCase
+from tunefleet.workers.execution.runner import TrialRunner
+from tunefleet.workers.timing.sampling import interleave
+
+_CHECKS = 8
+
+
+def _problem_with(runner: TrialRunner, prepared: PreparedCase, operation: Operation) -> str | None:
+    try:
+        for count in range(_CHECKS):
+            runner.context.stage("validate")
+            if problem := prepared.check(operation, poison_variant=count).problem:
+                return problem
+    except Exception as error:
+        return runner.failure(error).message
+    return None
+
+
+def _runs(runner: TrialRunner, prepared: PreparedCase, operation: Operation) -> bool:
+    """What is timed only for comparison may fail without harm, unless it takes the device with it."""
+    try:
+        prepared.run(operation, prepared.arguments.fresh())
+    except Exception:
+        if runner.context.device_lost():
+            raise
+        return False
+    return True
+
+
+def confirm(runner: TrialRunner, task: p.Confirm) -> p.Confirmed:
+    context, pinned_case = runner.context, task.pinned_case
+    with context.exclusive():
+        prepared = runner.prepared(pinned_case)
+        prepared.expected()
+        context.config = None
+        winners = {**pinned_case.pins, **task.winners}
+        tuned = runner.operation(prepared, pinned_case, winners)
+        problem = _problem_with(runner, prepared, tuned)
+        if problem is not None:
+            return p.Confirmed(problem)
+
+        comparisons = {}
+        if prepared.workload.baseline is not None:
+            comparisons["baseline"] = Operation(prepared.workload.baseline)
+        if task.defaults:
+            comparisons["default"] = runner.operation(prepared, pinned_case, {**winners, **task.defaults})
+        watches = {"tuned": runner.operation_watch(prepared, tuned)}
+        for name, operation in comparisons.items():
+            if _runs(runner, prepared, operation):
+                watches[name] = runner.operation_watch(prepared, operation)
+        timings = interleave(watches, runner.timer_for(pinned_case), lambda name: context.stage("time"))
+    return p.Confirmed(None, tuned=timings["tuned"], default=timings.get("default"), baseline=timings.get("baseline"))

@@ -1,0 +1,189 @@
+"""Runs a workload to find the kernels that it calls, their spaces, and a working config for each."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from tunefleet.backends.base import LaunchReached
+from tunefleet.backends.kernel_call import KernelCall
+from tunefleet.errors import BadInput
+from tunefleet.model import Config, Status
+from tunefleet.runtime.fingerprint import first_fingerprint
+from tunefleet.runtime.tunable import TunableCall
+from tunefleet.search_spaces.space import Listed, Space, compile_effort
+from tunefleet.workers import protocol as p
+from tunefleet.workers.execution import loading
+from tunefleet.workers.execution.context import CacheMiss
+from tunefleet.workers.execution.pinning import Operation
+from tunefleet.workers.execution.prepared_case import PreparedCase
+from tunefleet.workers.execution.runner import TrialRunner
+
+LISTED_UP_TO = 50_000  # A larger grid stays a grid, and `where` is applied as its configs are drawn.
+_MAX_RUNS = 24
+# A library's author has chosen its configs one by one, so all are likely to be tried. Its space is compiled ahead of
+# time up to this many times the size that a tunable's is.
+_LIBRARY_PREFETCH_FACTOR = 4
+
+
+def allowed_configs(runner: TrialRunner, call: KernelCall, kernel_key: p.KernelKey) -> Space:
+    """The kernel's space for this key, less what ``where`` refuses."""
+    target = runner.context.hello.target
+    with loading.blaming(f"listing the space of {kernel_key.kernel} failed"):
+        space = runner.spaces.of(call, kernel_key)
+        if not space.size:
+            raise BadInput(f"its space is empty for {kernel_key.key}")
+        if space.size > LISTED_UP_TO:
+            call.allows(space[0], target)  # A mistake in `where` should show now, and not in every trial.
+            return space
+        allowed = Listed(config for config in space if call.allows(config, target))
+        if not allowed.size:
+            raise BadInput(f"its space is empty for {kernel_key.key}: `where` refuses all {space.size} configs")
+        return allowed
+
+
+def kernel_info(runner: TrialRunner, call: KernelCall, kernel_key: p.KernelKey) -> p.KernelInfo:
+    target = runner.context.hello.target
+    space = allowed_configs(runner, call, kernel_key)
+    with loading.blaming(f"listing the hints of {kernel_key.kernel} failed"):
+        hints = tuple(config for config in call.hints(target) if call.allows(config, target))
+    if hints and isinstance(space, Listed):
+        space = Listed([*space, *hints])
+    return p.KernelInfo(kernel_key, first_fingerprint(*call.code), space, default=call.default(), hints=hints)
+
+
+def prefetch(runner: TrialRunner, call: KernelCall, configs: list[Config]) -> None:
+    """Asks for these configs' compiles before the trials begin. If the first needs none, the cache is taken as warm."""
+    context = runner.context
+    random.Random(0).shuffle(configs)  # Where compiles are done in groups, this gives the groups an even cost.
+    for index, config in enumerate(configs):
+        context.keep_alive()
+        try:
+            with contextlib.suppress(Exception, LaunchReached), context.stopping_at_first_kernel():
+                call.run(config)
+        except CacheMiss as miss:
+            context.send(miss.request(call.kernel, config, wanted=False, more=len(configs) - index - 1))
+        else:
+            if index == 0:
+                return
+
+
+class KernelFinder:
+    """Runs a workload until it has, for each kernel that it calls, a config with which the whole is right.
+
+    After ``run``, ``pins`` holds those configs, and ``infos`` and ``calls`` describe the kernels.
+    """
+
+    def __init__(self, runner: TrialRunner, task: p.Discover, prepared: PreparedCase) -> None:
+        self._runner = runner
+        self._task = task
+        self._prepared = prepared
+        self._has_reference = prepared.workload.reference is not None
+        self._skipped: dict[p.KernelKey, int] = defaultdict(lambda: task.skip)  # of each kernel's first configs
+        self._failed_in: p.KernelKey | None = None  # the kernel that raised in the latest run
+        self._bad_space: BadInput | None = None  # kept, in case the user's code catches or wraps it
+        self.infos: dict[p.KernelKey, p.KernelInfo] = {}
+        self.calls: dict[p.KernelKey, KernelCall] = {}
+        self.pins: dict[p.KernelKey, Config] = {}
+
+    def run(self) -> None:
+        wrong_runs = 0
+        for _ in range(_MAX_RUNS):
+            try:
+                problem = self._run_once()
+            except (Exception, SystemExit) as error:
+                failed = self._kernel_to_blame(error)
+                problem = loading.users_traceback(error)
+                self._skipped[failed] += 1
+                if self._skipped[failed] < self.infos[failed].space.size:
+                    continue
+                if len(self.infos) == 1 and self._has_reference:
+                    return  # Every config of the only kernel raises. Its trials will record how.
+                break
+            # A kernel on its own needs no right config yet. With several, the others must be right while one is varied.
+            if problem is None or len(self.pins) <= 1:
+                return
+            wrong_runs += 1
+            if wrong_runs > min(2 * len(self.pins), _MAX_RUNS // 2):
+                break
+            self._vary_one_kernel(wrong_runs)
+        raise BadInput(f"{self._task.case} is not right with any of its kernels' first configs: {problem}")
+
+    def _run_once(self) -> str | None:
+        """Returns how the result is wrong, if it is."""
+        context, prepared = self._runner.context, self._prepared
+        operation = Operation(prepared.workload.function, self._visit)
+        self.pins = {}
+        self._failed_in = None
+        context.stage("validate")
+        if self._has_reference:
+            return prepared.check(operation).problem
+        prepared.run(operation, prepared.arguments.fresh())
+        context.device.synchronize()
+        return None
+
+    def _kernel_to_blame(self, error: BaseException) -> p.KernelKey:
+        """The kernel that raised. If trying its next config can't help, this raises instead."""
+        if self._bad_space is not None:
+            raise self._bad_space from None
+        if self._runner.failure(error).status is Status.CRASHED:
+            raise SystemExit(f"the device was lost: {error}") from None  # The next child skips these configs.
+        if self._failed_in is None:
+            name = self._prepared.workload.name
+            raise BadInput(f"the function of {name} failed: {loading.users_traceback(error)}") from None
+        return self._failed_in
+
+    def _vary_one_kernel(self, attempt: int) -> None:
+        """Moves each kernel in turn one config on, with the others put back; then each two configs on, and so on."""
+        kernels = list(self.pins)
+
+        def move(of_attempt: int) -> tuple[p.KernelKey, int]:
+            laps, index = divmod(of_attempt - 1, len(kernels))
+            return kernels[index], laps + 1
+
+        if attempt > 1:
+            kernel, steps = move(attempt - 1)
+            self._skipped[kernel] -= steps
+        kernel, steps = move(attempt)
+        self._skipped[kernel] += steps
+
+    def _visit(self, call: KernelCall, kernel_key: p.KernelKey) -> Any:
+        if kernel_key not in self.infos:
+            self._add_kernel(call, kernel_key)
+        if kernel_key not in self.pins:
+            reached = list(itertools.islice(self._first_configs(call, kernel_key), self._skipped[kernel_key] + 1))
+            self.pins[kernel_key] = reached[-1]
+        self.calls[kernel_key] = call
+        try:
+            return call.run(self.pins[kernel_key])
+        except Exception:
+            if self._failed_in is None:  # Where kernels nest, the innermost is the first to get here.
+                self._failed_in = kernel_key
+            raise
+
+    def _add_kernel(self, call: KernelCall, kernel_key: p.KernelKey) -> None:
+        try:
+            info = kernel_info(self._runner, call, kernel_key)
+        except BadInput as error:
+            self._bad_space = error
+            raise
+        self.infos[kernel_key] = info
+        if not isinstance(call, TunableCall) and info.space.size <= _LIBRARY_PREFETCH_FACTOR * self._task.prefetch:
+            _, *others = self._first_configs(call, kernel_key)  # The first is about to be compiled here.
+            prefetch(self._runner, call, others)
+
+    def _first_configs(self, call: KernelCall, kernel_key: p.KernelKey) -> Iterator[Config]:
+        """The whole job waits for the first config's compile, so a library's kernel starts with a quick one.
+
+        That is its first config's tiles with the most warps that it lists for them: each thread then has least code.
+        """
+        configs = self._runner.spaces.first_configs(call, kernel_key)
+        if not self._has_reference or isinstance(call, TunableCall) or call.default() is not None:
+            return configs
+        first, *others = configs
+        same_tiles = (each for each in (first, *others) if {**each, "num_warps": 0} == {**first, "num_warps": 0})
+        return iter(dict.fromkeys([min(same_tiles, key=compile_effort), first, *others]))
