@@ -1,4 +1,4 @@
-"""Mistakes that a user can fix. Each carries the exit code that the command line gives for it."""
+"""Errors that a user can fix. Each carries the exit code that the command line gives for it."""
 
 from collections.abc import Iterable
 
@@ -22,7 +22,7 @@ class BadInput(TunefleetError, ValueError):
 
 
 class Unavailable(TunefleetError, RuntimeError):
-    """A device, a compiler, the cluster or the store can't be had."""
+    """A device, a compiler, the cluster or the store is missing or can't be reached."""
 
     exit_code = 3
 
@@ -31,10 +31,10 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that points from a misspelt word to the nearest choice, or lists the choices."""
     import difflib
 
-    by_case = {choice.lower(): choice for choice in choices}
-    if word.lower() in by_case:
-        return f"Did you mean {by_case[word.lower()]}?"
-    near = difflib.get_close_matches(word.lower(), by_case, n=1)
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    if word.lower() in by_lowercase:
+        return f"Did you mean {by_lowercase[word.lower()]}?"
+    near = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
     if near:
-        return f"Did you mean {by_case[near[0]]}?"
-    return f"The choices are: {', '.join(sorted(by_case.values()))}." if by_case else "There are none."
+        return f"Did you mean {by_lowercase[near[0]]}?"
+    return f"The choices are: {', '.join(sorted(by_lowercase.values()))}." if by_lowercase else "There are none."

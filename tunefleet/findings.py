@@ -1,4 +1,4 @@
-"""What jobs and reports say needs attention."""
+"""Findings: the problems that jobs and reports bring to a person's attention."""
 
 from __future__ import annotations
 
@@ -8,10 +8,19 @@ from dataclasses import dataclass
 from tunefleet.model import Key, Record
 from tunefleet.wording import short_key
 
-# The most urgent first. Only reports have newly_wrong and cut_off, and only sweeps call a mistake broken.
+# The most urgent first.
 KINDS = (
-    *("regression", "newly_wrong", "unavailable", "mistake", "broken", "failed", "unanswered"),
-    *("cut_off", "slow_device", "skipped", "unfinished"),
+    "regression",  # A key is slower than it was, or its winner fails.
+    "newly_wrong",  # A config that had passed gives a wrong result. Only reports have this kind.
+    "unavailable",  # A device that the job needs can't be used.
+    "mistake",  # A workload has an error that the user must fix.
+    "broken",  # What a sweep reports in place of "mistake".
+    "failed",  # No config of a key is valid.
+    "unanswered",  # The job ended before a key had any winner.
+    "cut_off",  # A job is still running, or did not run to its end. Only reports have this kind.
+    "slow_device",  # A key is slower than it was, and so is the device itself.
+    "skipped",  # A key from a miss log was not tuned.
+    "unfinished",  # A key has a winner, but the job ended before its search or check did.
 )
 
 
@@ -19,17 +28,21 @@ KINDS = (
 class Finding(Record):
     """Something in a job that needs attention."""
 
-    kind: str
+    kind: str  # one of KINDS
     kernel: str
     key: Key
     device: str
     message: str
-    changed: tuple[str, ...] = ()  # for a regression: kernel, toolchain, workload, space or device
+    changed: tuple[str, ...] = ()  # what changed before a regression: kernel, toolchain, workload, space or device
 
     def __str__(self) -> str:
-        about = " ".join(filter(None, [self.kernel, short_key(self.key), self.device and f"on {self.device}"]))
-        return f"{self.kind}: {about}{': ' * bool(about)}{self.message}"
+        parts = [self.kernel, short_key(self.key), f"on {self.device}" if self.device else ""]
+        subject = " ".join(part for part in parts if part)
+        if not subject:
+            return f"{self.kind}: {self.message}"
+        return f"{self.kind}: {subject}: {self.message}"
 
 
 def by_urgency(findings: Iterable[Finding]) -> list[Finding]:
+    """The most urgent first, without duplicates."""
     return sorted(dict.fromkeys(findings), key=lambda finding: KINDS.index(finding.kind))

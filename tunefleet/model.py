@@ -1,4 +1,7 @@
-"""Frozen records and the canonical text that identifies them."""
+"""The records that every part of tunefleet shares, and the canonical text that identifies their values.
+
+The names and order of the records' fields are stored, hashed and printed as JSON, so they must not change.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from typing import Any, NoReturn
 from tunefleet.errors import BadInput
 
 VERSION = "0.1.0"
-MAX_CASES = 20_000  # of one job
+MAX_CASES = 20_000  # the most cases that one job may have
 
 _DTYPE_ALIASES = {
     "fp16": "float16",
@@ -29,7 +32,7 @@ _DTYPE_ALIASES = {
     "fp8e5m2": "float8_e5m2",
 }
 
-# Lets a device model that was never tuned borrow from another of its architecture.
+# Lets a query about a device model that was never tuned use the winners of another model of its architecture.
 _MODELS_BY_ARCH = {
     "sm_70": "v100",
     "sm_75": "t4",
@@ -43,9 +46,12 @@ _MODELS_BY_ARCH = {
     "gfx942": "mi300a mi300x mi325x",
 }
 
-# The most that one block may have.
+# The most shared memory that one block may use, by architecture.
 _SHARED_KB = dict(sm_70=96, sm_75=64, sm_80=163, sm_86=99, sm_87=163, sm_89=99, sm_90=227, sm_100=227, sm_120=99)
 _SHARED_KB |= dict(gfx90a=64, gfx942=64, gfx950=160)
+
+# The standard error of a median is 1.253 sigma / sqrt(n), and sigma is 1.483 times half the interquartile range.
+_MEDIAN_ERROR_PER_SPREAD = 1.86
 
 
 def dtype_name(dtype: object) -> str:
@@ -54,7 +60,8 @@ def dtype_name(dtype: object) -> str:
     return _DTYPE_ALIASES.get(name, name)
 
 
-# Follows a function's name in a config, so that editing the function makes it another config. The runtime sets it.
+# Gives the suffix that `plain` adds to a function's name, so that a config which holds a function becomes another
+# config when that function is edited. `runtime.tunable` replaces this with one that fingerprints the code.
 code_mark: Callable[[Any], str] = lambda function: ""  # noqa: E731
 
 
@@ -98,15 +105,18 @@ def plain(value: Any) -> Any:
 def parse_value(text: str) -> Any:
     """A value as a person types it: a number, true, false, None, a bracketed list, or else text."""
     text = text.strip()
-    if text.lower() in ("true", "false") or text in ("None", "null"):
-        return {"true": True, "false": False}.get(text.lower())
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if text in ("None", "null"):
+        return None
     if re.fullmatch(r"[+-]?\d+(_\d+)*", text):
         return int(text)
     if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", text, re.IGNORECASE):
         return float(text)
     if text[:1] + text[-1:] in ("()", "[]"):
         return [parse_value(item) for item in text[1:-1].split(",") if item.strip()]
-    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    return text[1:-1] if quoted else text
 
 
 def canonical(value: Any) -> str:
@@ -115,19 +125,21 @@ def canonical(value: Any) -> str:
 
 
 def digest(*parts: Any) -> str:
-    import hashlib  # Serving has no need of it until a table is loaded.
+    """A hash of the values' canonical text, in 32 hexadecimal digits."""
+    import hashlib  # Imported late to keep `import tunefleet` fast: serving needs it only once a table is loaded.
 
     return hashlib.sha256(canonical(parts).encode()).hexdigest()[:32]
 
 
 class Fields(dict[str, Any]):
-    """An immutable mapping, equal to another when their canonical texts are. Configs, keys and cases are these."""
+    """An immutable dict, equal to another when their canonical texts are. Configs, keys and parameters are these."""
 
     __slots__ = ("_text",)
     _text: str
 
     @property
     def text(self) -> str:
+        """The canonical JSON, computed on first use."""
         try:
             return self._text
         except AttributeError:
@@ -174,12 +186,12 @@ Key = Fields
 
 
 def is_size(value: object) -> bool:
-    """Whether a key field is a quantity, along which a nearby value may stand in."""
+    """Whether a key field is a number, so that a key with a nearby value may be used in its place."""
     return type(value) in (int, float)
 
 
 def key_family(key: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
-    """What two keys must share for one to say anything about the other: all but the values of their sizes."""
+    """A key without the values of its sizes. What is known of one key applies only to others of the same family."""
     return tuple((name, "" if is_size(key[name]) else repr(key[name])) for name in sorted(key))
 
 
@@ -190,6 +202,8 @@ def key_position(key: Mapping[str, Any]) -> tuple[float, ...]:
 
 
 class Status(enum.StrEnum):
+    """How a trial ended."""
+
     OK = "ok"
     WRONG = "wrong"
     COMPILE_ERROR = "compile_error"
@@ -210,11 +224,18 @@ def arch_of(wanted: str) -> str | None:
         return f"sm_{nvidia[1]}"
     if re.fullmatch(r"cpu|gfx[0-9a-f]+|ascend\d\S*", text):
         return text
-    return next((arch for arch, models in _MODELS_BY_ARCH.items() if set(models.split()) & set(_words(text))), None)
+    words = set(_words(text))
+    for arch, models in _MODELS_BY_ARCH.items():
+        if words.intersection(models.split()):
+            return arch
+    return None
 
 
 class Record:
-    """A dataclass that users see. Its fields read as attributes or as items, and are those of the commands' JSON."""
+    """The base of the dataclasses that users see.
+
+    Fields can be read as attributes or as items. They make up the commands' JSON, except those with ``repr=False``.
+    """
 
     def __getitem__(self, name: str) -> Any:
         try:
@@ -228,6 +249,7 @@ class Record:
 
 
 def jsonable(value: Any) -> Any:
+    """Like ``plain``, but also takes records and lists of them."""
     if isinstance(value, Record):
         return value.to_json()
     return [jsonable(item) for item in value] if isinstance(value, list | tuple) else plain(value)
@@ -239,12 +261,12 @@ class Target(Record):
 
     device: str
     arch: str
-    toolchain: Fields
+    toolchain: Fields  # the versions of the compilers and libraries, by name
 
     @property
     def shared_bytes(self) -> int | None:
         """The most shared memory that one block may use, if that is known of the architecture."""
-        return _SHARED_KB[self.arch] << 10 if self.arch in _SHARED_KB else None
+        return _SHARED_KB[self.arch] * 1024 if self.arch in _SHARED_KB else None
 
     def matches(self, wanted: str) -> bool:
         """Whether an ``--arch`` value names this architecture or this device model."""
@@ -268,35 +290,41 @@ class Case:
 
 @dataclass(frozen=True)
 class Basis:
-    """All that a verdict on one case depends on, beside the kernel, the config and the target."""
+    """All that a trial's result depends on, beside the kernel, the config and the target.
 
-    params: Fields  # with the workload's defaults filled in
+    Stored trials are reused only while this stays the same.
+    """
+
+    params: Fields  # the case's parameters, with the workload's defaults filled in
     inputs: str  # fingerprint of the input builder
     function: str  # fingerprint of the workload's function and of whatever runs beside the kernel
-    reference: str | None
-    tolerance: Fields
+    reference: str | None  # fingerprint of the reference; None if the workload has none
+    tolerance: Fields  # the settings of the comparison with the reference
 
     @property
     def verified(self) -> bool:
+        """Whether results are checked against a reference, and not only against another config's."""
         return self.reference is not None
 
 
 @dataclass(frozen=True, slots=True)
 class Timing:
+    """The statistics of one measurement."""
+
     time_us: float  # the median
     spread_us: float  # half the interquartile range
     samples: int
-    timer: str
+    timer: str  # the timing method; times that were taken by different methods are never compared
 
     @property
     def noise_us(self) -> float:
-        """The standard error of the median, were the samples normal."""
-        return 1.86 * self.spread_us / math.sqrt(self.samples)
+        """The standard error of the median, assuming that the samples are normally distributed."""
+        return _MEDIAN_ERROR_PER_SPREAD * self.spread_us / math.sqrt(self.samples)
 
 
 @dataclass(frozen=True, slots=True)
 class Resources:
-    """What a config's compiled kernels take; the most of any, where it launches several."""
+    """What a config's compiled kernel uses. If it launches several kernels, each figure is the largest among them."""
 
     registers: int | None = None
     spills: int | None = None  # 32-bit words of local memory for each thread
@@ -312,7 +340,7 @@ class Outcome:
     message: str = ""
     timing: Timing | None = None
     resources: Resources = Resources()
-    device_s: float = 0.0
+    device_s: float = 0.0  # how long the trial occupied the device
 
 
 def geomean(values: Iterable[float]) -> float:
@@ -325,14 +353,14 @@ class Search:
     """One kernel at one key on one target, as one case exercises it. Trials are kept, and reused, within a search."""
 
     kernel: str
-    fingerprint: str
+    fingerprint: str  # of the kernel's code
     key: Key
     target: Target
     case: Case
     basis: Basis
     timer: str
-    flops: float | None = None
-    bytes: float | None = None
+    flops: float | None = None  # the work of one call, if the workload declares it
+    bytes: float | None = None  # the memory traffic of one call, if the workload declares it
 
 
 @dataclass(frozen=True, slots=True)
@@ -342,35 +370,39 @@ class TrialSummary:
     status: Status
     time_us: float | None = None
     timer: str | None = None
-    timeout_s: float | None = None
-    stored: bool = False  # by an earlier job
+    timeout_s: float | None = None  # the limit that it ran under
+    stored: bool = False  # It was read from the store, and not run by this job.
 
 
 @dataclass(frozen=True)
 class CaseTime:
-    """A winner's time on one case, and the times taken beside it in the same round."""
+    """A winner's time on one case, and the other times that were taken in the same final."""
 
-    search: int
+    search: int  # the id of the case's search in the store
     timing: Timing
-    baseline_us: float | None = None
-    default_us: float | None = None
-    previous_us: float | None = None  # of the winner that it replaced
-    controls_us: tuple[float, ...] = ()  # of the device's fixed work
+    baseline_us: float | None = None  # the time of the workload's baseline
+    default_us: float | None = None  # the time of the kernel's default config
+    previous_us: float | None = None  # the time of the winner that it replaced
+    controls_us: tuple[float, ...] = ()  # the times of fixed work, which show how fast the device was running
 
 
-HELD = "held"  # the signature of a winner that a rollback has put in place
+HELD = "held"  # the `Winner.signature` of a winner that a rollback has restored, which later jobs keep
 
 
 @dataclass(frozen=True)
 class Winner:
+    """The best config of one kernel at one key, with the measurements that chose it."""
+
     config: Config
-    times: tuple[CaseTime, ...]
-    verified: bool
-    flags: tuple[str, ...] = ()
-    signature: str | None = None  # names the search that ended with it; None if that was cut short
-    edges: tuple[str, ...] = ()  # the parameters that it has at one end of their range
-    card: str = ""  # the physical device of its final
-    device_s: float = 0.0
+    times: tuple[CaseTime, ...]  # one for each case of the key
+    verified: bool  # It was checked against a reference.
+    flags: tuple[str, ...] = ()  # warnings to show beside it
+    # A digest of the space and settings of the search that chose it, by which a later job knows not to search again.
+    # None if that search was cut short, or must be repeated.
+    signature: str | None = None
+    edges: tuple[str, ...] = ()  # the parameters whose value is at one end of their range
+    card: str = ""  # identifies the physical device that ran its final
+    device_s: float = 0.0  # how long its final occupied the device
     alarm: str = ""  # "regression" or "slow_device", if a sweep found it slower than before
 
 
@@ -392,4 +424,4 @@ class Answer(Record):
     tflops: float | None = None
     gbps: float | None = None
     flags: tuple[str, ...] = ()
-    why: str = ""
+    why: str = ""  # how the config was chosen, as `best --explain` prints it

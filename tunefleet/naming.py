@@ -1,4 +1,4 @@
-"""Names that stay the same whether a file is run or imported."""
+"""Names for modules and functions that are the same whether their file is run as a script or imported."""
 
 import os
 import sys
@@ -17,16 +17,19 @@ def module_of_file(path: str) -> tuple[str, str]:
 
 
 def module_name(function: Any) -> str:
+    """The name of the module that defines a function."""
     name: str = function.__module__
     file = getattr(sys.modules.get(name), "__file__", None)
     # A folder with no __init__.py is left out, so that ops/work.py has one name however it is reached.
-    return module_of_file(file)[0] if file and _is_loose(name) else name
+    return module_of_file(file)[0] if file and _has_unstable_name(name) else name
 
 
-def _is_loose(name: str) -> bool:
-    top = sys.modules.get(name.partition(".")[0])
-    return name in ("__main__", "__mp_main__") or getattr(top, "__file__", None) is None
+def _has_unstable_name(name: str) -> bool:
+    """Whether a module's name depends on how it was started: it is a script, or is in a namespace package."""
+    top_package = sys.modules.get(name.partition(".")[0])
+    return name in ("__main__", "__mp_main__") or getattr(top_package, "__file__", None) is None
 
 
 def qualified_name(function: Any) -> str:
+    """``module:function``, the name under which a kernel or a workload is stored."""
     return f"{module_name(function)}:{function.__qualname__}"
