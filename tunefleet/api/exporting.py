@@ -1,4 +1,4 @@
-"""``tunefleet export``."""
+"""``tunefleet export``: writes a store's winners as a table, or in another tool's format."""
 
 from __future__ import annotations
 
@@ -21,39 +21,78 @@ from tunefleet.runtime.lookup import Section
 
 FORMATS = ("json", "python", "csv", "vllm", "sglang", "t4")
 
+_Content = str | dict[str, str]  # one text, or several by their paths within a folder
+
 
 @dataclass(frozen=True)
 class Exported(Record):
+    """What ``export`` wrote."""
+
     files: list[str]
     kernels: list[str]
-    entries: int
-    covers: list[trimming.Cover]
+    entries: int  # how many winners
+    covers: list[trimming.Cover]  # what `max_configs` costs, for each kernel and device model
     text: str = field(default="", repr=False)  # the content, where no output was named
 
 
+@dataclass(frozen=True)
+class _Rendered:
+    """An export that is ready to be written."""
+
+    sections: list[Section]
+    covers: list[trimming.Cover]
+    content: _Content
+
+
 def read_sections(store: Store, tag: str) -> list[Section]:
+    """What an exported table would hold, for when ``tunefleet.use`` is given a store instead of a table."""
+
+    def read(connection: Any) -> list[Section]:
+        return [trimming.trimmed(section) for section in section_rows.sections(connection, tag)]
+
     with Database(store) as database:
         if database.revision is None:
             raise BadInput(f"there is no store at {database.address}")
-        found = database.read(lambda c: [trimming.trimmed(s) for s in section_rows.sections(c, tag)], [])
+        found = database.read(read, empty=[])
         if not found:
             raise BadInput(f"nothing in {database.address} was tuned under the tag {tag}")
         return found
 
 
 def _render(
-    format: str, sections: list[Section], stored: list[section_rows.StoredSection], connection: Any
-) -> str | dict[str, str]:
-    """One text, or several by their paths within a folder."""
+    connection: Any, stored: list[section_rows.StoredSection], *, format: str, max_configs: int | None
+) -> _Rendered:
+    sections: list[Section] = list(stored)
+    covers = []
+    if max_configs:
+        reduced = [trimming.covered(section, max_configs) for section in stored]
+        sections = [section for section, _ in reduced]
+        covers = [cover for _, cover in reduced]
+    content: _Content
     if format == "json":
-        return table.dumps([trimming.trimmed(section) for section in sections])
-    if format == "t4":
-        winners = [winner for section in stored for winner in section.stored(section.sorted_keys())]
-        ids = [case.search for winner in winners for case in winner.winner.times]
-        return formats.t4([trials.find_trials(connection, searches=[search]) for search in ids])
-    if format in ("vllm", "sglang"):
-        return formats.fused_moe(sections, format)
-    return formats.python(sections) if format == "python" else formats.csv(sections)
+        content = table.dumps([trimming.trimmed(section) for section in sections])
+    elif format == "t4":
+        winners = [winner for section in stored for winner in section.winners_of(section.sorted_keys())]
+        searches = [case.search for winner in winners for case in winner.winner.times]
+        content = formats.t4([trials.find_trials(connection, searches=[search]) for search in searches])
+    elif format in ("vllm", "sglang"):
+        content = formats.fused_moe(sections, format)
+    elif format == "python":
+        content = formats.python(sections)
+    else:
+        content = formats.csv(sections)
+    return _Rendered(sections, covers, content)
+
+
+def _write(content: _Content, output: str | os.PathLike[str]) -> list[str]:
+    """Writes one file, or several into a folder, and returns their paths."""
+    if isinstance(content, str):
+        files = {Path(output): content}
+    else:
+        files = {Path(output, name): text for name, text in content.items()}
+    for path, text in files.items():
+        write_whole(path, text)
+    return list(map(str, files))
 
 
 def export(
@@ -75,37 +114,29 @@ def export(
         refuse_store(database, output)
         names = {resolve_kernel(database, name) for name in ([kernels] if isinstance(kernels, str) else kernels)}
 
-        def read(connection: Any) -> tuple[list[Section], list[trimming.Cover], str | dict[str, str]] | None:
-            found = (s for s in section_rows.sections(connection, tag) if s.keys and (not names or s.kernel in names))
-            stored = [section for section in found if arch is None or section.target.matches(arch)]
-            reduced = [trimming.covered(section, max_configs) for section in stored] if max_configs else []
-            sections = [section for section, _ in reduced] or list[Section](stored)
-            return (
-                (sections, [cover for _, cover in reduced], _render(format, sections, stored, connection))
-                if stored
-                else None
-            )
+        def read(connection: Any) -> _Rendered | None:
+            stored = [section for section in section_rows.sections(connection, tag) if section.keys]
+            if names:
+                stored = [section for section in stored if section.kernel in names]
+            if arch is not None:
+                stored = [section for section in stored if section.target.matches(arch)]
+            return _render(connection, stored, format=format, max_configs=max_configs) if stored else None
 
-        found = database.read(read, None, snapshot=True)
-        if found is None:
-            raise NoAnswer(
-                f"{database.address} has no winners to export under the tag {tag}" + f" for {arch}" * bool(arch)
-            )
-    sections, covers, content = found
-    if isinstance(content, dict) and len(content) == 1 and format == "t4" and str(output or ".json").endswith(".json"):
+        rendered = database.read(read, empty=None, snapshot=True)
+        if rendered is None:
+            for_arch = f" for {arch}" if arch else ""
+            raise NoAnswer(f"{database.address} has no winners to export under the tag {tag}{for_arch}")
+    content = rendered.content
+    # T4 has a file for each search. If there is only one, it can go to stdout or to a named .json file.
+    wants_one_file = not output or str(output).endswith(".json")
+    if format == "t4" and wants_one_file and isinstance(content, dict) and len(content) == 1:
         (content,) = content.values()
     if isinstance(content, dict) and output is None:
         raise BadInput(f"--format {format} writes files into a folder: name it with -o")
-    files = (
-        {}
-        if output is None
-        else {Path(output): content}
-        if isinstance(content, str)
-        else {Path(output, n): t for n, t in content.items()}
-    )
-    for path, text in files.items():
-        write_whole(path, text)
-    shown = content if output is None and isinstance(content, str) else ""
     return Exported(
-        list(map(str, files)), sorted({s.kernel for s in sections}), sum(len(s.keys) for s in sections), covers, shown
+        files=[] if output is None else _write(content, output),
+        kernels=sorted({section.kernel for section in rendered.sections}),
+        entries=sum(len(section.keys) for section in rendered.sections),
+        covers=rendered.covers,
+        text=content if output is None and isinstance(content, str) else "",
     )

@@ -1,4 +1,4 @@
-"""Writing the files that users ask for."""
+"""Writes the files that users ask for, such as tables and reports."""
 
 from __future__ import annotations
 
@@ -10,24 +10,25 @@ from tunefleet.errors import BadInput
 
 
 def refuse_store(database: Database, *outputs: str | os.PathLike[str] | None) -> None:
+    """Raises ``BadInput`` if writing one of the outputs would overwrite the store."""
     for output in outputs:
         if output is not None and database.address.path and Path(output).resolve() == database.address.path.resolve():
             raise BadInput(f"{output} is the store itself: name another file")
 
 
 def write_whole(path: Path, text: str) -> None:
-    """In one step, so that a server which starts meanwhile never reads half a file."""
+    """Replaces a file atomically, so that a server which starts meanwhile never reads half of it."""
     try:
         if path.exists() and not path.is_file() and not path.is_dir():  # such as /dev/stdout
             path.write_text(text, encoding="utf-8")
             return
         path = path.resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
-        part = path.with_name(f".tunefleet-{os.getpid()}.part")
+        temporary = path.with_name(f".tunefleet-{os.getpid()}.part")
         try:
-            part.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-            part.replace(path)
+            temporary.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+            temporary.replace(path)
         finally:
-            part.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     except OSError as error:
         raise BadInput(f"can't write {path}: {error.strerror}") from None

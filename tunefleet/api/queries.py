@@ -1,4 +1,4 @@
-"""Questions to a store. Nothing here loads torch, Ray or the user's code."""
+"""``best``, ``trials``, ``jobs`` and ``kernels``: queries of a store. They load no torch, Ray or user's code."""
 
 from __future__ import annotations
 
@@ -18,108 +18,147 @@ from tunefleet.model import Answer, Fields, Key, Record, Status, Target, arch_of
 from tunefleet.runtime.keys import has_fields
 from tunefleet.runtime.lookup import family_name, lookup
 
-Store = str | os.PathLike[str] | None
+Store = str | os.PathLike[str] | None  # a path or a URL; None for the default store
+
+_SEARCHES_PER_QUERY = 500  # Databases limit the number of values in a statement.
 
 
 def resolve_kernel(database: Database, name: Any) -> str:
-    """The full name for a kernel, or for a short name that is unique."""
+    """The stored name of a kernel, given the kernel itself, its full name, or a short name that is unique."""
     name = getattr(name, "name", name)
-    names = database.read(winners.kernel_names, [])
-    found = [name] if name in names else [n for n in names if n.endswith((f":{name}", f".{name}"))]
+    known = database.read(winners.kernel_names, empty=[])
+    if not known:
+        raise NoAnswer(f"nothing has been tuned in {database.address} yet: run `tunefleet tune`, or check --store")
+    if name in known:
+        return str(name)
+    found = [full for full in known if full.endswith((f":{name}", f".{name}"))]
     if len(found) > 1:
         raise BadInput(f"{name} could be any of these, so give the full name: {', '.join(found)}")
-    if not found and not names:
-        raise NoAnswer(f"nothing has been tuned in {database.address} yet: run `tunefleet tune`, or check --store")
     if not found:
-        hint = suggest(str(name), [n if ":" in str(name) else n.rpartition(":")[2] for n in names])
-        raise NoAnswer(f"{database.address} has no kernel {name}. {hint}")
+        choices = known if ":" in str(name) else [full.rpartition(":")[2] for full in known]
+        raise NoAnswer(f"{database.address} has no kernel {name}. {suggest(str(name), choices)}")
     return str(found[0])
 
 
 def normal_fields(fields: Mapping[str, Any] | None) -> Key:
+    """Key fields that a user gave, spelt as the store spells them: ``dtype="fp16"`` becomes ``"float16"``."""
     if not isinstance(fields, Mapping | None):
         raise BadInput(f"key must be a dict such as dict(M=256), not {fields!r}")
-    return Key(
-        {
-            n: dtype_name(v) if n.lower().endswith("dtype") and v is not None else plain(v)
-            for n, v in (fields or {}).items()
-        }
-    )
+    normal = {}
+    for name, value in (fields or {}).items():
+        is_dtype = name.lower().endswith("dtype") and value is not None
+        normal[name] = dtype_name(value) if is_dtype else plain(value)
+    return Key(normal)
 
 
 def check_fields(kernel: str, keys: Sequence[Key], wanted: Key, what: str = "key") -> None:
+    """Raises ``BadInput`` for a wanted field that none of ``keys`` has, or that should be a number and is not."""
     for name, value in wanted.items():
         values = [key[name] for key in keys if name in key]
         if keys and not values:
-            raise BadInput(
-                f"the {what} of {kernel} has no field {name}. {suggest(name, {n for key in keys for n in key})}"
-            )
+            choices = {field for key in keys for field in key}
+            raise BadInput(f"the {what} of {kernel} has no field {name}. {suggest(name, choices)}")
         if values and all(map(is_size, values)) and not is_size(value):
             raise BadInput(f"{name} must be a number, not {value!r}")
 
 
 def _completions(keys: Sequence[Key], wanted: Key) -> list[Key]:
-    """The keys that a partial one stands for: the tuned ones that match, or else it with each tuned remainder."""
+    """The full keys that a partial key stands for.
+
+    These are the tuned keys that match it. If none does, they are the tuned keys that differ from it only in sizes,
+    with the wanted sizes put in.
+    """
     exact = [key for key in keys if has_fields(key, wanted)]
     if exact:
         return exact
     options = {name: value for name, value in wanted.items() if not is_size(value)}
     sizes = {name: value for name, value in wanted.items() if is_size(value)}
     related = (key for key in keys if has_fields(key, options) and all(is_size(key.get(name)) for name in sizes))
-    remainders = {repr([item for item in key.items() if item[0] not in sizes]): key for key in related}
-    return [Key({**key, **sizes}) for key in remainders.values()]
+    # Keys that differ only in the wanted sizes would give the same result, so one of them is kept.
+    distinct = {repr([(name, value) for name, value in key.items() if name not in sizes]): key for key in related}
+    return [Key({**key, **sizes}) for key in distinct.values()]
 
 
 def _in_order(keys: Sequence[Key]) -> list[Key]:
+    """Sorts keys by family, and then by their sizes."""
     return sorted(keys, key=lambda key: (family_name(key), [key[name] for name in sorted(key) if is_size(key[name])]))
 
 
 def _answers_for(
-    own: StoredSection | None, others: list[StoredSection], target: Target, wanted: Key
+    own: StoredSection | None, others: list[StoredSection], *, target: Target, wanted: Key
 ) -> Iterator[Answer]:
+    """The answers on one target, from its ``own`` section if it has one, and from ``others`` of its architecture."""
+    own_sections = [own] if own else []
     keys = _completions(list(own.keys), wanted) if own else []
-    keys = _in_order(keys or _completions(list({key: None for other in others for key in other.keys}), wanted))
-    exact = {stored.key: stored for stored in own.stored([key for key in keys if key in own.keys])} if own else {}
+    if not keys:
+        keys = _completions(list(dict.fromkeys(key for other in others for key in other.keys)), wanted)
+    keys = _in_order(keys)
+    exact = {}
+    if own:
+        exact = {stored.key: stored for stored in own.winners_of([key for key in keys if key in own.keys])}
     for key in keys:
         if key in exact:
             yield exact[key].answer()
-            continue
-        if choice := next(lookup([own] if own else [], others, key), None):
-            section = choice.section
+        elif choice := next(lookup(own_sections, others, key), None):
             yield Answer(
-                section.kernel, key, choice.config, choice.match, False, None, section.target, why=choice.why()
+                kernel=choice.section.kernel,
+                key=key,
+                config=choice.config,
+                match=choice.match,
+                verified=False,
+                time_us=None,
+                target=choice.section.target,
+                why=choice.why(),
             )
     source = own or next(iter(others), None)
     if not keys and source is not None:
-        yield from _default_answer(source, target, wanted, _why_not(source, wanted))
+        yield from _default_answer(source, target=target, wanted=wanted, why=_why_not(source, wanted))
 
 
-def _default_answer(section: StoredSection, target: Target, wanted: Key, why: str) -> Iterator[Answer]:
+def _default_answer(section: StoredSection, *, target: Target, wanted: Key, why: str) -> Iterator[Answer]:
+    """The kernel's default config, unless it has none, or it is banned or known to fail on a key that matches."""
     default = section.default
     keys = [key for key in section.failures if has_fields(key, wanted)] or [wanted]
-    if default is not None and not any(section.refuses_default(default, k) for k in keys):
-        yield Answer(section.kernel, wanted, default, "default", False, None, target, why=why)
+    if default is not None and not any(section.refuses_default(default, key) for key in keys):
+        yield Answer(
+            kernel=section.kernel,
+            key=wanted,
+            config=default,
+            match="default",
+            verified=False,
+            time_us=None,
+            target=target,
+            why=why,
+        )
 
 
 def _why_not(section: StoredSection, wanted: Key) -> str:
+    """Says why a section has no tuned config for a key."""
     if not section.keys:
         return f"the current version has no winner on {section.target.device}; those of earlier versions don't count"
     tuned = "; ".join(sorted({family_name(key) for key in section.keys}))
     return f"no tuned key differs from {wanted} in sizes alone. {section.target.device} has: {tuned}"
 
 
+def _same_arch(sections: list[StoredSection], target: Target) -> list[StoredSection]:
+    return [section for section in sections if section.target.arch.lower() == target.arch.lower()]
+
+
 def _best(sections: list[StoredSection], wanted: Key, arch: str | None) -> list[Answer]:
+    """The answers from one kernel's sections, of which there is one for each device model."""
     kernel = sections[0].kernel
     check_fields(kernel, [key for section in sections for key in section.keys], wanted)
-
-    def kin(target: Target, like: StoredSection | None) -> list[StoredSection]:
-        same = [s for s in sections if s is not like and s.target.arch.lower() == target.arch.lower()]
-        return [s for s in same if like is None or s.fingerprint == like.fingerprint]
-
     chosen = [section for section in sections if arch is None or section.target.matches(arch)]
+    answers: list[Answer] = []
     if chosen:
-        answers = [a for s in chosen for a in _answers_for(s, kin(s.target, s), s.target, wanted)]
-        # Asked of a whole architecture, a model that must borrow would only repeat another's answer.
+        for own in chosen:
+            others = [
+                other
+                for other in _same_arch(sections, own.target)
+                if other is not own and other.fingerprint == own.fingerprint
+            ]
+            answers += _answers_for(own, others, target=own.target, wanted=wanted)
+        # If some device model has an answer of its own, those that were taken from another model would only repeat it.
         answers = [answer for answer in answers if answer.match in ("exact", "nearest")] or answers
         why = _why_not(chosen[0], wanted)
     else:
@@ -127,9 +166,10 @@ def _best(sections: list[StoredSection], wanted: Key, arch: str | None) -> list[
         target = Target(arch, arch_of(arch) or arch, Fields())
         tuned_on = ", ".join(f"{section.target.device} ({section.target.arch})" for section in sections)
         why = f"it was not tuned on {arch}, only on {tuned_on}"
-        answers = list(_answers_for(None, kin(target, None), target, wanted))
+        answers += _answers_for(None, _same_arch(sections, target), target=target, wanted=wanted)
         if not answers and arch_of(arch) is not None:
-            answers = list(_default_answer(max(sections, key=lambda s: s.head.updated_at), target, wanted, why))
+            newest = max(sections, key=lambda section: section.head.updated_at)
+            answers += _default_answer(newest, target=target, wanted=wanted, why=why)
     if not answers:
         raise NoAnswer(f"no config is known for {kernel}: {why}")
     return answers
@@ -149,10 +189,11 @@ def best(
         NoAnswer: nothing matches. The message says why.
     """
     with Database(store) as database:
-        return best_in(database, kernel, key, arch, tag)
+        return best_in(database, kernel, key, arch=arch, tag=tag)
 
 
 def best_in(database: Database, kernel: Any, key: Mapping[str, Any] | None, arch: str | None, tag: str) -> list[Answer]:
+    """``best``, for a store that is already open."""
     name = resolve_kernel(database, kernel)
 
     def ask(connection: Any) -> list[Answer]:
@@ -161,7 +202,7 @@ def best_in(database: Database, kernel: Any, key: Mapping[str, Any] | None, arch
             raise NoAnswer(f"no job has finished tuning {name} under the tag {tag}")
         return _best(sections, normal_fields(key), arch)
 
-    return database.read(ask, [])
+    return database.read(ask, empty=[])
 
 
 def trials(
@@ -179,29 +220,39 @@ def trials(
     wanted = normal_fields(key)
     with Database(store) as database:
         name = None if kernel is None else resolve_kernel(database, kernel)
-        found = database.read(lambda connection: trial_rows.find_trials(connection, name, job, status), [])
+        found = database.read(
+            lambda connection: trial_rows.find_trials(connection, name, job=job, status=status), empty=[]
+        )
+    # A query may name a case's parameters as well as a key's fields.
     described = {(trial.key, trial.case): Key({**normal_fields(trial.case), **trial.key}) for trial in found}
     check_fields(name or "any kernel", list(described.values()), wanted)
     fits = {pair for pair, fields in described.items() if has_fields(fields, wanted)}
-    return [t for t in found if (t.key, t.case) in fits and (arch is None or t.target.matches(arch))]
+    return [
+        trial for trial in found if (trial.key, trial.case) in fits and (arch is None or trial.target.matches(arch))
+    ]
 
 
 def trials_of_searches(searches: Sequence[int], store: Store, failed: bool = False) -> list[trial_rows.Trial]:
     def ask(connection: Any) -> list[trial_rows.Trial]:
-        chunks = (searches[start : start + 500] for start in range(0, len(searches), 500))
+        chunks = (
+            searches[start : start + _SEARCHES_PER_QUERY] for start in range(0, len(searches), _SEARCHES_PER_QUERY)
+        )
         return [trial for ids in chunks for trial in trial_rows.find_trials(connection, searches=ids, failed=failed)]
 
     with Database(store) as database:
-        return database.read(ask, [])
+        return database.read(ask, empty=[])
 
 
 def jobs(*, store: Store = None) -> list[job_rows.Job]:
+    """Every job, oldest first."""
     with Database(store) as database:
-        return database.read(job_rows.list_jobs, [])
+        return database.read(job_rows.list_jobs, empty=[])
 
 
 @dataclass(frozen=True)
 class KernelSummary(Record):
+    """One kernel, as ``tunefleet kernels`` lists it. Its targets and winners are those of one tag."""
+
     kernel: str
     targets: list[Target]
     winners: int
@@ -210,17 +261,20 @@ class KernelSummary(Record):
 
 
 def kernels(*, tag: str = "default", store: Store = None) -> list[KernelSummary]:
+    """Every kernel in the store, by name."""
+
     def ask(connection: Any) -> list[KernelSummary]:
         sections = section_rows.sections(connection, tag)
         return [
             KernelSummary(
-                kernel,
-                [section.target for section in sections if section.kernel == kernel],
-                sum(len(section.keys) for section in sections if section.kernel == kernel),
-                *totals,
+                kernel=kernel,
+                targets=[section.target for section in sections if section.kernel == kernel],
+                winners=sum(len(section.keys) for section in sections if section.kernel == kernel),
+                versions=version_count,
+                trials=trial_count,
             )
-            for kernel, totals in sorted(winners.kernel_totals(connection).items())
+            for kernel, (version_count, trial_count) in sorted(winners.kernel_totals(connection).items())
         ]
 
     with Database(store) as database:
-        return database.read(ask, [])
+        return database.read(ask, empty=[])

@@ -1,4 +1,4 @@
-"""``tunefleet.report``."""
+"""``tunefleet report``: an HTML page and a Markdown summary of a store's state."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from tunefleet.reports import overview, rendering
 
 @dataclass(frozen=True)
 class Reported(Record):
+    """What ``report`` wrote, and what it found."""
+
     files: list[str]
     winners: int
     attention: list[Finding]
@@ -40,14 +42,14 @@ def report(
         output, markdown = None, output
     with Database(store) as database:
         refuse_store(database, output, markdown)
-        found = database.read(lambda connection: overview.gather(connection, tag, arch), None, snapshot=True)
+        found = database.read(lambda connection: overview.gather(connection, tag, arch), empty=None, snapshot=True)
         if found is None or not (found.winners or found.attention):
-            raise NoAnswer(
-                f"{database.address} has nothing to report under the tag {tag}" + f" for {arch}" * bool(arch)
-            )
+            for_arch = f" for {arch}" if arch else ""
+            raise NoAnswer(f"{database.address} has nothing to report under the tag {tag}{for_arch}")
     summary = rendering.markdown(found)
     if output is not None:
         write_whole(Path(output), rendering.page(found))
     if markdown is not None:
         write_whole(Path(markdown), summary)
-    return Reported([str(path) for path in (output, markdown) if path], len(found.winners), found.attention, summary)
+    files = [str(path) for path in (output, markdown) if path]
+    return Reported(files=files, winners=len(found.winners), attention=found.attention, markdown=summary)

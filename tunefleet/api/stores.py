@@ -1,13 +1,15 @@
-"""Looking after stores."""
+"""``tunefleet db``: upgrading and merging stores."""
 
 from __future__ import annotations
 
 from tunefleet.db import merging
+from tunefleet.db.address import Address
 from tunefleet.db.database import Database
 from tunefleet.errors import BadInput
 
 
 def upgrade(store: str | None) -> dict[str, str | None]:
+    """Creates or upgrades a store's tables. Returns its address, and its schema's revision before and after."""
     with Database(store, writing=True) as database:
         before = database.revision
         database.prepare(upgrading=True)
@@ -15,10 +17,16 @@ def upgrade(store: str | None) -> dict[str, str | None]:
 
 
 def copy(source: str, destination: str | None) -> dict[str, int]:
+    """Merges one store into another. Returns how many jobs, trials and winners that added."""
     with Database(source) as old, Database(destination, writing=True) as new:
         if old.revision is None:
             raise BadInput(f"there is no store at {old.address}")
-        paths = [address.path and address.path.resolve() for address in (old.address, new.address)]
-        if str(old.address) == str(new.address) or (paths[0] and paths[0] == paths[1]):
+        if _same_store(old.address, new.address):
             raise BadInput(f"{old.address} can't be copied into itself")
         return merging.merge(old, new)
+
+
+def _same_store(first: Address, second: Address) -> bool:
+    if first.path is not None and second.path is not None:
+        return first.path.resolve() == second.path.resolve()
+    return str(first) == str(second)

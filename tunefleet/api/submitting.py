@@ -1,4 +1,4 @@
-"""``tunefleet submit``."""
+"""``tunefleet submit``: runs a tunefleet command as a job on a Ray cluster."""
 
 from __future__ import annotations
 
@@ -10,9 +10,13 @@ from tunefleet.db.address import VARIABLE, Address
 from tunefleet.errors import BadInput
 from tunefleet.scheduler.pools import ray_jobs
 
+_LOCAL_DASHBOARD = "http://127.0.0.1:8265"
+
 
 def _without_store(arguments: Sequence[str]) -> tuple[list[str], str | None]:
-    kept, store = [], None
+    """Splits off a command's ``--store``, which may hold a password and so must not be on the job's command line."""
+    kept = []
+    store = None
     words = iter(arguments)
     for word in words:
         if word == "--store":
@@ -27,7 +31,10 @@ def _without_store(arguments: Sequence[str]) -> tuple[list[str], str | None]:
 def submit(
     arguments: Sequence[str], address: str | None, folder: Path, store: str | None, log: Callable[[str], None]
 ) -> int:
-    arguments, inner_store = _without_store(arguments[1:] if arguments[:1] == ["tunefleet"] else arguments)
+    """Runs the command in a copy of ``folder`` on the cluster. Passes its output to ``log``, and returns its code."""
+    if arguments[:1] == ["tunefleet"]:
+        arguments = arguments[1:]
+    arguments, inner_store = _without_store(arguments)
     if not arguments:
         raise BadInput("say what to run, as in: tunefleet submit -- tune work.py:gemm M=256")
     if not folder.is_dir():
@@ -40,4 +47,4 @@ def submit(
             f"Give an absolute path on the head node, or a PostgreSQL URL in {VARIABLE}."
         )
     address = address or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
-    return ray_jobs.submit(address or "http://127.0.0.1:8265", arguments, folder.absolute(), parsed, log)
+    return ray_jobs.submit(address or _LOCAL_DASHBOARD, arguments, folder.absolute(), parsed, log)

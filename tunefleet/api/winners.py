@@ -1,4 +1,4 @@
-"""``history``, ``rollback`` and ``ban``: looking at the tuner's choices, and overruling them."""
+"""``history``, ``rollback`` and ``ban``: listing the winners that the tuner chose, and changing them by hand."""
 
 from __future__ import annotations
 
@@ -30,23 +30,26 @@ class WinnerRecord(Record):
     config: Config
     time_us: float
     reason: str  # new, kept, replaced, rollback or ban
-    alarm: str
-    current: bool
+    alarm: str  # "regression" or "slow_device", if a sweep found it slower than before
+    current: bool  # It is the winner that queries answer with.
     fingerprint: str
     job: int
     created_at: str
 
 
 @dataclass(frozen=True)
-class Overruled(Record):
+class BanResult(Record):
+    """What a ban or a rollback did: the bans that it added, and the winners that it replaced or withdrew."""
+
     bans: list[Ban]
     changes: list[Change]
 
 
 def _matching(found: Sequence[StoredWinner], key: Key, arch: str | None) -> list[StoredWinner]:
+    """The winners whose keys have these fields, on the targets that ``arch`` names."""
     if found:
         check_fields(found[0].kernel, [stored.key for stored in found], key)
-    return [w for w in found if has_fields(w.key, key) and (arch is None or w.target.matches(arch))]
+    return [stored for stored in found if has_fields(stored.key, key) and (arch is None or stored.target.matches(arch))]
 
 
 def history(
@@ -60,100 +63,173 @@ def history(
     """Every final of the keys that match, on all versions, oldest first."""
     with Database(store) as database:
         name = resolve_kernel(database, kernel)
-        found = database.read(lambda c: winners.find_winners(c, tag, name, current=False), [])
-        heads = {head.version for head in database.read(lambda c: winners.heads(c, tag, name), [])}
-    reigns = [
+        found = database.read(lambda connection: winners.find_winners(connection, tag, name, current=False), empty=[])
+        heads = database.read(lambda connection: winners.heads(connection, tag, name), empty=[])
+    current_versions = {head.version for head in heads}
+    records = [
         WinnerRecord(
-            *(w.kernel, w.key, w.target, w.winner.config, w.winner.times[0].timing.time_us, w.reason, w.winner.alarm),
-            *(w.current and w.version in heads, w.fingerprint, w.job, shown_time(w.created_at)),
+            kernel=stored.kernel,
+            key=stored.key,
+            target=stored.target,
+            config=stored.winner.config,
+            time_us=stored.time_us,
+            reason=stored.reason,
+            alarm=stored.winner.alarm,
+            current=stored.current and stored.version in current_versions,
+            fingerprint=stored.fingerprint,
+            job=stored.job,
+            created_at=shown_time(stored.created_at),
         )
-        for w in _matching(found, normal_fields(key), arch)
+        for stored in _matching(found, normal_fields(key), arch)
     ]
-    if not reigns:
+    if not records:
         raise NoAnswer(f"no key of {name} that matches has had a winner under the tag {tag}")
-    return reigns
+    return records
 
 
-class _Ruling:
-    """One command's changes, within one transaction."""
+class _WinnerEditor:
+    """Makes the changes of one ``ban`` or ``rollback`` to one kernel, within one transaction.
 
-    def __init__(self, connection: Any, uid: str, command: str, kernel: str, tag: str) -> None:
-        self.connection, self._uid, self._command, self.kernel, self.tag = connection, uid, command, kernel, tag
-        self._job = jobs.begin(connection, uid, command, kernel, tag, {})
+    Creating it records the command as a job. The command then calls ``add_ban`` and ``replace``, and the editor keeps
+    what they did for ``finish`` to return.
+    """
+
+    def __init__(self, connection: Any, *, uid: str, command: str, kernel: str, tag: str) -> None:
+        self.connection = connection
+        self.kernel = kernel
+        self.changes: list[Change] = []
+        self._tag = tag
+        self._uid = uid
+        self._command = command
+        self._job = jobs.begin(connection, uid=uid, command=command, subject=kernel, tag=tag, options={})
         jobs.update(connection, self._job, status="done")
         self._banned = bans.Banned(bans.in_force(connection, tag, kernel))
-        self._added: set[int] = set()
-        self.changes: list[Change] = []
+        self._added_ban_ids: set[int] = set()
 
-    def reigning(self) -> list[StoredWinner]:
-        heads = winners.heads(self.connection, self.tag, self.kernel)
-        return [w for head in heads for w in winners.find_winners(self.connection, self.tag, version=head.version)]
+    def current_winners(self) -> list[StoredWinner]:
+        """The winners of the kernel's current version on each device model."""
+        return [
+            stored
+            for head in winners.heads(self.connection, self._tag, self.kernel)
+            for stored in winners.find_winners(self.connection, self._tag, version=head.version)
+        ]
 
-    def ban(self, arch: str | None, key: Key, config: Config, reason: str) -> None:
-        ban = Ban(0, self.kernel, arch, key, config, reason)
-        self._added.add(bans.add(self.connection, self._uid, self._job, self.tag, ban))
+    def add_ban(self, *, arch: str | None, key: Key, config: Config, reason: str) -> None:
+        ban = Ban(id=0, kernel=self.kernel, arch=arch, key=key, config=config, reason=reason)  # The store gives the id.
+        self._added_ban_ids.add(bans.add(self.connection, uid=self._uid, job=self._job, tag=self._tag, ban=ban))
+
+    def ban_winner(self, stored: StoredWinner, reason: str) -> None:
+        """Bans a winner's config on its own key and device model."""
+        self.add_ban(arch=stored.target.device, key=stored.key, config=stored.winner.config, reason=reason)
 
     @functools.cached_property
     def _searches(self) -> dict[tuple[str, Target, Key], list[int]]:
+        """The ids of the kernel's searches, by fingerprint, target and key."""
         by_key = defaultdict(list)
         for row in trials.searches_of(self.connection, self.kernel):
             by_key[row.fingerprint, row.target, row.key].append(row.id)
         return by_key
 
-    def eligible(self, stored: StoredWinner) -> dict[Config, tuple[CaseTime, ...]]:
-        """The other configs that have passed on all of a winner's cases and were never wrong on its key."""
-        own = [time.search for time in stored.winner.times]
-        found = trials.find_trials(
-            self.connection, searches=self._searches[stored.fingerprint, stored.target, stored.key]
-        )
-        out = {stored.winner.config, *(trial.config for trial in found if trial.status in ("wrong", "crashed"))}
+    def alternatives(self, stored: StoredWinner) -> dict[Config, tuple[CaseTime, ...]]:
+        """The configs that could replace a winner, with their times on its cases.
+
+        Each has passed on all those cases, is not banned, and was never wrong and never crashed on the key.
+        """
+        searches = self._searches[stored.fingerprint, stored.target, stored.key]
+        found = trials.find_trials(self.connection, searches=searches)
+        excluded = {stored.winner.config, *(trial.config for trial in found if trial.status in ("wrong", "crashed"))}
         times: dict[Config, dict[int, CaseTime]] = {}
-        for t in found:
-            if t.time_us and t.config not in out and not self._banned(stored.target, stored.key, t.config):
-                timing = Timing(t.time_us, t.spread_us or 0.0, t.samples or 1, t.timer or "")
-                times.setdefault(t.config, {})[t.search] = CaseTime(t.search, timing)
-        return {config: tuple(map(each.__getitem__, own)) for config, each in times.items() if each.keys() >= set(own)}
+        for trial in found:
+            if not trial.time_us or trial.config in excluded or self._banned(stored.target, stored.key, trial.config):
+                continue
+            timing = Timing(
+                time_us=trial.time_us,
+                spread_us=trial.spread_us or 0.0,
+                samples=trial.samples or 1,
+                timer=trial.timer or "",
+            )
+            times.setdefault(trial.config, {})[trial.search] = CaseTime(trial.search, timing)
+        required = [time.search for time in stored.winner.times]
+        return {
+            config: tuple(by_search[search] for search in required)
+            for config, by_search in times.items()
+            if by_search.keys() >= set(required)
+        }
 
-    def replace(self, stored: StoredWinner, config: Config, times: tuple[CaseTime, ...], held: bool) -> None:
+    def replace(self, stored: StoredWinner, config: Config, times: tuple[CaseTime, ...], *, held: bool) -> None:
+        """Makes ``config`` the winner in place of ``stored``. Later jobs keep it if it is ``held``, and else search."""
         flag = "held by a rollback" if held else "stands in for a banned config until the next job"
-        winner = Winner(config, times, stored.winner.verified, (flag,), HELD if held else None)
-        uid = digest(self._uid, stored.id)
-        winners.promote(self.connection, uid, self._job, self.tag, stored.version, stored.key, winner, self._command)
-        self.changes.append(Change(stored.kernel, stored.key, stored.target, stored.winner.config, config))
+        winner = Winner(
+            config=config, times=times, verified=stored.winner.verified, flags=(flag,), signature=HELD if held else None
+        )
+        winners.promote(
+            self.connection,
+            uid=digest(self._uid, stored.id),
+            job=self._job,
+            tag=self._tag,
+            version=stored.version,
+            key=stored.key,
+            winner=winner,
+            reason=self._command,
+        )
+        self._record_change(stored, config)
 
-    def conclude(self) -> Overruled:
-        """Replaces every winner that is now banned."""
-        in_force = bans.in_force(self.connection, self.tag, self.kernel)
+    def finish(self) -> BanResult:
+        """Replaces each banned winner with its fastest alternative, or withdraws it if it has none."""
+        in_force = bans.in_force(self.connection, self._tag, self.kernel)
         self._banned = bans.Banned(in_force)
-        for stored in (w for w in self.reigning() if self._banned(w.target, w.key, w.winner.config)):
-            eligible, timer = self.eligible(stored), stored.winner.times[0].timing.timer
-
-            def rank(config: Config, eligible: Any = eligible, timer: str = timer) -> tuple[bool, float]:
-                times = eligible[config]
-                return times[0].timing.timer != timer, geomean(time.timing.time_us for time in times)
-
-            if (heir := min(eligible, key=rank, default=None)) is not None:
-                self.replace(stored, heir, eligible[heir], held=False)
+        for stored in self.current_winners():
+            if not self._banned(stored.target, stored.key, stored.winner.config):
+                continue
+            if alternatives := self.alternatives(stored):
+                config = _fastest(alternatives, timer=stored.winner.times[0].timing.timer)
+                self.replace(stored, config, alternatives[config], held=False)
             else:
-                self.changes.append(Change(stored.kernel, stored.key, stored.target, stored.winner.config, None))
+                self._record_change(stored, None)
         bans.revoke_banned(self.connection)
-        return Overruled([ban for ban in in_force if ban.id in self._added], self.changes)
+        return BanResult([ban for ban in in_force if ban.id in self._added_ban_ids], self.changes)
+
+    def _record_change(self, stored: StoredWinner, config: Config | None) -> None:
+        self.changes.append(
+            Change(
+                kernel=stored.kernel, key=stored.key, target=stored.target, before=stored.winner.config, config=config
+            )
+        )
 
 
-def _rule(command: str, kernel: Any, tag: str, store: Store, work: Callable[[_Ruling], None]) -> Overruled:
+def _fastest(alternatives: Mapping[Config, tuple[CaseTime, ...]], timer: str) -> Config:
+    """Configs that were timed with ``timer`` come first, because times by different timers can't be compared."""
+
+    def rank(config: Config) -> tuple[bool, float]:
+        times = alternatives[config]
+        return times[0].timing.timer != timer, geomean(time.timing.time_us for time in times)
+
+    return min(alternatives, key=rank)
+
+
+def _edit_winners(
+    edit: Callable[[_WinnerEditor], None], *, command: str, kernel: Any, tag: str, store: Store
+) -> BanResult:
+    """Runs ``edit`` in one transaction, which takes effect once even if it is retried."""
     uid = uuid.uuid4().hex
+    results: list[BanResult] = []  # one for each attempt
     with Database(store, writing=True) as database:
         name = resolve_kernel(database, kernel)
 
-        def write(connection: Any) -> Overruled:
-            if not jobs.exists(connection, uid):  # Otherwise this is a retry of what was committed.
-                ruling = _Ruling(connection, uid, command, name, tag)
-                work(ruling)
-                done.append(ruling.conclude())
-            return done[-1]
+        def write(connection: Any) -> BanResult:
+            already_committed = jobs.exists(connection, uid)
+            if not already_committed:
+                editor = _WinnerEditor(connection, uid=uid, command=command, kernel=name, tag=tag)
+                edit(editor)
+                results.append(editor.finish())
+            return results[-1]
 
-        done: list[Overruled] = []
         return database.write(write)
+
+
+def _put_in_place_by(job: int, config: Config, key_history: Sequence[StoredWinner]) -> bool:
+    """Whether a job made a config the key's winner, and did not merely keep it."""
+    return any(past.job == job and past.winner.config == config and past.reason != "kept" for past in key_history)
 
 
 def rollback(
@@ -165,7 +241,7 @@ def rollback(
     arch: str | None = None,
     tag: str = "default",
     store: Store = None,
-) -> Overruled:
+) -> BanResult:
     """Puts back the previous winner of each key that matches, and bans the present one there.
 
     With ``job``, only where that job put the present winner in place. Later jobs keep the restored config until the
@@ -175,27 +251,26 @@ def rollback(
         NoAnswer: no key that matches has an earlier winner that is valid for the current version.
     """
 
-    def work(ruling: _Ruling) -> None:
-        finals = defaultdict(list)
-        for final in reversed(winners.find_winners(ruling.connection, tag, ruling.kernel, current=False)):
-            finals[final.target.device, final.key].append(final)
-        for stored in _matching(ruling.reigning(), normal_fields(key), arch):
-            earlier = finals[stored.target.device, stored.key]
-            if job is not None and not any(
-                (w.job, w.winner.config) == (job, stored.winner.config) and w.reason != "kept" for w in earlier
-            ):
+    def edit(editor: _WinnerEditor) -> None:
+        histories = defaultdict(list)  # by device model and key, newest first
+        for past in reversed(winners.find_winners(editor.connection, tag, editor.kernel, current=False)):
+            histories[past.target.device, past.key].append(past)
+        for stored in _matching(editor.current_winners(), normal_fields(key), arch):
+            key_history = histories[stored.target.device, stored.key]
+            if job is not None and not _put_in_place_by(job, stored.winner.config, key_history):
                 continue
-            eligible = ruling.eligible(stored)
-            if config := next((w.winner.config for w in earlier if w.winner.config in eligible), None):
-                ruling.replace(stored, config, eligible[config], held=True)
-                ruling.ban(stored.target.device, stored.key, stored.winner.config, reason or "rolled back")
-        if not ruling.changes:
+            alternatives = editor.alternatives(stored)
+            previous = next((past.winner.config for past in key_history if past.winner.config in alternatives), None)
+            if previous:
+                editor.replace(stored, previous, alternatives[previous], held=True)
+                editor.ban_winner(stored, reason or "rolled back")
+        if not editor.changes:
             raise NoAnswer(
-                f"no key of {ruling.kernel} that matches has an earlier winner that is valid now: "
+                f"no key of {editor.kernel} that matches has an earlier winner that is valid now: "
                 "see `tunefleet history`, or use `tunefleet ban`"
             )
 
-    return _rule("rollback", kernel, tag, store, work)
+    return _edit_winners(edit, command="rollback", kernel=kernel, tag=tag, store=store)
 
 
 def ban(
@@ -207,7 +282,7 @@ def ban(
     arch: str | None = None,
     tag: str = "default",
     store: Store = None,
-) -> Overruled:
+) -> BanResult:
     """Rules out every config that has the values in ``config``, or else the present winner, on the keys that match.
 
     Where that leaves a key with no winner, its fastest other valid config stands in until the next job.
@@ -216,42 +291,47 @@ def ban(
     if config is not None and not (isinstance(config, Mapping) and config):
         raise BadInput(f"config must be a dict such as dict(BM=256), not {config!r}")
 
-    def work(ruling: _Ruling) -> None:
-        finals = winners.find_winners(ruling.connection, tag, ruling.kernel, current=False, latest=1)
+    def edit(editor: _WinnerEditor) -> None:
+        finals = winners.find_winners(editor.connection, tag, editor.kernel, current=False, latest=1)
         if not (known := _matching(finals, wanted, arch)):
-            raise NoAnswer(f"no tuned key of {ruling.kernel} matches under the tag {tag}")
+            raise NoAnswer(f"no tuned key of {editor.kernel} matches under the tag {tag}")
         if config is not None:
             pattern = Config(plain(config))
-            check_fields(ruling.kernel, [stored.winner.config for stored in known], pattern, "config")
-            ruling.ban(arch, wanted, pattern, reason)
+            check_fields(editor.kernel, [stored.winner.config for stored in known], pattern, what="config")
+            editor.add_ban(arch=arch, key=wanted, config=pattern, reason=reason)
         else:
-            reigning = _matching(ruling.reigning(), wanted, arch)
-            if not reigning:
-                raise NoAnswer(f"no key of {ruling.kernel} that matches has a winner to ban")
-            if len(reigning) > 1 and not wanted:
-                raise BadInput(f"{ruling.kernel} has {len(reigning)} winners: name a key's fields, or give --config")
-            for stored in reigning:
-                ruling.ban(stored.target.device, stored.key, stored.winner.config, reason)
+            current = _matching(editor.current_winners(), wanted, arch)
+            if not current:
+                raise NoAnswer(f"no key of {editor.kernel} that matches has a winner to ban")
+            if len(current) > 1 and not wanted:
+                raise BadInput(f"{editor.kernel} has {len(current)} winners: name a key's fields, or give --config")
+            for stored in current:
+                editor.ban_winner(stored, reason)
 
-    return _rule("ban", kernel, tag, store, work)
+    return _edit_winners(edit, command="ban", kernel=kernel, tag=tag, store=store)
 
 
 def list_bans(kernel: Any = None, *, tag: str = "default", store: Store = None) -> list[Ban]:
+    """The bans in force on a kernel, or on every kernel."""
     with Database(store) as database:
         name = None if kernel is None else resolve_kernel(database, kernel)
-        return database.read(lambda connection: bans.in_force(connection, tag, name), [])
+        return database.read(lambda connection: bans.in_force(connection, tag, name), empty=[])
 
 
 def lift(id: int, *, tag: str = "default", store: Store = None) -> Ban:
-    """Ends a ban, and with it a rollback's hold. The next job lets the config compete again."""
+    """Ends a ban, or undoes the rollback that added it. The next job searches the ban's keys again."""
     lifted = next((ban for ban in list_bans(tag=tag, store=store) if ban.id == id), None)
     if lifted is None:
         raise NoAnswer(f"no ban {id} is in force under the tag {tag}: see `tunefleet ban --list`")
 
     def write(connection: Any) -> None:
         bans.lift(connection, id)
-        covered = (w for w in winners.find_winners(connection, tag, lifted.kernel) if lifted.holds_on(w.target))
-        winners.release(connection, [w.id for w in covered if has_fields(w.key, lifted.key)])
+        covered = [
+            stored.id
+            for stored in winners.find_winners(connection, tag, lifted.kernel)
+            if lifted.holds_on(stored.target) and has_fields(stored.key, lifted.key)
+        ]
+        winners.clear_signatures(connection, covered)
 
     with Database(store, writing=True) as database:
         database.write(write)

@@ -1,4 +1,4 @@
-"""Where a store is. A password goes no further than the connection."""
+"""Parses a store's address, and keeps its password out of every message."""
 
 from __future__ import annotations
 
@@ -14,17 +14,21 @@ import sqlalchemy as sa
 from tunefleet.errors import BadInput
 
 VARIABLE = "TUNEFLEET_STORE"
-# Stands for the address that `tunefleet submit` has shipped with the job, in a package of this name.
+# `tunefleet submit` ships the store's address to the cluster as a file in a package of this name.
+# Given as an address, this name means "read that file".
 SHIPPED_PACKAGE = "tunefleet_submitted_store"
 
 
 @dataclass(frozen=True)
 class Address:
+    """Where a store is. As a string it has no password, so it is safe to print."""
+
     url: sa.URL = field(repr=False)
-    path: Path | None  # for SQLite
+    path: Path | None  # the SQLite file; None for PostgreSQL
 
     @classmethod
     def parse(cls, given: str | os.PathLike[str] | None) -> Address:
+        """Reads a path or a URL. The default is TUNEFLEET_STORE, or else a file in the user's data folder."""
         text = os.fspath(given) if given else os.environ.get(VARIABLE)
         if text == SHIPPED_PACKAGE:
             text = (importlib.resources.files(SHIPPED_PACKAGE) / "address").read_text()
@@ -37,7 +41,9 @@ class Address:
         if "://" in text:
             url = _parse_url(text)
             if url.get_backend_name() in ("postgres", "postgresql"):
-                return cls(url if "+" in url.drivername[10:] else url.set(drivername="postgresql+psycopg"), None)
+                if not url.drivername.startswith("postgresql+"):
+                    url = url.set(drivername="postgresql+psycopg")
+                return cls(url, path=None)
             if url.get_backend_name() != "sqlite":
                 raise BadInput(f"a store is a SQLite path or a postgresql:// URL, not {url.get_backend_name()}://")
             text = url.database or ":memory:"
@@ -56,7 +62,9 @@ class Address:
         return str(self.path) if self.path else self.url.render_as_string(hide_password=False)
 
     def scrub(self, text: str) -> str:
-        for secret in (self.url.password, *(v for name, v in self.url.query.items() if "password" in name)):
+        """Hides the password wherever it appears in a text, such as a database driver's error."""
+        in_query = [value for name, value in self.url.query.items() if "password" in name]
+        for secret in (self.url.password, *in_query):
             if secret:
                 text = text.replace(str(secret), "***").replace(quote(str(secret), safe=""), "***")
         return text
@@ -68,6 +76,7 @@ def _parse_url(text: str) -> sa.URL:
         url = sa.make_url(text)
     except (sa.exc.ArgumentError, ValueError):
         raise BadInput(f"the store's URL can't be read. {hint}") from None
-    if url.get_backend_name() != "sqlite" and "@" in f"{url.host}{url.database}":  # That is the rest of a password.
+    # An unescaped @ or / in a password leaves part of it in the host or the database name, which get printed.
+    if url.get_backend_name() != "sqlite" and "@" in f"{url.host}{url.database}":
         raise BadInput(f"the store's URL can't be read. {hint}")
     return url

@@ -12,17 +12,19 @@ import sqlalchemy as sa
 from tunefleet.db import tables as t
 from tunefleet.db import winners
 from tunefleet.db.database import clean, find_or_add, now, shown_time
-from tunefleet.model import Config, Fields, Key, Record, Target, digest, is_size
+from tunefleet.model import Config, Key, Record, Target, digest, is_size
 from tunefleet.runtime.keys import has_fields
 
 
 @dataclass(frozen=True)
 class Ban(Record):
+    """Rules out the configs that have certain values, on the keys that have certain values."""
+
     id: int
     kernel: str
     arch: str | None  # None: every device
     key: Key  # the fields that a key must have to be covered
-    config: Config  # and those of a config
+    config: Config  # the values that a config must have to be covered
     reason: str
     created_at: str = ""
 
@@ -34,8 +36,10 @@ class Ban(Record):
 
 
 def add(connection: sa.Connection, uid: str, job: int, tag: str, ban: Ban) -> int:
+    """Stores a ban and returns its id. ``uid`` is the job's, so that a retried transaction adds no second row."""
     values = dict(kernel=ban.kernel, arch=ban.arch, key=ban.key.text, config=ban.config.text, reason=ban.reason)
-    return find_or_add(connection, t.bans, digest(uid, values), dict(values, job_id=job, tag=tag, created_at=now()))
+    row = dict(values, job_id=job, tag=tag, created_at=now())
+    return find_or_add(connection, t.bans, digest=digest(uid, values), values=row)
 
 
 def lift(connection: sa.Connection, id: int) -> None:
@@ -43,33 +47,56 @@ def lift(connection: sa.Connection, id: int) -> None:
 
 
 def in_force(connection: sa.Connection, tag: str, kernel: str | None = None) -> list[Ban]:
-    b = t.bans.c
-    query = sa.select(t.bans).where(b.tag == clean(tag), b.lifted_at.is_(None), *([b.kernel == kernel] * bool(kernel)))
+    """The bans that have not been lifted, oldest first."""
+    query = sa.select(t.bans).where(t.bans.c.tag == clean(tag), t.bans.c.lifted_at.is_(None))
+    if kernel:
+        query = query.where(t.bans.c.kernel == kernel)
     return [
-        Ban(r.id, r.kernel, r.arch, Fields.parse(r.key), Fields.parse(r.config), r.reason, shown_time(r.created_at))
-        for r in connection.execute(query.order_by(b.id))
+        Ban(
+            id=row.id,
+            kernel=row.kernel,
+            arch=row.arch,
+            key=Key.parse(row.key),
+            config=Config.parse(row.config),
+            reason=row.reason,
+            created_at=shown_time(row.created_at),
+        )
+        for row in connection.execute(query.order_by(t.bans.c.id))
     ]
 
 
 class Banned:
-    """Tests configs against a kernel's bans, of which rollbacks can leave one for every key."""
+    """A test of whether a config is banned. It holds one kernel's bans, and never changes.
+
+    Rollbacks can leave a ban for every key, so the bans are indexed by their keys' sizes and not scanned.
+    """
 
     def __init__(self, bans: Iterable[Ban]) -> None:
-        self._by_names: dict[tuple[str, ...], dict[tuple[Any, ...], list[Ban]]] = defaultdict(lambda: defaultdict(list))
+        # By the names of the sizes that a ban gives, and then by their values.
+        self._index: dict[tuple[str, ...], dict[tuple[Any, ...], list[Ban]]] = defaultdict(lambda: defaultdict(list))
         for ban in bans:
-            names = tuple(name for name, value in ban.key.items() if is_size(value))
-            self._by_names[names][tuple(ban.key[name] for name in names)].append(ban)
+            sizes = _sizes(ban.key)
+            self._index[tuple(sizes)][tuple(sizes.values())].append(ban)
 
     def __call__(self, target: Target, key: Key, config: Config) -> bool:
-        sizes = {name: value for name, value in key.items() if is_size(value)} if self._by_names else {}
-        near = (index.get(tuple(map(sizes.get, names)), ()) for names, index in self._by_names.items())
-        return any(ban.forbids(key, config) and ban.holds_on(target) for bans in near for ban in bans)
+        if not self._index:
+            return False
+        sizes = _sizes(key)
+        for names, by_values in self._index.items():
+            for ban in by_values.get(tuple(map(sizes.get, names)), ()):
+                if ban.forbids(key, config) and ban.holds_on(target):
+                    return True
+        return False
+
+
+def _sizes(key: Key) -> dict[str, Any]:
+    return {name: value for name, value in key.items() if is_size(value)}
 
 
 def revoke_banned(connection: sa.Connection) -> None:
-    """No banned config stays a winner, of any version."""
+    """Withdraws every winner whose config is banned, under all tags and in all versions of its kernel."""
     for tag, kernel in connection.execute(sa.select(t.bans.c.tag, t.bans.c.kernel).distinct()).all():
         banned = Banned(in_force(connection, tag, kernel))
         for stored in winners.find_winners(connection, tag, kernel):
             if banned(stored.target, stored.key, stored.winner.config):
-                winners.withdraw(connection, tag, stored.version, stored.key)
+                winners.withdraw(connection, tag, version=stored.version, key=stored.key)

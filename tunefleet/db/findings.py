@@ -1,4 +1,4 @@
-"""What jobs have found that needs attention."""
+"""Stores and reads the findings of jobs."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from tunefleet.model import Key, canonical, digest
 
 
 def save(connection: sa.Connection, uid: str, job: int, findings: Iterable[Finding]) -> None:
+    """``uid`` is the job's. A finding that the job has already saved is not added again."""
     rows = {
         digest(uid, found.to_json()): dict(
             job_id=job,
@@ -28,11 +29,19 @@ def save(connection: sa.Connection, uid: str, job: int, findings: Iterable[Findi
     }
     if rows:
         statement = insert(connection, t.findings).on_conflict_do_nothing()
-        connection.execute(statement, [{**row, "digest": name} for name, row in rows.items()])
+        connection.execute(statement, [{**row, "digest": row_digest} for row_digest, row in rows.items()])
 
 
 def of_jobs(connection: sa.Connection, jobs: Sequence[int]) -> list[Finding]:
     rows = connection.execute(sa.select(t.findings).where(t.findings.c.job_id.in_(jobs)).order_by(t.findings.c.id))
     return [
-        Finding(r.kind, r.kernel, Key.parse(r.key), r.device, r.message, tuple(json.loads(r.changed))) for r in rows
+        Finding(
+            kind=row.kind,
+            kernel=row.kernel,
+            key=Key.parse(row.key),
+            device=row.device,
+            message=row.message,
+            changed=tuple(json.loads(row.changed)),
+        )
+        for row in rows
     ]

@@ -1,4 +1,4 @@
-"""Jobs."""
+"""Stores and lists jobs. Every command that changes results, such as a tune, a sweep or a ban, is one."""
 
 from __future__ import annotations
 
@@ -15,22 +15,24 @@ from tunefleet.db import tables as t
 from tunefleet.db.database import clean, find_or_add, now, shown_time
 from tunefleet.model import Record, canonical
 
-HEARTBEAT_S = 5.0
-ENDED = ("done", "failed")  # It ran its course, and has said what it found.
-_SILENCE = datetime.timedelta(seconds=60)
+HEARTBEAT_S = 5.0  # A running job updates its row this often.
+ENDED = ("done", "failed")  # the statuses of a job that ran to its end and stored its findings
+_LOST_AFTER = datetime.timedelta(seconds=60)  # without a heartbeat
 
 
 @dataclass(frozen=True)
 class Job(Record):
+    """A job, as ``tunefleet jobs`` lists it."""
+
     id: int
     command: str
-    subject: str
+    subject: str  # the workload, sweep file or kernel that the command was given
     tag: str
-    status: str  # running, done, failed, aborted by an error, interrupted, or lost if its driver has fallen silent
+    status: str  # running, done, failed, aborted (by an error), interrupted, or lost (its heartbeat stopped)
     message: str
-    measured: int
-    reused: int
-    cache_misses: int
+    measured: int  # trials that it ran
+    reused: int  # trials that it took from the store
+    cache_misses: int  # compiles that had to run in a device's own process
     device_s: float
     duration_s: float
     started_at: str
@@ -47,10 +49,11 @@ def begin(
     options: Mapping[str, Any],
     started_at: datetime.datetime | None = None,
 ) -> int:
+    """Adds a running job and returns its id. ``uid`` is unique to the job, so that a retry finds the same row."""
     values = dict(command=command, subject=subject, tag=tag, options=canonical(options), host=socket.gethostname())
     counts = dict(measured=0, reused=0, cache_misses=0, device_s=0.0)
     state = dict(status="running", message="", started_at=started_at or now(), updated_at=now())
-    return find_or_add(connection, t.jobs, uid, {**values, **counts, **state})
+    return find_or_add(connection, t.jobs, digest=uid, values={**values, **counts, **state})
 
 
 def exists(connection: sa.Connection, uid: str) -> bool:
@@ -58,34 +61,38 @@ def exists(connection: sa.Connection, uid: str) -> bool:
 
 
 def update(connection: sa.Connection, job: int, **values: Any) -> None:
+    """Sets some columns of a job's row, which also counts as its heartbeat."""
     values = {name: clean(value) if isinstance(value, str) else value for name, value in values.items()}
     connection.execute(sa.update(t.jobs).where(t.jobs.c.id == job).values(**values, updated_at=now()))
 
 
 def mark_lost(connection: sa.Connection, ids: Sequence[int]) -> None:
-    """Leaves their times as they were, which say when they were last heard from."""
+    """Marks those of the jobs that are running as lost. ``updated_at`` keeps the time of their last heartbeat."""
     connection.execute(
         sa.update(t.jobs).where(t.jobs.c.id.in_(ids), t.jobs.c.status == "running").values(status="lost")
     )
 
 
 def list_jobs(connection: sa.Connection) -> list[Job]:
-    return [
-        Job(
-            row.id,
-            row.command,
-            row.subject,
-            row.tag,
-            "lost" if row.status == "running" and now() - row.updated_at > _SILENCE else row.status,
-            row.message,
-            row.measured,
-            row.reused,
-            row.cache_misses,
-            row.device_s,
-            (row.updated_at - row.started_at).total_seconds(),
-            shown_time(row.started_at),
-            row.host,
-            json.loads(row.options),
-        )
-        for row in connection.execute(sa.select(t.jobs).order_by(t.jobs.c.id))
-    ]
+    """Every job, oldest first."""
+    return [_job_of(row) for row in connection.execute(sa.select(t.jobs).order_by(t.jobs.c.id))]
+
+
+def _job_of(row: Any) -> Job:
+    lost = row.status == "running" and now() - row.updated_at > _LOST_AFTER
+    return Job(
+        id=row.id,
+        command=row.command,
+        subject=row.subject,
+        tag=row.tag,
+        status="lost" if lost else row.status,
+        message=row.message,
+        measured=row.measured,
+        reused=row.reused,
+        cache_misses=row.cache_misses,
+        device_s=row.device_s,
+        duration_s=(row.updated_at - row.started_at).total_seconds(),
+        started_at=shown_time(row.started_at),
+        host=row.host,
+        options=json.loads(row.options),
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,8 +12,9 @@ from tunefleet.db import bans, trials
 from tunefleet.db import tables as t
 from tunefleet.db.database import Database, find_or_add, insert
 
-_CHUNK = 2000
-_LINKS = {
+_ROWS_PER_TRANSACTION = 2000
+# The table that each foreign key refers to.
+_FOREIGN_KEYS = {
     "target_id": "targets",
     "version_id": "versions",
     "search_id": "searches",
@@ -22,71 +24,89 @@ _LINKS = {
 
 
 class _Merge:
-    def __init__(self, source: sa.Connection, destination: Database) -> None:
-        self._source, self._destination = source, destination
-        self._ids: dict[str, dict[int, int]] = {name: {} for name in t.metadata.tables}
+    """One copy from a source to a destination.
 
-    def _linked(self, row: Any) -> dict[str, Any]:
-        return {
-            name: self._ids[_LINKS[name]][v] if name in _LINKS else v
-            for name, v in row._mapping.items()
-            if name != "id"
-        }
+    The two stores number their rows differently, so it records the destination's id of each row as it copies it.
+    """
+
+    def __init__(self, source: sa.Connection, destination: Database) -> None:
+        self._source = source
+        self._destination = destination
+        # By table name, and then by the id in the source.
+        self._new_ids: dict[str, dict[int, int]] = {name: {} for name in t.metadata.tables}
 
     def run(self) -> None:
-        steps = {t.trials: self._trials, t.winners: self._winners, t.winner_times: self._times, t.heads: self._heads}
-        steps[t.bans] = self._bans
-        for table in (
-            t.jobs,
-            t.targets,
-            t.versions,
-            t.searches,
-            t.winners,
-            t.winner_times,
-            t.trials,
-            t.heads,
-            t.bans,
-            t.findings,
-        ):
-            query = sa.select(table).order_by(*table.primary_key).execution_options(yield_per=_CHUNK)
+        # Each table comes after those that it refers to.
+        steps = (
+            (t.jobs, self._copy_by_digest),
+            (t.targets, self._copy_by_digest),
+            (t.versions, self._copy_by_digest),
+            (t.searches, self._copy_by_digest),
+            (t.winners, self._copy_winners),
+            (t.winner_times, self._copy_winner_times),
+            (t.trials, self._copy_trials),
+            (t.heads, self._copy_heads),
+            (t.bans, self._copy_bans),
+            (t.findings, self._copy_by_digest),
+        )
+        for table, copy in steps:
+            query = sa.select(table).order_by(*table.primary_key).execution_options(yield_per=_ROWS_PER_TRANSACTION)
             for rows in self._source.execute(query).partitions():
-                self._destination.write(functools.partial(steps.get(table, self._by_digest), table, rows))
+                self._destination.write(functools.partial(copy, table, rows))
+        # A failure or a ban from one store may apply to a winner from the other.
         self._destination.write(trials.revoke_failed)
         self._destination.write(bans.revoke_banned)
 
-    def _by_digest(self, table: sa.Table, rows: Any, connection: sa.Connection) -> None:
+    def _values_for_destination(self, row: Any) -> dict[str, Any]:
+        """A source row without its id, and with the destination's ids in its foreign keys."""
+        values = {}
+        for column, value in row._mapping.items():
+            if column in _FOREIGN_KEYS:
+                values[column] = self._new_ids[_FOREIGN_KEYS[column]][value]
+            elif column != "id":
+                values[column] = value
+        return values
+
+    def _copy_by_digest(self, table: sa.Table, rows: Sequence[Any], connection: sa.Connection) -> None:
         for row in rows:
-            self._ids[table.name][row.id] = find_or_add(connection, table, row.digest, self._linked(row))
+            values = self._values_for_destination(row)
+            self._new_ids[table.name][row.id] = find_or_add(connection, table, digest=row.digest, values=values)
 
-    def _trials(self, table: sa.Table, rows: Any, connection: sa.Connection) -> None:
-        trials.save(connection, [self._linked(row) for row in rows])
+    def _copy_trials(self, table: sa.Table, rows: Sequence[Any], connection: sa.Connection) -> None:
+        trials.save(connection, [self._values_for_destination(row) for row in rows])
 
-    def _times(self, table: sa.Table, rows: Any, connection: sa.Connection) -> None:
-        connection.execute(insert(connection, table).on_conflict_do_nothing(), [self._linked(row) for row in rows])
+    def _copy_winner_times(self, table: sa.Table, rows: Sequence[Any], connection: sa.Connection) -> None:
+        statement = insert(connection, table).on_conflict_do_nothing()
+        connection.execute(statement, [self._values_for_destination(row) for row in rows])
 
-    def _winners(self, table: sa.Table, rows: Any, connection: sa.Connection) -> None:
-        """Of two current winners of one key, the later stays current."""
-        w = table.c
+    def _copy_winners(self, table: sa.Table, rows: Sequence[Any], connection: sa.Connection) -> None:
+        """Where both stores have a current winner for one key, the later stays current."""
         for row in rows:
-            values = self._linked(row)
-            if row.current and connection.scalar(sa.select(w.id).where(w.digest == row.digest)) is None:
-                rival = (
-                    w.version_id == values["version_id"],
-                    w.tag == row.tag,
-                    w.key_digest == row.key_digest,
-                    w.current,
+            values = self._values_for_destination(row)
+            if row.current and connection.scalar(sa.select(table.c.id).where(table.c.digest == row.digest)) is None:
+                current_for_key = sa.and_(
+                    table.c.version_id == values["version_id"],
+                    table.c.tag == row.tag,
+                    table.c.key_digest == row.key_digest,
+                    table.c.current,
                 )
-                connection.execute(sa.update(table).where(*rival, w.created_at < row.created_at).values(current=None))
-                values["current"] = None if connection.scalar(sa.select(w.id).where(*rival)) else True
-            self._ids["winners"][row.id] = find_or_add(connection, table, row.digest, values)
+                older = table.c.created_at < row.created_at
+                connection.execute(sa.update(table).where(current_for_key, older).values(current=None))
+                later_winner = connection.scalar(sa.select(table.c.id).where(current_for_key))
+                values["current"] = None if later_winner else True
+            self._new_ids[table.name][row.id] = find_or_add(connection, table, digest=row.digest, values=values)
 
-    def _bans(self, table: sa.Table, rows: Any, connection: sa.Connection) -> None:
-        self._by_digest(table, rows, connection)
-        for row in (row for row in rows if row.lifted_at):
-            connection.execute(sa.update(table).where(table.c.digest == row.digest).values(lifted_at=row.lifted_at))
+    def _copy_bans(self, table: sa.Table, rows: Sequence[Any], connection: sa.Connection) -> None:
+        """A ban that either store has lifted ends up lifted."""
+        self._copy_by_digest(table, rows, connection)
+        for row in rows:
+            if row.lifted_at:
+                connection.execute(sa.update(table).where(table.c.digest == row.digest).values(lifted_at=row.lifted_at))
 
-    def _heads(self, table: sa.Table, rows: Any, connection: sa.Connection) -> None:
-        for values in map(self._linked, rows):
+    def _copy_heads(self, table: sa.Table, rows: Sequence[Any], connection: sa.Connection) -> None:
+        """The version that was tuned last, in either store, becomes the current one."""
+        for row in rows:
+            values = self._values_for_destination(row)
             older = table.c.updated_at < values["updated_at"]
             statement = insert(connection, table).values(values)
             connection.execute(
@@ -108,5 +128,5 @@ def merge(source: Database, destination: Database) -> dict[str, int]:
     def copy(connection: sa.Connection) -> None:
         _Merge(connection, destination).run()
 
-    source.read(copy, None, snapshot=True)
+    source.read(copy, empty=None, snapshot=True)
     return {name: count - before[name] for name, count in destination.write(_counts).items()}

@@ -1,4 +1,4 @@
-"""Reads a store's winners, and the trials behind them, in the form that the lookup takes."""
+"""Reads a store's winners, and the trials behind them, as the ``Section`` objects of ``runtime.lookup``."""
 
 from __future__ import annotations
 
@@ -18,33 +18,56 @@ from tunefleet.model import Config, Key, canonical, geomean
 from tunefleet.runtime.keys import has_fields
 from tunefleet.runtime.lookup import FAILED, Entry, Rule, Section
 
+_MAX_KEYS_IN_QUERY = 500  # For more keys than this, all the version's winners are read instead.
+
 
 class StoredSection(Section):
-    """Valid while its connection is open."""
+    """The tuned keys of a kernel's current version on one target.
+
+    It reads entries from the store when they are first asked for, and caches them. So it can be used only while its
+    connection is open.
+    """
 
     def __init__(self, connection: sa.Connection, tag: str, head: winners.Head) -> None:
-        self._connection, self._tag, self.head = connection, tag, head
+        self._connection = connection
+        self._tag = tag
+        self.head = head
+        self._loaded: dict[Key, Entry] = {}
         rules = {name: Rule.from_json(rule) for name, rule in json.loads(head.rules or "{}").items()}
         keys = winners.current_keys(connection, tag, head.version)
-        super().__init__(head.kernel, head.fingerprint, head.target, head.default, keys, self._entries, rules)
-        self._loaded: dict[Key, Entry] = {}
+        super().__init__(
+            kernel=head.kernel,
+            fingerprint=head.fingerprint,
+            target=head.target,
+            default=head.default,
+            keys=keys,
+            entries=self._entries,
+            rules=rules,
+        )
         in_force = bans.in_force(connection, tag, head.kernel)
         self.bans = [(ban.key, ban.config) for ban in in_force if ban.holds_on(head.target)]
 
-    def stored(self, keys: Sequence[Key]) -> list[winners.StoredWinner]:
-        wanted = None if len(keys) > 500 else keys
+    def winners_of(self, keys: Sequence[Key]) -> list[winners.StoredWinner]:
+        """The current winners of these keys, in their order. Keys that have none are left out."""
+        wanted = None if len(keys) > _MAX_KEYS_IN_QUERY else keys
         found = winners.find_winners(self._connection, self._tag, version=self.head.version, keys=wanted)
         by_key = {stored.key: stored for stored in found}
         return [by_key[key] for key in keys if key in by_key]
 
     @functools.cached_property
     def failures(self) -> Mapping[Key, Collection[str]]:
-        s, c, w = t.searches.c, t.trials.c, t.winners.c
-        won = sa.select(w.key_digest).where(w.version_id == self.head.version, w.tag == clean(self._tag), w.current)
-        unwon = sa.select(s.id).where(s.version_id == self.head.version, s.key_digest.not_in(won))
-        query = sa.select(s.key, c.config).join_from(t.searches, t.trials)
+        """The texts of the configs that have failed, for each key that has no winner."""
+        search, trial, winner = t.searches.c, t.trials.c, t.winners.c
+        keys_with_winner = sa.select(winner.key_digest).where(
+            winner.version_id == self.head.version, winner.tag == clean(self._tag), winner.current
+        )
+        searches_without_winner = sa.select(search.id).where(
+            search.version_id == self.head.version, search.key_digest.not_in(keys_with_winner)
+        )
+        query = sa.select(search.key, trial.config).join_from(t.searches, t.trials)
+        query = query.where(trial.search_id.in_(searches_without_winner), trial.status != "ok")
         failures = defaultdict(set)
-        for key, config in self._connection.execute(query.where(c.search_id.in_(unwon), c.status != "ok")):
+        for key, config in self._connection.execute(query):
             failures[Key.parse(key)].add(config)
         return dict(failures)
 
@@ -52,42 +75,49 @@ class StoredSection(Section):
     def default_is_wrong(self) -> bool:
         if self.default is None:
             return False
-        c = t.trials.c
-        mine = (t.searches.c.version_id == self.head.version, c.config_digest == winners.text_digest(self.default.text))
-        query = sa.select(c.id).join_from(t.searches, t.trials).where(*mine, c.status.in_(["wrong", "crashed"]))
+        query = sa.select(t.trials.c.id).join_from(t.searches, t.trials)
+        query = query.where(
+            t.searches.c.version_id == self.head.version,
+            t.trials.c.config_digest == winners.text_digest(self.default.text),
+            t.trials.c.status.in_(["wrong", "crashed"]),
+        )
         return self._connection.scalar(query.limit(1)) is not None
 
     def _entries(self, keys: Sequence[Key]) -> list[Entry]:
-        for stored in self.stored([key for key in keys if key not in self._loaded]):
-            first = stored.winner.times[0].timing
-            entry = Entry.of(
-                stored.key, stored.winner.config, first.time_us, stored.winner.verified, self._slowdowns(stored)
+        for stored in self.winners_of([key for key in keys if key not in self._loaded]):
+            self._loaded[stored.key] = Entry.of(
+                key=stored.key,
+                config=stored.winner.config,
+                time_us=stored.time_us,
+                verified=stored.winner.verified,
+                slowdowns=self._slowdowns(stored),
             )
-            self._loaded[stored.key] = entry
         return [self._loaded[key] for key in keys]
 
     def _slowdowns(self, stored: winners.StoredWinner) -> dict[str, float]:
-        """Only times taken by the winner's own method are compared."""
-        c = t.trials.c
-        by_case: dict[str, list[float]] = defaultdict(list)
-        winner = stored.winner.config.text
-        covering = any(has_fields(stored.key, fields) for fields, _ in self.bans)
+        """Each config's time over the fastest config's, as a geometric mean over the cases of a winner's key."""
+        by_config: dict[str, list[float]] = defaultdict(list)
+        key_has_bans = any(has_fields(stored.key, fields) for fields, _ in self.bans)
         for case in stored.winner.times:
-            rows = self._connection.execute(
-                sa.select(c.config, c.time_us, c.timer).where(c.search_id == case.search)
-            ).all()
-            timer = next((timer for config, _, timer in rows if config == winner), None)
-            times = {
-                config: time_us or FAILED for config, time_us, method in rows if time_us is None or method == timer
-            }
-            times.update({text: FAILED for text in times if covering and self.forbids(stored.key, Config.parse(text))})
+            times = self._comparable_times(case.search, stored.winner.config.text)
+            if key_has_bans:
+                times.update({text: FAILED for text in times if self.forbids(stored.key, Config.parse(text))})
             best_us = min(filter(math.isfinite, times.values()), default=1.0)
-            for config, time_us in times.items():
-                by_case[config].append(time_us / best_us)
-        return {config: each[0] if len(each) == 1 else geomean(each) for config, each in by_case.items()}
+            for text, time_us in times.items():
+                by_config[text].append(time_us / best_us)
+        return {text: ratios[0] if len(ratios) == 1 else geomean(ratios) for text, ratios in by_config.items()}
+
+    def _comparable_times(self, search: int, winner_text: str) -> dict[str, float]:
+        """By config text, a search's times that were taken with its winner's timer, and ``FAILED`` for its failures."""
+        trial = t.trials.c
+        query = sa.select(trial.config, trial.time_us, trial.timer).where(trial.search_id == search)
+        rows = self._connection.execute(query).all()
+        winner_timer = next((timer for text, _, timer in rows if text == winner_text), None)
+        return {text: time_us or FAILED for text, time_us, timer in rows if time_us is None or timer == winner_timer}
 
 
 def save_rules(connection: sa.Connection, tag: str, version: int, rules: Mapping[str, Rule]) -> None:
+    """Stores the lookup rules that were fitted to a version, by the name of each key family."""
     text = canonical({name: dataclasses.asdict(rule) for name, rule in rules.items()})
     connection.execute(
         sa.update(t.heads).where(t.heads.c.tag == clean(tag), t.heads.c.version_id == version).values(rules=text)
@@ -95,4 +125,5 @@ def save_rules(connection: sa.Connection, tag: str, version: int, rules: Mapping
 
 
 def sections(connection: sa.Connection, tag: str, kernel: str | None = None) -> list[StoredSection]:
+    """A section for each device model that a kernel, or every kernel, was tuned on under this tag."""
     return [StoredSection(connection, tag, head) for head in winners.heads(connection, tag, kernel)]

@@ -1,4 +1,4 @@
-"""The schema as it is now. A change here needs a migration, and a new ``REVISION``.
+"""The current schema. A change here needs a migration, and a new entry in ``REVISIONS``.
 
 JSON is kept as canonical ASCII text, which both databases store and compare alike. Times are UTC.
 """
@@ -31,7 +31,7 @@ def _id() -> Column[Any]:
     return Column("id", _Id, primary_key=True)
 
 
-def _link(name: str, table: str) -> Column[Any]:
+def _foreign_key(name: str, table: str) -> Column[Any]:
     return Column(name, _Id, ForeignKey(f"{table}.id"), nullable=False)
 
 
@@ -44,7 +44,7 @@ def _optional(kind: Any, *names: str) -> list[Column[Any]]:
 
 
 def _digest() -> Column[Any]:
-    """What makes a row the same row in another store, or when a transaction is retried."""
+    """A hash that identifies a row across stores, and keeps a retried transaction from inserting it twice."""
     return Column("digest", Text, nullable=False, unique=True)
 
 
@@ -61,14 +61,14 @@ jobs = Table(
 
 targets = Table("targets", metadata, _id(), _digest(), *_required(Text, "device", "arch", "toolchain"))
 
-# A kernel as it stood, on one target.
+# One fingerprint of a kernel's code, on one target.
 versions = Table(
     "versions",
     metadata,
     _id(),
     _digest(),
     *_required(Text, "kernel", "fingerprint"),
-    _link("target_id", "targets"),
+    _foreign_key("target_id", "targets"),
     Index("versions_by_kernel", "kernel"),
 )
 
@@ -79,47 +79,50 @@ heads = Table(
     Column("tag", Text, primary_key=True),
     Column("kernel", Text, primary_key=True),
     Column("device", Text, primary_key=True),
-    _link("version_id", "versions"),
+    _foreign_key("version_id", "versions"),
     *_optional(Text, "default_config", "rules"),
     *_required(DateTime, "updated_at"),
 )
 
+# A `model.Search`. `given` holds the parameters that the user gave, and `params` adds the workload's defaults.
 searches = Table(
     "searches",
     metadata,
     _id(),
     _digest(),
-    _link("version_id", "versions"),
+    _foreign_key("version_id", "versions"),
     *_required(Text, "key", "key_digest", "workload", "given", "params", "inputs", "function", "tolerance", "timer"),
     *_optional(Text, "reference"),
     *_optional(Double, "flops", "bytes"),
     Index("searches_by_key", "version_id", "key_digest"),
 )
 
+# One row for each config of a search, whether it passed or failed.
 trials = Table(
     "trials",
     metadata,
     _id(),
-    _link("search_id", "searches"),
-    _link("job_id", "jobs"),
+    _foreign_key("search_id", "searches"),
+    _foreign_key("job_id", "jobs"),
     *_required(Text, "config", "config_digest", "status", "message"),
     *_optional(Double, "time_us", "spread_us", "compile_s"),
     *_optional(Text, "timer"),
     *_optional(BigInteger, "samples", "registers", "spills", "shared_bytes"),
     *_required(Double, "device_s", "timeout_s"),
-    *_required(Boolean, "overturned"),  # It had passed before it failed.
+    *_required(Boolean, "overturned"),  # This failure replaced a pass of the same config.
     *_required(DateTime, "created_at"),
     UniqueConstraint("search_id", "config_digest", name="one_trial_per_config"),
 )
 
-# One row for every final, so a key's rows are its history. `current` is true for one of them at most, and else NULL.
+# One row for every final, so a key's rows are its history. `current` is true for at most one of them. For the rest
+# it is NULL and not false, because the unique constraint allows any number of NULLs.
 winners = Table(
     "winners",
     metadata,
     _id(),
     _digest(),
-    _link("version_id", "versions"),
-    _link("job_id", "jobs"),
+    _foreign_key("version_id", "versions"),
+    _foreign_key("job_id", "jobs"),
     *_required(Text, "tag", "key", "key_digest", "config", "flags", "reason", "edges", "card", "alarm"),
     *_required(Double, "device_s"),
     *_required(Boolean, "verified"),
@@ -135,7 +138,7 @@ winner_times = Table(
     metadata,
     Column("winner_id", _Id, ForeignKey("winners.id"), primary_key=True),
     Column("position", Integer, primary_key=True),
-    _link("search_id", "searches"),
+    _foreign_key("search_id", "searches"),
     *_required(Double, "time_us", "spread_us"),
     *_required(BigInteger, "samples"),
     *_required(Text, "timer", "controls_us"),
@@ -149,7 +152,7 @@ bans = Table(
     metadata,
     _id(),
     _digest(),
-    _link("job_id", "jobs"),
+    _foreign_key("job_id", "jobs"),
     *_required(Text, "tag", "kernel", "key", "config", "reason"),
     *_optional(Text, "arch"),
     *_required(DateTime, "created_at"),
@@ -161,7 +164,7 @@ findings = Table(
     metadata,
     _id(),
     _digest(),
-    _link("job_id", "jobs"),
+    _foreign_key("job_id", "jobs"),
     *_required(Text, "kind", "kernel", "key", "device", "message", "changed"),
     Index("findings_by_job", "job_id"),
 )

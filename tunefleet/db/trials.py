@@ -1,4 +1,4 @@
-"""Searches and their trials."""
+"""Stores and reads searches and their trials. Saving a failed trial also withdraws a winner that it disproves."""
 
 from __future__ import annotations
 
@@ -29,12 +29,18 @@ from tunefleet.model import (
     digest,
 )
 
+ROWS_PER_FETCH = 2000
+TARGET_COLUMNS = (t.targets.c.device, t.targets.c.arch, t.targets.c.toolchain)  # what `target_of` reads
+_RESOURCE_COLUMNS = ("registers", "spills", "shared_bytes", "compile_s")
+
 
 @dataclass(frozen=True)
 class Trial(Record):
+    """A stored trial, as ``tunefleet trials`` lists it."""
+
     id: int
     kernel: str
-    case: Fields
+    case: Fields  # the parameters that the user gave
     key: Key
     config: Config
     target: Target
@@ -57,6 +63,7 @@ class Trial(Record):
 
 @functools.lru_cache(maxsize=65536)
 def text_digest(text: str) -> str:
+    """A short hash of a key's or config's text, which the store indexes in place of the text."""
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
@@ -66,6 +73,7 @@ def _target(device: str, arch: str, toolchain: str) -> Target:
 
 
 def target_of(row: Any) -> Target:
+    """The target of a row that has the ``TARGET_COLUMNS``. Equal targets share one object."""
     return _target(row.device, row.arch, row.toolchain)
 
 
@@ -74,19 +82,30 @@ def version_digest(kernel: str, fingerprint: str, target: Target) -> str:
 
 
 def search_digest(search: Search) -> str:
+    """Identifies a search. Jobs share trials exactly when their searches have the same digest."""
     basis = [getattr(search.basis, field.name) for field in dataclasses.fields(search.basis)]
     return digest(version_digest(search.kernel, search.fingerprint, search.target), search.key, basis, search.timer)
 
 
 def add_version(connection: sa.Connection, search: Search) -> int:
+    """The id of a search's kernel version, which is added with its target if it is new."""
     target = search.target
-    columns = dict(device=target.device, arch=target.arch, toolchain=target.toolchain.text)
-    target_id = find_or_add(connection, t.targets, digest(target.to_json()), columns)
-    values = dict(kernel=search.kernel, fingerprint=search.fingerprint, target_id=target_id)
-    return find_or_add(connection, t.versions, version_digest(search.kernel, search.fingerprint, target), values)
+    target_id = find_or_add(
+        connection,
+        t.targets,
+        digest=digest(target.to_json()),
+        values=dict(device=target.device, arch=target.arch, toolchain=target.toolchain.text),
+    )
+    return find_or_add(
+        connection,
+        t.versions,
+        digest=version_digest(search.kernel, search.fingerprint, target),
+        values=dict(kernel=search.kernel, fingerprint=search.fingerprint, target_id=target_id),
+    )
 
 
 def add_searches(connection: sa.Connection, searches: Sequence[Search]) -> list[int]:
+    """The id of each search. Those that are new are added."""
     versions: dict[tuple[str, str, Target], int] = {}
     ids = []
     for search in searches:
@@ -109,7 +128,7 @@ def add_searches(connection: sa.Connection, searches: Sequence[Search]) -> list[
             flops=search.flops,
             bytes=search.bytes,
         )
-        ids.append(find_or_add(connection, t.searches, search_digest(search), values))
+        ids.append(find_or_add(connection, t.searches, digest=search_digest(search), values=values))
     return ids
 
 
@@ -119,6 +138,8 @@ def find_search(connection: sa.Connection, search: Search) -> int | None:
 
 @dataclass(frozen=True)
 class SearchRow:
+    """A stored search, with its id."""
+
     id: int
     fingerprint: str
     target: Target
@@ -130,43 +151,51 @@ class SearchRow:
 
 def searches_of(connection: sa.Connection, kernel: str) -> list[SearchRow]:
     """Every search of a kernel, on every version and target, oldest first."""
-    device = (t.targets.c.device, t.targets.c.arch, t.targets.c.toolchain)
-    query = sa.select(t.searches, t.versions.c.fingerprint, *device).where(t.versions.c.kernel == kernel)
+    query = sa.select(t.searches, t.versions.c.fingerprint, *TARGET_COLUMNS).where(t.versions.c.kernel == kernel)
     rows = connection.execute(query.select_from(t.searches.join(t.versions).join(t.targets)).order_by(t.searches.c.id))
     return [
         SearchRow(
-            r.id,
-            r.fingerprint,
-            target_of(r),
-            Key.parse(r.key),
-            Case(r.workload, Fields.parse(r.given)),
-            Basis(Fields.parse(r.params), r.inputs, r.function, r.reference, Fields.parse(r.tolerance)),
-            r.timer,
+            id=row.id,
+            fingerprint=row.fingerprint,
+            target=target_of(row),
+            key=Key.parse(row.key),
+            case=Case(row.workload, Fields.parse(row.given)),
+            basis=Basis(
+                params=Fields.parse(row.params),
+                inputs=row.inputs,
+                function=row.function,
+                reference=row.reference,
+                tolerance=Fields.parse(row.tolerance),
+            ),
+            timer=row.timer,
         )
-        for r in rows
+        for row in rows
     ]
 
 
 def history(connection: sa.Connection, search: int) -> dict[Config, TrialSummary]:
-    c = t.trials.c
-    query = sa.select(c.config, c.status, c.time_us, c.timer, c.timeout_s).where(c.search_id == search)
-    rows = connection.execute(query.order_by(c.id))
+    """The stored trials of a search, in the order that they ran."""
+    trial = t.trials.c
+    query = sa.select(trial.config, trial.status, trial.time_us, trial.timer, trial.timeout_s)
+    rows = connection.execute(query.where(trial.search_id == search).order_by(trial.id))
     return {
-        Config.parse(config): TrialSummary(Status(status), us, timer, limit_s, True)
-        for config, status, us, timer, limit_s in rows
+        Config.parse(config): TrialSummary(Status(status), time_us, timer, timeout_s=timeout_s, stored=True)
+        for config, status, time_us, timer, timeout_s in rows
     }
 
 
 def mean_costs(connection: sa.Connection, kernel: str) -> tuple[float, float] | None:
     """The mean seconds that a kernel's trials took on the device, and to compile."""
-    c = t.trials.c
-    query = sa.select(sa.func.avg(c.device_s), sa.func.avg(c.compile_s)).where(t.versions.c.kernel == kernel)
+    query = sa.select(sa.func.avg(t.trials.c.device_s), sa.func.avg(t.trials.c.compile_s))
+    query = query.where(t.versions.c.kernel == kernel)
     device_s, compile_s = connection.execute(query.select_from(t.trials.join(t.searches).join(t.versions))).one()
     return None if device_s is None else (device_s, compile_s or 0.0)
 
 
 def trial_row(job: int, search: int, config: Config, outcome: Outcome, timeout_s: float) -> dict[str, Any]:
-    timing, used = outcome.timing, outcome.resources
+    """A trial's column values, for ``save``."""
+    timing = outcome.timing
+    used = outcome.resources
     return dict(
         search_id=search,
         job_id=job,
@@ -174,10 +203,10 @@ def trial_row(job: int, search: int, config: Config, outcome: Outcome, timeout_s
         config_digest=text_digest(config.text),
         status=outcome.status.value,
         message=clean(outcome.message),
-        time_us=timing and timing.time_us,
-        spread_us=timing and timing.spread_us,
-        samples=timing and timing.samples,
-        timer=timing and timing.timer,
+        time_us=timing.time_us if timing else None,
+        spread_us=timing.spread_us if timing else None,
+        samples=timing.samples if timing else None,
+        timer=timing.timer if timing else None,
         registers=used.registers,
         spills=used.spills,
         shared_bytes=used.shared_bytes,
@@ -190,67 +219,90 @@ def trial_row(job: int, search: int, config: Config, outcome: Outcome, timeout_s
 
 
 def save(connection: sa.Connection, rows: Sequence[dict[str, Any]], tag: str | None = None) -> None:
-    """One row for each config of a search. A failure replaces a pass, and only a longer wait replaces a timeout."""
-    c = t.trials.c
+    """Stores trials, and withdraws the winners that their failures disprove.
+
+    A search keeps one row for each config. A stored row is replaced in two cases only: a pass by a failure, and a
+    timeout by a trial that had a longer limit.
+    """
     statement = insert(connection, t.trials)
-    new = statement.excluded
-    replaces = ((c.status == "ok") & (new.status != "ok")) | ((c.status == "timeout") & (new.timeout_s > c.timeout_s))
-    kept = ("registers", "spills", "shared_bytes", "compile_s")
-    changes = {name: sa.func.coalesce(new[name], c[name]) if name in kept else new[name] for name in rows[0]}
-    changes["overturned"] = c.status == "ok"
+    old, new = t.trials.c, statement.excluded
+    failed_after_pass = (old.status == "ok") & (new.status != "ok")
+    had_longer_limit = (old.status == "timeout") & (new.timeout_s > old.timeout_s)
+    # A new row that has no figures from the compiler keeps those of the old one.
+    changes = {
+        name: sa.func.coalesce(new[name], old[name]) if name in _RESOURCE_COLUMNS else new[name] for name in rows[0]
+    }
+    changes["overturned"] = old.status == "ok"
     upsert = statement.on_conflict_do_update(
-        index_elements=["search_id", "config_digest"], set_=changes, where=replaces
+        index_elements=["search_id", "config_digest"], set_=changes, where=failed_after_pass | had_longer_limit
     )
-    # One statement may not touch a row twice, and all writers must take their locks in one order.
+    # One statement may not touch a row twice, so duplicates are dropped. The rows are sorted so that all writers take
+    # their locks in one order, and can't deadlock.
     latest = {(row["search_id"], row["config_digest"]): row for row in rows}
     connection.execute(upsert, [latest[key] for key in sorted(latest)])
-    if failed := {row["search_id"] for row in rows if row["status"] != "ok"}:
-        revoke_failed(connection, failed, tag)
+    if searches_with_failures := {row["search_id"] for row in rows if row["status"] != "ok"}:
+        revoke_failed(connection, searches_with_failures, tag)
 
 
 def revoke_failed(connection: sa.Connection, searches: set[int] | None = None, tag: str | None = None) -> None:
-    """A winner stops being one, under every tag, when it fails the very check that it won by.
+    """Withdraws the current winners whose configs have a failed trial in ``searches``, or in any search.
 
-    Under ``tag`` it also does when it is wrong on any other case of its key, even if the job ends there.
+    A failure on a case that the winner was chosen on withdraws it under every tag. Under ``tag``, so does a wrong
+    result or a crash on any other case of its key, even if the job stops before it has picked another winner.
     """
-    s, c, w, times = t.searches.c, t.trials.c, t.winners.c, t.winner_times.c
-    same_key = (w.version_id == s.version_id) & (w.key_digest == s.key_digest) & w.current
-    joined = t.searches.join(t.winners, same_key).join(t.trials, (c.search_id == s.id) & (c.config == w.config))
-    won_by = sa.exists().where(times.winner_id == w.id, times.search_id == s.id)
-    wrong = (w.tag == clean(tag or "")) & c.status.in_([Status.WRONG.value, Status.CRASHED.value])
-    query = sa.select(w.id).select_from(joined).where(c.status != "ok", won_by | wrong)
-    if fallen := connection.scalars(query.where(*([s.id.in_(searches)] if searches else []))).all():
-        connection.execute(sa.update(t.winners).where(w.id.in_(fallen)).values(current=None))
+    search, trial, winner, times = t.searches.c, t.trials.c, t.winners.c, t.winner_times.c
+    current_for_key = (
+        (winner.version_id == search.version_id) & (winner.key_digest == search.key_digest) & winner.current
+    )
+    trial_of_winner = (trial.search_id == search.id) & (trial.config == winner.config)
+    joined = t.searches.join(t.winners, current_for_key).join(t.trials, trial_of_winner)
+    chosen_on_this_case = sa.exists().where(times.winner_id == winner.id, times.search_id == search.id)
+    wrong_under_tag = (winner.tag == clean(tag or "")) & trial.status.in_([Status.WRONG.value, Status.CRASHED.value])
+    query = sa.select(winner.id).select_from(joined).where(trial.status != "ok", chosen_on_this_case | wrong_under_tag)
+    if searches:
+        query = query.where(search.id.in_(searches))
+    if failed_ids := connection.scalars(query).all():
+        connection.execute(sa.update(t.winners).where(winner.id.in_(failed_ids)).values(current=None))
 
 
 def select_trials(connection: sa.Connection, *conditions: Any) -> Iterator[Trial]:
-    c, s, v = t.trials.c, t.searches.c, t.versions.c
-    about = (s.given, s.key, s.workload, s.reference, v.kernel, v.fingerprint)
-    query = sa.select(t.trials, *about, t.targets.c.device, t.targets.c.arch, t.targets.c.toolchain)
+    """The trials that meet SQL conditions on them or on their search, version and target, oldest first."""
+    search, version = t.searches.c, t.versions.c
+    query = sa.select(
+        t.trials,
+        search.given,
+        search.key,
+        search.workload,
+        search.reference,
+        version.kernel,
+        version.fingerprint,
+        *TARGET_COLUMNS,
+    )
     query = query.select_from(t.trials.join(t.searches).join(t.versions).join(t.targets))
-    for row in connection.execute(query.where(*conditions).order_by(c.id).execution_options(yield_per=2000)):
+    query = query.where(*conditions).order_by(t.trials.c.id)
+    for row in connection.execute(query.execution_options(yield_per=ROWS_PER_FETCH)):
         yield Trial(
-            row.id,
-            row.kernel,
-            Fields.parse(row.given),
-            Key.parse(row.key),
-            Config.parse(row.config),
-            target_of(row),
-            row.status,
-            row.message,
-            row.time_us,
-            row.spread_us,
-            row.samples,
-            row.timer,
-            row.registers,
-            row.spills,
-            row.shared_bytes,
-            row.compile_s,
-            row.workload,
-            row.fingerprint,
-            row.reference is not None,
-            row.job_id,
-            row.search_id,
+            id=row.id,
+            kernel=row.kernel,
+            case=Fields.parse(row.given),
+            key=Key.parse(row.key),
+            config=Config.parse(row.config),
+            target=target_of(row),
+            status=row.status,
+            message=row.message,
+            time_us=row.time_us,
+            spread_us=row.spread_us,
+            samples=row.samples,
+            timer=row.timer,
+            registers=row.registers,
+            spills=row.spills,
+            shared_bytes=row.shared_bytes,
+            compile_s=row.compile_s,
+            workload=row.workload,
+            fingerprint=row.fingerprint,
+            verified=row.reference is not None,
+            job=row.job_id,
+            search=row.search_id,
         )
 
 
@@ -263,11 +315,14 @@ def find_trials(
     id: int | None = None,
     failed: bool = False,
 ) -> list[Trial]:
-    c = t.trials.c
-    wanted = [(t.versions.c.kernel, kernel), (c.job_id, job), (c.status, status), (c.id, id)]
+    """The trials that match every filter that is given. ``failed`` keeps only those that did not pass."""
+    trial = t.trials.c
+    wanted = [(t.versions.c.kernel, kernel), (trial.job_id, job), (trial.status, status), (trial.id, id)]
     conditions = [column == value for column, value in wanted if value is not None]
-    conditions += [c.status != "ok"] if failed else []
-    conditions += [c.search_id.in_(list(searches))] if searches is not None else []
+    if failed:
+        conditions.append(trial.status != "ok")
+    if searches is not None:
+        conditions.append(trial.search_id.in_(list(searches)))
     return list(select_trials(connection, *conditions))
 
 

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from tunefleet.db import tables as t
 from tunefleet.db.database import clean, find_or_add, insert, now
-from tunefleet.db.trials import add_version, target_of, text_digest
+from tunefleet.db.trials import TARGET_COLUMNS, add_version, target_of, text_digest
 from tunefleet.model import (
     Answer,
     Case,
@@ -37,13 +37,15 @@ class Head:
     version: int
     fingerprint: str
     target: Target
-    default: Config | None
-    rules: str | None
+    default: Config | None  # the kernel's default config
+    rules: str | None  # the fitted lookup rules, as JSON
     updated_at: datetime.datetime
 
 
 @dataclass(frozen=True)
 class StoredWinner:
+    """One row of a key's history: a winner, what it is the winner of, and the job that chose it."""
+
     id: int
     kernel: str
     version: int
@@ -53,41 +55,46 @@ class StoredWinner:
     winner: Winner
     flops: float | None
     bytes: float | None
-    current: bool
-    reason: str
+    current: bool  # It has not been replaced or withdrawn within its version.
+    reason: str  # new, kept, replaced, rollback or ban
     job: int
-    command: str  # its job's
+    command: str  # the command of its job
     created_at: datetime.datetime
 
+    @property
+    def time_us(self) -> float:
+        """The winner's time on the key's first case."""
+        return self.winner.times[0].timing.time_us
+
     def answer(self) -> Answer:
-        return exact_answer(self.kernel, self.key, self.target, self.winner, self.flops, self.bytes)
+        return exact_answer(self.kernel, self.key, self.target, winner=self.winner, flops=self.flops, size=self.bytes)
 
 
 def exact_answer(kernel: str, key: Key, target: Target, winner: Winner, flops: Any, size: Any) -> Answer:
-    """The times are those of the key's first case."""
+    """The answer for a key that was tuned. Its times, ``flops`` and ``size`` (in bytes) are of the key's first case."""
     first = winner.times[0]
     time_us = first.timing.time_us
     return Answer(
-        kernel,
-        key,
-        winner.config,
-        "exact",
-        winner.verified,
-        time_us,
-        target,
-        first.timing.spread_us,
-        first.timing.timer,
-        first.baseline_us,
-        first.default_us,
-        flops / time_us / 1e6 if flops else None,
-        size / time_us / 1e3 if size else None,
-        winner.flags,
-        "this key was tuned on this device model",
+        kernel=kernel,
+        key=key,
+        config=winner.config,
+        match="exact",
+        verified=winner.verified,
+        time_us=time_us,
+        target=target,
+        spread_us=first.timing.spread_us,
+        timer=first.timing.timer,
+        baseline_us=first.baseline_us,
+        default_us=first.default_us,
+        tflops=flops / time_us / 1e6 if flops else None,
+        gbps=size / time_us / 1e3 if size else None,
+        flags=winner.flags,
+        why="this key was tuned on this device model",
     )
 
 
 def set_head(connection: sa.Connection, tag: str, search: Search, default: Config | None) -> int:
-    """Makes the search's version the current one, and locks it until the transaction ends."""
+    """Makes the search's version the current one, and returns its id. The head is locked until the transaction ends."""
     version = add_version(connection, search)
     values = dict(version_id=version, default_config=default and default.text, updated_at=now())
     where = dict(tag=clean(tag), kernel=clean(search.kernel), device=clean(search.target.device))
@@ -99,17 +106,31 @@ def set_head(connection: sa.Connection, tag: str, search: Search, default: Confi
 def promote(
     connection: sa.Connection, uid: str, job: int, tag: str, version: int, key: Key, winner: Winner, reason: str
 ) -> None:
-    """Replaces the key's winner in one step. The old one stays as history."""
-    w = t.winners.c
+    """Replaces the key's winner, and keeps the old one as history. A second call with the same ``uid`` does nothing."""
+    # Locking the version's row makes jobs that promote at the same time take turns.
     connection.execute(sa.select(t.versions.c.id).where(t.versions.c.id == version).with_for_update(key_share=True))
-    if connection.scalar(sa.select(w.id).where(w.digest == uid)) is not None:
+    if connection.scalar(sa.select(t.winners.c.id).where(t.winners.c.digest == uid)) is not None:
         return
-    withdraw(connection, tag, version, key)
-    values = dict(version_id=version, job_id=job, tag=tag, key=key.text, key_digest=text_digest(key.text))
-    values.update(config=winner.config.text, flags=canonical(winner.flags), reason=reason, verified=winner.verified)
-    values.update(edges=canonical(winner.edges), card=winner.card, alarm=winner.alarm, device_s=winner.device_s)
-    values.update(current=True, signature=winner.signature, created_at=now())
-    winner_id = find_or_add(connection, t.winners, uid, values)
+    withdraw(connection, tag, version=version, key=key)
+    values = dict(
+        version_id=version,
+        job_id=job,
+        tag=tag,
+        key=key.text,
+        key_digest=text_digest(key.text),
+        config=winner.config.text,
+        flags=canonical(winner.flags),
+        reason=reason,
+        verified=winner.verified,
+        edges=canonical(winner.edges),
+        card=winner.card,
+        alarm=winner.alarm,
+        device_s=winner.device_s,
+        current=True,
+        signature=winner.signature,
+        created_at=now(),
+    )
+    winner_id = find_or_add(connection, t.winners, digest=uid, values=values)
     rows = [
         dict(
             winner_id=winner_id,
@@ -130,47 +151,67 @@ def promote(
 
 
 def withdraw(connection: sa.Connection, tag: str, version: int, key: Key) -> None:
-    w = t.winners.c
-    mine = (w.version_id == version, w.tag == clean(tag), w.key_digest == text_digest(key.text), w.current)
-    connection.execute(sa.update(t.winners).where(*mine).values(current=None))
+    """Leaves a key without a current winner. The old one stays as history."""
+    statement = sa.update(t.winners).where(_is_current(tag, version), t.winners.c.key_digest == text_digest(key.text))
+    connection.execute(statement.values(current=None))
+
+
+def _is_current(tag: str, version: int) -> sa.ColumnElement[bool]:
+    return sa.and_(t.winners.c.version_id == version, t.winners.c.tag == clean(tag), t.winners.c.current)
 
 
 def doubt_older(connection: sa.Connection, tag: str, version: int, search: Search) -> None:
-    """Winners that a workload checked in another way than it now does stay, but are no longer called verified."""
-    s, w, basis = t.searches.c, t.winners.c, search.basis
-    now_ = (basis.inputs, basis.function, basis.reference or "", basis.tolerance.text)
-    then = sa.tuple_(s.inputs, s.function, sa.func.coalesce(s.reference, ""), s.tolerance)
-    older = sa.select(t.winner_times.c.winner_id).join_from(t.searches, t.winner_times)
-    older = older.where(s.version_id == version, s.workload == search.case.workload, then != now_)
-    doubted = sa.update(t.winners).where(
-        w.version_id == version, w.tag == clean(tag), w.current, w.verified, w.id.in_(older)
+    """Marks as unverified the winners that ``search``'s workload checked with other inputs, code or tolerances.
+
+    They stay current, but lose their signatures, so that the next job to cover their keys searches them again.
+    """
+    stored = t.searches.c
+    basis = search.basis
+    present_check = (basis.inputs, basis.function, basis.reference or "", basis.tolerance.text)
+    stored_check = sa.tuple_(stored.inputs, stored.function, sa.func.coalesce(stored.reference, ""), stored.tolerance)
+    outdated = sa.select(t.winner_times.c.winner_id).join_from(t.searches, t.winner_times)
+    outdated = outdated.where(
+        stored.version_id == version, stored.workload == search.case.workload, stored_check != present_check
+    )
+    statement = sa.update(t.winners).where(
+        _is_current(tag, version), t.winners.c.verified, t.winners.c.id.in_(outdated)
     )
     flags = canonical(["its workload's inputs or check have changed since"])
-    connection.execute(doubted.values(verified=False, signature=None, flags=flags))
+    connection.execute(statement.values(verified=False, signature=None, flags=flags))
 
 
 def heads(connection: sa.Connection, tag: str, kernel: str | None = None) -> list[Head]:
-    h, v = t.heads.c, t.versions.c
-    query = sa.select(h.kernel, h.version_id, h.default_config, h.rules, h.updated_at, v.fingerprint, t.targets)
-    query = query.select_from(t.heads.join(t.versions).join(t.targets)).where(h.tag == clean(tag))
-    rows = connection.execute(query.where(*([h.kernel == kernel] if kernel else [])).order_by(h.kernel, h.device))
+    """The current version of a kernel, or of every kernel, on each device model."""
+    head = t.heads.c
+    query = sa.select(
+        head.kernel,
+        head.version_id,
+        head.default_config,
+        head.rules,
+        head.updated_at,
+        t.versions.c.fingerprint,
+        t.targets,
+    )
+    query = query.select_from(t.heads.join(t.versions).join(t.targets)).where(head.tag == clean(tag))
+    if kernel:
+        query = query.where(head.kernel == kernel)
     return [
         Head(
-            row.kernel,
-            row.version_id,
-            row.fingerprint,
-            target_of(row),
-            Config.parse(row.default_config) if row.default_config else None,
-            row.rules,
-            row.updated_at,
+            kernel=row.kernel,
+            version=row.version_id,
+            fingerprint=row.fingerprint,
+            target=target_of(row),
+            default=Config.parse(row.default_config) if row.default_config else None,
+            rules=row.rules,
+            updated_at=row.updated_at,
         )
-        for row in rows
+        for row in connection.execute(query.order_by(head.kernel, head.device))
     ]
 
 
 def current_keys(connection: sa.Connection, tag: str, version: int) -> list[Key]:
-    w = t.winners.c
-    texts = connection.scalars(sa.select(w.key).where(w.version_id == version, w.tag == clean(tag), w.current))
+    """The keys of a version that have a winner."""
+    texts = connection.scalars(sa.select(t.winners.c.key).where(_is_current(tag, version)))
     return list(map(Key.parse, texts))
 
 
@@ -183,79 +224,112 @@ def find_winners(
     current: bool = True,
     latest: int | None = None,
 ) -> list[StoredWinner]:
-    """Oldest first. With ``current=False`` the history too, or its ``latest`` rows for each key and device model."""
-    w, v, times, s = t.winners.c, t.versions.c, t.winner_times.c, t.searches.c
-    device = (t.targets.c.device, t.targets.c.arch, t.targets.c.toolchain)
-    query = sa.select(t.winners, t.winner_times, v.kernel, v.fingerprint, s.flops, s.bytes, t.jobs.c.command, *device)
-    joined = t.winners.join(t.versions).join(t.targets).join(t.winner_times).join(t.jobs, t.jobs.c.id == w.job_id)
-    query = query.select_from(joined.join(t.searches, s.id == times.search_id)).where(w.tag == clean(tag))
-    conditions = [
-        column == value for column, value in ((v.kernel, kernel), (w.version_id, version)) if value is not None
-    ]
-    conditions += [w.key_digest.in_([text_digest(key.text) for key in keys])] if keys is not None else []
-    conditions += [w.current] if current else []
+    """The winners that match every filter that is given, oldest first.
+
+    ``current=False`` includes past winners. ``latest`` keeps only that many for each key and device model.
+    """
+    winner, times, search = t.winners.c, t.winner_times.c, t.searches.c
+    conditions = [winner.tag == clean(tag)]
+    if kernel is not None:
+        conditions.append(t.versions.c.kernel == kernel)
+    if version is not None:
+        conditions.append(winner.version_id == version)
+    if keys is not None:
+        conditions.append(winner.key_digest.in_([text_digest(key.text) for key in keys]))
+    if current:
+        conditions.append(winner.current)
     if latest is not None:
-        newest_first = (w.created_at.desc(), w.id.desc())
-        of_key = (v.kernel, t.targets.c.device, w.key_digest)
-        age = sa.func.row_number().over(partition_by=of_key, order_by=newest_first).label("age")
-        aged = sa.select(w.id, age).select_from(t.winners.join(t.versions).join(t.targets))
-        ages = aged.where(w.tag == clean(tag), *conditions).subquery()
-        conditions.append(w.id.in_(sa.select(ages.c.id).where(ages.c.age <= latest)))
-    rows = connection.execute(query.where(*conditions).order_by(w.created_at, w.id, times.position))
-    return [_stored(list(group)) for _, group in itertools.groupby(rows, key=lambda row: row.id)]
+        conditions.append(winner.id.in_(_latest_ids(conditions, latest)))
+    query = sa.select(
+        t.winners,
+        t.winner_times,
+        t.versions.c.kernel,
+        t.versions.c.fingerprint,
+        search.flops,
+        search.bytes,
+        t.jobs.c.command,
+        *TARGET_COLUMNS,
+    )
+    joined = t.winners.join(t.versions).join(t.targets).join(t.winner_times).join(t.jobs, t.jobs.c.id == winner.job_id)
+    query = query.select_from(joined.join(t.searches, search.id == times.search_id))
+    rows = connection.execute(query.where(*conditions).order_by(winner.created_at, winner.id, times.position))
+    return [_stored_winner(list(group)) for _, group in itertools.groupby(rows, key=lambda row: row.id)]
 
 
-def _listed(text: str) -> tuple[Any, ...]:
+def _latest_ids(conditions: Sequence[Any], count: int) -> sa.Select[Any]:
+    """Selects the newest ``count`` winners of each kernel, device model and key, of those that meet the conditions."""
+    age = sa.func.row_number().over(
+        partition_by=(t.versions.c.kernel, t.targets.c.device, t.winners.c.key_digest),
+        order_by=(t.winners.c.created_at.desc(), t.winners.c.id.desc()),
+    )
+    query = sa.select(t.winners.c.id, age.label("age")).select_from(t.winners.join(t.versions).join(t.targets))
+    ages = query.where(*conditions).subquery()
+    return sa.select(ages.c.id).where(ages.c.age <= count)
+
+
+def _json_tuple(text: str) -> tuple[Any, ...]:
+    # Most of these lists are empty, and the comparison is faster than the parser.
     return () if text == "[]" else tuple(json.loads(text))
 
 
-def _stored(rows: list[Any]) -> StoredWinner:
+def _stored_winner(rows: list[Any]) -> StoredWinner:
+    """Builds one winner from its joined rows, of which there is one for each case."""
     times = tuple(
         CaseTime(
-            r.search_id,
-            Timing(r.time_us, r.spread_us, r.samples, r.timer),
-            r.baseline_us,
-            r.default_us,
-            r.previous_us,
-            _listed(r.controls_us),
+            search=row.search_id,
+            timing=Timing(time_us=row.time_us, spread_us=row.spread_us, samples=row.samples, timer=row.timer),
+            baseline_us=row.baseline_us,
+            default_us=row.default_us,
+            previous_us=row.previous_us,
+            controls_us=_json_tuple(row.controls_us),
         )
-        for r in rows
+        for row in rows
     )
-    row = rows[0]
-    about = (_listed(row.edges), row.card, row.device_s, row.alarm)
-    winner = Winner(Config.parse(row.config), times, row.verified, _listed(row.flags), row.signature, *about)
+    first = rows[0]
+    winner = Winner(
+        config=Config.parse(first.config),
+        times=times,
+        verified=first.verified,
+        flags=_json_tuple(first.flags),
+        signature=first.signature,
+        edges=_json_tuple(first.edges),
+        card=first.card,
+        device_s=first.device_s,
+        alarm=first.alarm,
+    )
     return StoredWinner(
-        row.id,
-        row.kernel,
-        row.version_id,
-        row.fingerprint,
-        target_of(row),
-        Key.parse(row.key),
-        winner,
-        row.flops,
-        row.bytes,
-        bool(row.current),
-        row.reason,
-        row.job_id,
-        row.command,
-        row.created_at,
+        id=first.id,
+        kernel=first.kernel,
+        version=first.version_id,
+        fingerprint=first.fingerprint,
+        target=target_of(first),
+        key=Key.parse(first.key),
+        winner=winner,
+        flops=first.flops,
+        bytes=first.bytes,
+        current=bool(first.current),
+        reason=first.reason,
+        job=first.job_id,
+        command=first.command,
+        created_at=first.created_at,
     )
 
 
-def release(connection: sa.Connection, ids: Sequence[int]) -> None:
-    """Has the next job search these winners' keys again."""
-    for id_ in ids:
-        connection.execute(sa.update(t.winners).where(t.winners.c.id == id_).values(signature=None))
+def clear_signatures(connection: sa.Connection, ids: Sequence[int]) -> None:
+    """Makes the next job search these winners' keys again."""
+    for winner_id in ids:
+        connection.execute(sa.update(t.winners).where(t.winners.c.id == winner_id).values(signature=None))
 
 
 def last_answered(connection: sa.Connection, tag: str) -> dict[tuple[str, Case], datetime.datetime]:
-    """When each case last had a final, by device model."""
-    s, w, device = t.searches.c, t.winners.c, t.targets.c.device
+    """When each case last had a final, by device model and case."""
+    search, winner = t.searches.c, t.winners.c
     joined = t.winners.join(t.versions).join(t.targets).join(t.winner_times)
-    query = sa.select(device, s.workload, s.given, sa.func.max(w.created_at))
-    query = query.select_from(joined.join(t.searches, s.id == t.winner_times.c.search_id))
-    rows = connection.execute(query.where(w.tag == clean(tag), w.current).group_by(device, s.workload, s.given))
-    return {(model, Case(workload, Fields.parse(given))): at for model, workload, given, at in rows}
+    query = sa.select(t.targets.c.device, search.workload, search.given, sa.func.max(winner.created_at))
+    query = query.select_from(joined.join(t.searches, search.id == t.winner_times.c.search_id))
+    query = query.where(winner.tag == clean(tag), winner.current)
+    rows = connection.execute(query.group_by(t.targets.c.device, search.workload, search.given))
+    return {(device, Case(workload, Fields.parse(given))): moment for device, workload, given, moment in rows}
 
 
 def kernel_names(connection: sa.Connection) -> list[str]:
@@ -264,7 +338,7 @@ def kernel_names(connection: sa.Connection) -> list[str]:
 
 def kernel_totals(connection: sa.Connection) -> dict[str, tuple[int, int]]:
     """How many versions and trials each kernel has."""
-    v = t.versions.c
-    query = sa.select(v.kernel, sa.func.count(v.fingerprint.distinct()), sa.func.count(t.trials.c.id))
-    query = query.select_from(t.versions.outerjoin(t.searches).outerjoin(t.trials)).group_by(v.kernel)
+    version = t.versions.c
+    query = sa.select(version.kernel, sa.func.count(version.fingerprint.distinct()), sa.func.count(t.trials.c.id))
+    query = query.select_from(t.versions.outerjoin(t.searches).outerjoin(t.trials)).group_by(version.kernel)
     return {kernel: (versions, trials) for kernel, versions, trials in connection.execute(query)}
