@@ -12,6 +12,9 @@ from tunefleet.cli import fleet, nightly, queries, tuning
 from tunefleet.errors import TunefleetError
 from tunefleet.model import VERSION
 
+_SIGNAL_EXIT_BASE = 128  # Shells report a death by signal N as exit code 128 + N.
+_ALLOCATIONS_PER_COLLECTION = 50_000
+
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
@@ -56,12 +59,14 @@ def _program(
 
 
 def _terminate(number: int, frame: Any) -> None:
-    raise SystemExit(128 + number)
+    """Turns SIGTERM into an exception, so that a job can clean up."""
+    raise SystemExit(_SIGNAL_EXIT_BASE + number)
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
-    gc.set_threshold(50_000)  # Most of a query's time is imports, which leave no garbage to collect.
+    # Collect garbage rarely: most of a query's time goes to imports, which leave none.
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     try:
         app(prog_name="tunefleet")
     except TunefleetError as error:
@@ -70,7 +75,8 @@ def main() -> None:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code)
     except BrokenPipeError:
+        # The reader, such as `head`, has gone. Python flushes stdout at exit, which must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)
+        sys.exit(_SIGNAL_EXIT_BASE + signal.SIGPIPE)
     finally:
-        gc.freeze()  # Spares the collections that Python runs on its way out.
+        gc.freeze()  # Saves the time of the garbage collections that Python runs at exit.

@@ -51,12 +51,18 @@ KeyWords = Annotated[
     list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="Key fields. Those left out match anything.")
 ]
 
+MAX_ID = 2**62  # A larger id could overflow the database's integers.
+
+# The values of these key fields have commas of their own, with one word for each tensor, so they are never split.
+_PER_TENSOR_FIELDS = ("dtypes", "layout", "layouts")
+# Text up to the next comma that is outside brackets and quotes.
 _ITEM = re.compile(r"""(?:\([^)]*\)|\[[^\]]*\]|"[^"]*"|'[^']*'|[^,])*""")
 
 
 def _split(text: str) -> list[str]:
-    """At the commas that are outside brackets and quotes."""
-    items, position = [], 0
+    """Splits at the commas that are outside brackets and quotes."""
+    items = []
+    position = 0
     while position <= len(text):
         found = _ITEM.match(text, position)
         assert found is not None
@@ -66,6 +72,7 @@ def _split(text: str) -> list[str]:
 
 
 def combinations(words: list[str] | None) -> list[dict[str, Any]]:
+    """Every combination of the values in words such as ``M=16,256 N=64``."""
     axes: dict[str, list[Any]] = {}
     for word in words or ():
         name, equals, text = word.partition("=")
@@ -73,8 +80,7 @@ def combinations(words: list[str] | None) -> list[dict[str, Any]]:
             raise BadInput(f"can't read {word!r}: write NAME=VALUE, such as M=256 or M=16,256")
         if name in axes:
             raise BadInput(f"{name} is given twice: write its values as one list, such as {name}=16,256")
-        # These key fields list one word for each tensor.
-        items = [text] if name in ("dtypes", "layout", "layouts") else _split(text)
+        items = [text] if name in _PER_TENSOR_FIELDS else _split(text)
         if not all(item.strip() for item in items):
             raise BadInput(f"{word!r} has an empty value")
         axes[name] = [parse_value(item) for item in items]
@@ -84,6 +90,7 @@ def combinations(words: list[str] | None) -> list[dict[str, Any]]:
 
 
 def one_combination(words: list[str] | None) -> dict[str, Any]:
+    """The values in NAME=VALUE words, for a command that takes no lists."""
     first, *others = combinations(words)
     if others:
         raise BadInput("this command takes one value for each name, not a list")
@@ -91,7 +98,7 @@ def one_combination(words: list[str] | None) -> dict[str, Any]:
 
 
 def config_values(texts: list[str]) -> dict[str, Any]:
-    """From NAME=VALUE words with spaces or commas between them, or from JSON as `best --json` gives it."""
+    """Reads ``--config``: NAME=VALUE words with spaces or commas between them, or JSON as ``best --json`` gives it."""
     text = " ".join(texts).strip()
     if not text.startswith("{"):
         return one_combination(re.split(r"[\s,]+(?=\w+=)", text))

@@ -1,4 +1,4 @@
-"""The commands that look after a cluster's jobs and its store."""
+"""The commands ``submit``, ``db upgrade`` and ``db copy``."""
 
 import re
 import sys
@@ -10,6 +10,9 @@ import typer
 from tunefleet.cli import arguments as a
 from tunefleet.cli import output
 from tunefleet.wording import count
+
+# A JSON document as `output.show_json` prints it: only its outermost brackets begin a line.
+_JSON_DOCUMENT = re.compile(r"^(?:\[\]|\[\n.*?^\]|\{\n.*?^\})$", re.MULTILINE | re.DOTALL)
 
 db = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Upgrade and merge stores.")
 
@@ -35,10 +38,11 @@ def submit(
         log.append(text)
         print(output.printable(text), end="", flush=True, file=sys.stderr if as_json else sys.stdout)
 
-    code = submitting.submit([*command, *["--json"] * as_json], address, working_dir, store, follow)
-    # Ray keeps one log for both streams, so the document is picked out of it.
-    documents = re.findall(r"^(?:\[\]|\[\n.*?^\]|\{\n.*?^\})$", "".join(log), re.MULTILINE | re.DOTALL)
-    if as_json and documents and code not in (2, 3):
+    words = [*command, "--json"] if as_json else list(command)
+    code = submitting.submit(words, address=address, folder=working_dir, store=store, log=follow)
+    # Ray merges the job's stdout and stderr into one log, so the JSON has to be found in it.
+    documents = _JSON_DOCUMENT.findall("".join(log))
+    if as_json and documents and code not in output.EXIT_CODES_WITHOUT_JSON:
         print(documents[-1])
     raise typer.Exit(code)
 
@@ -50,9 +54,10 @@ def upgrade(store: a.Store = None, as_json: a.Json = False) -> None:
 
     done = stores.upgrade(store)
     if as_json:
-        return output.show_json(done)
-    change = "was already" if done["from"] == done["to"] else "is now"
-    return output.show(f"{done['store']} {change} at schema {done['to']}.")
+        output.show_json(done)
+    else:
+        change = "was already" if done["from"] == done["to"] else "is now"
+        output.show(f"{done['store']} {change} at schema {done['to']}.")
 
 
 @db.command()
@@ -66,5 +71,7 @@ def copy(
 
     gained = stores.copy(source, destination)
     if as_json:
-        return output.show_json(gained)
-    return output.show(f"Added {', '.join(count(number, name[:-1]) for name, number in gained.items())}.")
+        output.show_json(gained)
+    else:
+        counts = [count(number, table.removesuffix("s")) for table, number in gained.items()]
+        output.show(f"Added {', '.join(counts)}.")

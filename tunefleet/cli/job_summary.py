@@ -2,41 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import typer
 
 from tunefleet.api import queries
-from tunefleet.api.results import JobResult
+from tunefleet.api.results import JobResult, Operation
 from tunefleet.cli import output
 from tunefleet.wording import count, duration, micros, short_key
 
-_FINDINGS_SHOWN, _WINNERS_SHOWN = 20, 200
+_FINDINGS_SHOWN = 20
+_WINNERS_SHOWN = 200
 
 
 def finish(result: JobResult, as_json: bool) -> None:
-    """Prints a job's result and exits with its code."""
+    """Prints a job's result and exits with its code. With ``as_json``, all but the JSON goes to stderr."""
     tell = output.say if as_json else output.show
-    if as_json and result.exit_code not in (2, 3):
-        output.show_json(result)
-    elif result.plan and not as_json:
+    if as_json:
+        if result.exit_code not in output.EXIT_CODES_WITHOUT_JSON:
+            output.show_json(result)
+    elif result.plan:
         _show_plan(result)
-    elif not as_json:
+    else:
         output.show_answers(result.winners[:_WINNERS_SHOWN])
         if len(result.winners) > _WINNERS_SHOWN:
             tell(f"and {len(result.winners) - _WINNERS_SHOWN:,} more: see `tunefleet best` or `tunefleet report`")
     output.show_changes(result.changes, tell)
     for operation in result.operations:
-        others = {"the library's own choice": operation.default_us, "baseline": operation.baseline_us}
-        gains = "".join(f", {name} {micros(us)} ({us / operation.time_us:.2f}×)" for name, us in others.items() if us)
-        tell(
-            f"{operation.workload} {operation.case} as a whole: {micros(operation.time_us)} ({operation.timer}){gains}"
-        )
+        tell(_operation_line(operation))
     if result.job is not None:
-        failed = queries.trials_of_searches(result.searches, result.store, failed=True)
-        for line in output.failure_lines(failed):
-            tell(line)
-        misses = f", {count(result.cache_misses, 'compile')} on a device's own process" if result.cache_misses else ""
-        counts = f"{count(result.measured, 'trial')} measured, {result.reused:,} reused{misses}"
-        tell(f"Job {result.job}: {counts}, in {duration(result.duration_s)}.")
+        _show_trial_counts(result, tell)
     for finding in result.findings[:_FINDINGS_SHOWN]:
         output.say(str(finding))
     if len(result.findings) > _FINDINGS_SHOWN:
@@ -44,7 +39,27 @@ def finish(result: JobResult, as_json: bool) -> None:
     raise typer.Exit(result.exit_code)
 
 
+def _operation_line(operation: Operation) -> str:
+    """The time of a whole workload with its winners, and the speedup over each time that it was compared with."""
+    line = f"{operation.workload} {operation.case} as a whole: {micros(operation.time_us)} ({operation.timer})"
+    for name, other_us in (("the library's own choice", operation.default_us), ("baseline", operation.baseline_us)):
+        if other_us:
+            line += f", {name} {micros(other_us)} ({other_us / operation.time_us:.2f}×)"
+    return line
+
+
+def _show_trial_counts(result: JobResult, tell: Callable[[str], None]) -> None:
+    failed = queries.trials_of_searches(result.searches, result.store, failed=True)
+    for line in output.failure_lines(failed):
+        tell(line)
+    counts = f"{count(result.measured, 'trial')} measured, {result.reused:,} reused"
+    if result.cache_misses:
+        counts += f", {count(result.cache_misses, 'compile')} on a device's own process"
+    tell(f"Job {result.job}: {counts}, in {duration(result.duration_s)}.")
+
+
 def _show_plan(result: JobResult) -> None:
+    """Prints what a dry run found that the job would do."""
     rows = [
         (
             item.kernel,
@@ -60,7 +75,7 @@ def _show_plan(result: JobResult) -> None:
         for item in result.plan
     ]
     numbers = ("configs", "stored", "to measure", "on a device", "compiling")
-    output.table(("kernel", "device", "key", "action", *numbers), rows, numbers)
+    output.table(("kernel", "device", "key", "action", *numbers), rows, right=numbers)
     total = count(sum(item.to_measure for item in result.plan), "trial")
     output.show(f"About {total} to measure, in up to {duration(result.estimated_s or 0)} on these workers.")
     if guessed := sorted({item.kernel for item in result.plan if item.assumed}):

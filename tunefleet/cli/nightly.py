@@ -1,6 +1,7 @@
-"""The commands for keeping a fleet tuned: sweeps, their report, and overruling their winners."""
+"""The commands for keeping a fleet tuned: ``sweep``, ``report``, ``history``, ``rollback`` and ``ban``."""
 
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -8,6 +9,10 @@ from tunefleet.cli import arguments as a
 from tunefleet.cli import output
 from tunefleet.errors import BadInput
 from tunefleet.wording import micros, short_key
+
+if TYPE_CHECKING:
+    from tunefleet.api.winners import BanResult, WinnerRecord
+    from tunefleet.db.bans import Ban
 
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="Kept with the ban.")]
 
@@ -31,10 +36,22 @@ def sweep(
     from tunefleet.api import sweeping
     from tunefleet.cli import job_summary, progress
 
-    fleet = dict(ray=ray, arch=arch or None, max_devices=max_devices, compile_workers=compile_workers, wait=wait)
-    options: dict[str, Any] = dict(fleet, budget=budget, tag=tag, timeout=timeout, verbose=verbose)
     with progress.watching(verbose) as watcher:
-        result = sweeping.sweep(file, store=store, dry_run=dry_run, watcher=watcher, **options)
+        result = sweeping.sweep(
+            file,
+            store=store,
+            dry_run=dry_run,
+            watcher=watcher,
+            ray=ray,
+            arch=arch or None,
+            max_devices=max_devices,
+            compile_workers=compile_workers,
+            wait=wait,
+            budget=budget,
+            tag=tag,
+            timeout=timeout,
+            verbose=verbose,
+        )
     job_summary.finish(result, as_json)
 
 
@@ -76,32 +93,50 @@ def history(
     with output.empty_without_answer(as_json):
         found = winners.history(kernel, a.one_combination(key), arch=arch, tag=tag, store=store)
     if as_json:
-        return output.show_json(found)
+        output.show_json(found)
+        return
     rows = [
         (
-            *(r.target.device, short_key(r.key), r.created_at, r.job, r.fingerprint[2:8], r.config, micros(r.time_us)),
-            ", ".join(filter(None, [r.reason, r.alarm, "current" * r.current])),
+            record.target.device,
+            short_key(record.key),
+            record.created_at,
+            record.job,
+            output.short_fingerprint(record.fingerprint),
+            record.config,
+            micros(record.time_us),
+            _history_note(record),
         )
-        for r in sorted(found, key=lambda reign: (reign.target.device, reign.key.text))
+        for record in sorted(found, key=lambda record: (record.target.device, record.key.text))
     ]
-    return output.table(("device", "key", "when", "job", "version", "config", "time", "note"), rows, ("job", "time"))
+    output.table(("device", "key", "when", "job", "version", "config", "time", "note"), rows, right=("job", "time"))
 
 
-def _show(done: Any, as_json: bool) -> None:
+def _history_note(record: "WinnerRecord") -> str:
+    notes = [record.reason]
+    if record.alarm:
+        notes.append(record.alarm)
+    if record.current:
+        notes.append("current")
+    return ", ".join(notes)
+
+
+def _show_ban_result(done: "BanResult", as_json: bool) -> None:
     if as_json:
-        return output.show_json(done)
+        output.show_json(done)
+        return
     _show_bans(done.bans)
     output.show_changes(done.changes, output.show)
     if not done.changes:
         output.show("No winner has these values.")
-    return output.show("Export again to take this to production. To undo it: tunefleet ban --lift ID")
+    output.show("Export again to take this to production. To undo it: tunefleet ban --lift ID")
 
 
-def _show_bans(bans: Any) -> None:
+def _show_bans(bans: Sequence["Ban"]) -> None:
     rows = [
-        (b.id, b.kernel, b.arch or "all", short_key(b.key) or "all", b.config, b.created_at, b.reason) for b in bans
+        (ban.id, ban.kernel, ban.arch or "all", short_key(ban.key) or "all", ban.config, ban.created_at, ban.reason)
+        for ban in bans
     ]
-    output.table(("id", "kernel", "devices", "keys", "banned", "since", "reason"), rows, ("id",))
+    output.table(("id", "kernel", "devices", "keys", "banned", "since", "reason"), rows, right=("id",))
 
 
 def rollback(
@@ -120,7 +155,7 @@ def rollback(
     with output.empty_without_answer(as_json):
         fields = a.one_combination(key)
         done = winners.rollback(kernel, fields, job=job, reason=reason, arch=arch, tag=tag, store=store)
-    _show(done, as_json)
+    _show_ban_result(done, as_json)
 
 
 def ban(
@@ -138,21 +173,29 @@ def ban(
     store: a.Store = None,
     as_json: a.Json = False,
 ) -> None:
-    """Rule a config out on the keys that match. It is never tried, crowned or served there again."""
+    """Rule a config out on the keys that match. It is never tried, chosen or served there again."""
     from tunefleet.api import winners
 
     with output.empty_without_answer(as_json):
         if lift is not None:
             ended = winners.lift(lift, tag=tag, store=store)
-            return (
-                output.show_json(ended) if as_json else output.show(f"{ended.config} competes again in the next job.")
-            )
+            if as_json:
+                output.show_json(ended)
+            else:
+                output.show(f"{ended.config} competes again in the next job.")
+            return
         if listing:
             found = winners.list_bans(kernel, tag=tag, store=store)
-            return output.show_json(found) if as_json else _show_bans(found) if found else output.say("No bans.")
+            if as_json:
+                output.show_json(found)
+            elif found:
+                _show_bans(found)
+            else:
+                output.say("No bans.")
+            return
         if kernel is None:
             raise BadInput("name a kernel, as in: tunefleet ban matmul M=256. Or give --list or --lift.")
         values = a.config_values(config) if config else None
         fields = a.one_combination(key)
         done = winners.ban(kernel, fields, config=values, reason=reason, arch=arch, tag=tag, store=store)
-    return _show(done, as_json)
+    _show_ban_result(done, as_json)

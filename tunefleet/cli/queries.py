@@ -1,6 +1,7 @@
 """The commands that only read a store."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,6 +10,10 @@ from tunefleet.cli import output
 from tunefleet.errors import BadInput, NoAnswer
 from tunefleet.kernels import BUILT_INS
 from tunefleet.wording import count, duration, micros, short_key
+
+if TYPE_CHECKING:
+    from tunefleet.db.trials import Trial
+    from tunefleet.reports.trimming import Cover
 
 
 def best(
@@ -27,11 +32,12 @@ def best(
         found = [queries.best(kernel, fields, arch=arch, tag=tag, store=store) for fields in a.combinations(key)]
     answers = [answer for group in found for answer in group]
     if not as_json:
-        return output.show_answers(answers, explain)
+        output.show_answers(answers, explain)
+        return
     for answer in answers:
         if explain or answer.match == "default":
             output.say(f"{answer.match}: {answer.why}")
-    return output.show_json(answers)
+    output.show_json(answers)
 
 
 def trials(
@@ -39,7 +45,7 @@ def trials(
     key: a.KeyWords = None,
     arch: a.Arch = None,
     status: Annotated[str | None, typer.Option(metavar="NAME", help="Only trials with this status.")] = None,
-    job: Annotated[int | None, typer.Option(metavar="ID", min=0, max=2**62, help="Only this job's trials.")] = None,
+    job: Annotated[int | None, typer.Option(metavar="ID", min=0, max=a.MAX_ID, help="Only this job's trials.")] = None,
     store: a.Store = None,
     as_json: a.Json = False,
 ) -> None:
@@ -51,34 +57,39 @@ def trials(
         if not found and kernel is not None and status is None:
             raise NoAnswer(f"no trial of {kernel} matches")
     if as_json:
-        return output.show_json(found)
-    if not found:
-        return output.say("No trials.")
+        output.show_json(found)
+    elif found:
+        _show_trials(found)
+    else:
+        output.say("No trials.")
+
+
+def _show_trials(found: Sequence["Trial"]) -> None:
+    """Each search's trials, fastest first. The kernel, version and device are shown only if they differ."""
     several = {name: len({getattr(trial, name) for trial in found}) > 1 for name in ("kernel", "target", "fingerprint")}
     rows = [
         (
             trial.id,
             trial.kernel if several["kernel"] else "",
-            trial.fingerprint[2:8] if several["fingerprint"] else "",
+            output.short_fingerprint(trial.fingerprint) if several["fingerprint"] else "",
             trial.target.device if several["target"] else "",
             short_key(trial.key),
             trial.config,
-            trial.status + ("" if trial.verified or trial.status != "ok" else " (unverified)"),
+            "ok (unverified)" if trial.status == "ok" and not trial.verified else trial.status,
             micros(trial.time_us),
             trial.timer,
             trial.registers,
             trial.spills,
             trial.shared_bytes,
-            trial.compile_s and f"{trial.compile_s:.2f} s",
+            f"{trial.compile_s:.2f} s" if trial.compile_s else trial.compile_s,
         )
         for trial in sorted(found, key=lambda trial: (trial.search, trial.time_us is None, trial.timer, trial.time_us))
     ]
-    numbers = ("id", "time", "registers", "spills", "shared", "compile")
-    headers = ("id", "kernel", "version", "device", "key", "config", "status", "time", "timer", *numbers[2:])
-    output.table(headers, rows, numbers)
+    resources = ("registers", "spills", "shared", "compile")
+    headers = ("id", "kernel", "version", "device", "key", "config", "status", "time", "timer", *resources)
+    output.table(headers, rows, right=("id", "time", *resources))
     for line in output.failure_lines(found):
         output.show(line)
-    return None
 
 
 def export(
@@ -108,15 +119,7 @@ def export(
         )
     tell = output.say if as_json or path is None else output.show
     for cover in done.covers:
-        cost = (
-            f"{cover.mean_slowdown - 1:.1%} slower on average, {cover.worst_slowdown - 1:.1%} at worst"
-            if cover.mean_slowdown and cover.worst_slowdown
-            else ""
-        )
-        untried = f"; {count(cover.untried_keys, 'key')} got a config that was not validated there" * bool(
-            cover.untried_keys
-        )
-        tell(f"{cover.kernel} on {cover.device}: {count(len(cover.configs), 'config')}, {cost}{untried}")
+        tell(_cover_line(cover))
     if path is None:
         print(done.text, end="")
     elif as_json:
@@ -125,30 +128,42 @@ def export(
         tell(f"Wrote {count(done.entries, 'winner')} of {count(len(done.kernels), 'kernel')} to {path}.")
 
 
+def _cover_line(cover: "Cover") -> str:
+    """Says what ``--max-configs`` costs one kernel on one device model."""
+    line = f"{cover.kernel} on {cover.device}: {count(len(cover.configs), 'config')}, "
+    if cover.mean_slowdown and cover.worst_slowdown:
+        line += f"{cover.mean_slowdown - 1:.1%} slower on average, {cover.worst_slowdown - 1:.1%} at worst"
+    if cover.untried_keys:
+        line += f"; {count(cover.untried_keys, 'key')} got a config that was not validated there"
+    return line
+
+
 def jobs(store: a.Store = None, as_json: a.Json = False) -> None:
     """List the store's jobs."""
     from tunefleet.api import queries
 
     found = queries.jobs(store=store)
     if as_json:
-        return output.show_json(found)
+        output.show_json(found)
+        return
     if not found:
-        return output.say("No jobs yet.")
+        output.say("No jobs yet.")
+        return
     rows = [
         (
-            j.id,
-            j.started_at,
-            f"{j.command} {j.subject}",
-            j.tag,
-            j.status,
-            j.measured,
-            j.reused,
-            duration(j.duration_s),
+            job.id,
+            job.started_at,
+            f"{job.command} {job.subject}",
+            job.tag,
+            job.status,
+            job.measured,
+            job.reused,
+            duration(job.duration_s),
         )
-        for j in found
+        for job in found
     ]
     headers = ("id", "started", "job", "tag", "status", "measured", "reused", "took")
-    return output.table(headers, rows, ("id", "measured", "reused", "took"))
+    output.table(headers, rows, right=("id", "measured", "reused", "took"))
 
 
 def kernels(tag: a.Tag = "default", store: a.Store = None, as_json: a.Json = False) -> None:
@@ -157,9 +172,20 @@ def kernels(tag: a.Tag = "default", store: a.Store = None, as_json: a.Json = Fal
 
     found = queries.kernels(tag=tag, store=store)
     if as_json:
-        return output.show_json(found)
+        output.show_json(found)
+        return
     if found:
-        rows = [(k.kernel, ", ".join(t.device for t in k.targets), k.winners, k.versions, k.trials) for k in found]
-        output.table(("kernel", "devices", "winners", "versions", "trials"), rows, ("winners", "versions", "trials"))
+        rows = [
+            (
+                summary.kernel,
+                ", ".join(target.device for target in summary.targets),
+                summary.winners,
+                summary.versions,
+                summary.trials,
+            )
+            for summary in found
+        ]
+        numbers = ("winners", "versions", "trials")
+        output.table(("kernel", "devices", *numbers), rows, right=numbers)
         output.show("")
-    return output.table(("built-in workload", "what it is"), BUILT_INS.items())
+    output.table(("built-in workload", "what it is"), BUILT_INS.items())

@@ -1,4 +1,4 @@
-"""The commands that run kernels."""
+"""The commands that use devices: ``tune``, ``check``, ``repro`` and ``devices``."""
 
 from pathlib import Path
 from typing import Annotated
@@ -37,13 +37,28 @@ def tune(
     from tunefleet.api import tuning
     from tunefleet.cli import job_summary, progress
 
-    search = dict(
-        strategy=strategy, budget=budget, trials=trials, timeout=timeout, seed=seed, timer=timer, margin=margin
-    )
-    fleet = dict(ray=ray, arch=arch, max_devices=max_devices, compile_workers=compile_workers, wait=wait)
-    options = {**search, **fleet, "tag": tag, "verbose": verbose}
     with progress.watching(verbose) as watcher:
-        result = tuning.tune(workload, a.combinations(case), store=store, dry_run=dry_run, watcher=watcher, **options)
+        result = tuning.tune(
+            workload,
+            a.combinations(case),
+            store=store,
+            dry_run=dry_run,
+            watcher=watcher,
+            strategy=strategy,
+            budget=budget,
+            trials=trials,
+            timeout=timeout,
+            seed=seed,
+            timer=timer,
+            margin=margin,
+            ray=ray,
+            arch=arch,
+            max_devices=max_devices,
+            compile_workers=compile_workers,
+            wait=wait,
+            tag=tag,
+            verbose=verbose,
+        )
     job_summary.finish(result, as_json)
 
 
@@ -65,26 +80,31 @@ def check(
     else:
         rows = [
             (
-                c.kernel,
-                short_key(c.key),
-                f"{c.configs:,}",
-                c.config,
-                c.ran_on,
-                c.status,
-                c.registers,
-                c.shared_bytes,
+                checked.kernel,
+                short_key(checked.key),
+                f"{checked.configs:,}",
+                checked.config,
+                checked.ran_on,
+                checked.status,
+                checked.registers,
+                checked.shared_bytes,
             )
-            for c in found
+            for checked in found
         ]
         headers = ("kernel", "key", "configs", "checked with", "on", "status", "registers", "shared")
-        output.table(headers, rows, ("configs", "registers", "shared"))
-    for message in dict.fromkeys(f"{c.kernel} on {c.ran_on}: {c.message}" for c in found if c.message):
+        output.table(headers, rows, right=("configs", "registers", "shared"))
+    for message in dict.fromkeys(
+        f"{checked.kernel} on {checked.ran_on}: {checked.message}" for checked in found if checked.message
+    ):
         output.say(message)
-    raise typer.Exit(any(c.status not in ("ok", "compiled") for c in found))
+    passed = all(checked.status in ("ok", "compiled") for checked in found)
+    raise typer.Exit(0 if passed else 1)
 
 
 def repro(
-    trial: Annotated[int, typer.Argument(metavar="TRIAL_ID", min=0, max=2**62, help="As `tunefleet trials` lists it.")],
+    trial: Annotated[
+        int, typer.Argument(metavar="TRIAL_ID", min=0, max=a.MAX_ID, help="As `tunefleet trials` lists it.")
+    ],
     workload: Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="Where the workload is now.")] = None,
     show_source: Annotated[bool, typer.Option("--show-source", help="Print the generated device source.")] = False,
     dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the generated source and IR here.")] = None,
@@ -105,7 +125,7 @@ def repro(
         output.show_json(result)
     found = micros(result.time_us) + result.message
     tell(f"Trial {trial} is {result.status} now, and was {result.stored_status}. {found}")
-    raise typer.Exit(result.status != "ok")
+    raise typer.Exit(0 if result.status == "ok" else 1)
 
 
 def devices(
@@ -121,8 +141,20 @@ def devices(
 
     found = fleet.devices(ray=ray, arch=arch, wait=wait, verbose=verbose)
     if as_json:
-        return output.show_json(found)
+        output.show_json(found)
+        return
     if not found:
-        return output.say("No device matches.")
-    rows = [(d.worker, d.device, d.arch, d.toolchain, d.device and d.compile_workers, d.problem) for d in found]
-    return output.table(("worker", "device", "arch", "toolchain", "compile cores", "problem"), rows, ("compile cores",))
+        output.say("No device matches.")
+        return
+    rows = [
+        (
+            item.worker,
+            item.device,
+            item.arch,
+            item.toolchain,
+            item.compile_workers if item.device else None,
+            item.problem,
+        )
+        for item in found
+    ]
+    output.table(("worker", "device", "arch", "toolchain", "compile cores", "problem"), rows, right=("compile cores",))

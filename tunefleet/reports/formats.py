@@ -1,4 +1,7 @@
-"""Winners in other tools' formats. Users' text stays text in code, in a spreadsheet and in a file name."""
+"""Writes winners in other tools' formats: Python, CSV, the fused MoE files of vLLM and SGLang, and T4.
+
+Text from users is escaped, so that it can't become code, a spreadsheet formula or a path.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ from tunefleet.errors import BadInput
 from tunefleet.model import Config, Key, canonical, digest, is_size, plain
 from tunefleet.runtime.lookup import Entry, Section
 
+# The values that `triton.Config` takes as arguments of its own, and not in its dict.
 _TRITON_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
 
@@ -22,7 +26,7 @@ def _entries(section: Section) -> Sequence[Entry]:
 
 
 def _literal(value: Any) -> Any:
-    """With tuples for lists, as keys need and kernels expect."""
+    """The value with tuples in place of lists, since dict keys must be hashable and kernels expect tuples."""
     if isinstance(value, dict):
         return {name: _literal(item) for name, item in value.items()}
     return tuple(map(_literal, value)) if isinstance(value, list | tuple) else value
@@ -30,74 +34,89 @@ def _literal(value: Any) -> Any:
 
 def _as_triton(config: Config) -> str:
     kwargs = {name: value for name, value in _literal(config).items() if name not in _TRITON_OPTIONS}
-    return f"triton.Config({kwargs!r}{''.join(f', {n}={plain(config[n])!r}' for n in _TRITON_OPTIONS if n in config)})"
+    options = "".join(f", {name}={plain(config[name])!r}" for name in _TRITON_OPTIONS if name in config)
+    return f"triton.Config({kwargs!r}{options})"
+
+
+def _variable_name(section: Section, taken: set[str]) -> str:
+    """A Python name for a kernel on a device model, which is not among those ``taken``."""
+    words = f"{section.kernel.rpartition(':')[2]} {section.target.device}"
+    name = re.sub(r"[^A-Z0-9]+", "_", words.upper()).strip("_")
+    if not name[:1].isalpha():
+        name = f"KERNEL_{name}"
+    if name in taken:
+        name += f"_{digest(section.kernel, section.target.device)[:6].upper()}"
+    return name
+
+
+def _dict_lines(name: str, entries: Sequence[Entry]) -> list[str]:
+    """The source of a dict from tuples of key values to configs, and of the tuple of those values' names."""
+    fields = sorted({field for entry in entries for field in entry.key})
+    lines = [f"{name}_KEY = {tuple(fields)!r}", f"{name} = {{"]
+    for entry in entries:
+        values = (entry.key.get(field) for field in fields)
+        key = tuple(canonical(value) if isinstance(value, dict) else _literal(value) for value in values)
+        comment = "" if entry.verified else "  # unverified"
+        lines.append(f"    {key!r}: {_literal(entry.config)!r},{comment}")
+    return [*lines, "}"]
 
 
 def python(sections: Sequence[Section]) -> str:
     """For each kernel and device, a dict from key to config, and for Triton kernels the list for triton.autotune."""
-    lines, names, needs_triton = [], set(), False
+    lines = []
+    names: set[str] = set()
+    needs_triton = False
     for section in sections:
-        stem = re.sub(r"[^A-Z0-9]+", "_", f"{section.kernel.rpartition(':')[2]} {section.target.device}".upper()).strip(
-            "_"
-        )
-        name = stem if stem[:1].isalpha() else f"KERNEL_{stem}"
-        name += f"_{digest(section.kernel, section.target.device)[:6].upper()}" * (name in names)
+        name = _variable_name(section, names)
         names.add(name)
         entries = _entries(section)
-        fields = sorted({field for entry in entries for field in entry.key})
-        lines += [
-            "",
-            f"# {section.kernel!r} on {section.target.device!r}",
-            f"{name}_KEY = {tuple(fields)!r}",
-            f"{name} = {{",
-        ]
-        for entry in entries:
-            key = tuple(canonical(v) if isinstance(v := entry.key.get(f), dict) else _literal(v) for f in fields)
-            lines.append(f"    {key!r}: {_literal(entry.config)!r},{'' if entry.verified else '  # unverified'}")
-        lines.append("}")
+        lines += ["", f"# {section.kernel!r} on {section.target.device!r}", *_dict_lines(name, entries)]
         if all("num_warps" in entry.config for entry in entries):
             needs_triton = True
-            lines += [
-                f"{name}_CONFIGS = [",
-                *(f"    {_as_triton(c)}," for c in dict.fromkeys(e.config for e in entries)),
-                "]",
-            ]
-    return "\n".join(
-        ['"""Tuned configs, written by tunefleet export."""', *["", "import triton"] * needs_triton, *lines, ""]
-    )
+            configs = dict.fromkeys(entry.config for entry in entries)
+            lines += [f"{name}_CONFIGS = [", *(f"    {_as_triton(config)}," for config in configs), "]"]
+    header = ['"""Tuned configs, written by tunefleet export."""']
+    if needs_triton:
+        header += ["", "import triton"]
+    return "\n".join([*header, *lines, ""])
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    value = canonical(value) if isinstance(value, list | dict) else value
-    return (
-        f"'{value}"
-        if isinstance(value, str) and (value.lstrip()[:1] in tuple("=+-@") or value[:1] in ("\t", "\r"))
-        else value
-    )
+    """A value for a CSV cell. Text that starts like a formula gets a leading quote, or a spreadsheet would run it."""
+    if isinstance(value, list | dict):
+        value = canonical(value)
+    if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
+        return f"'{value}"
+    return value
 
 
 def csv(sections: Sequence[Section]) -> str:
+    """One row for each winner, with a column for each key field and each config parameter."""
     rows = [
         {
-            **dict(kernel=section.kernel, device=section.target.device, arch=section.target.arch),
+            "kernel": section.kernel,
+            "device": section.target.device,
+            "arch": section.target.arch,
             **{f"key.{name}": value for name, value in entry.key.items()},
             **{f"config.{name}": value for name, value in entry.config.items()},
-            **dict(time_us=entry.time_us and round(entry.time_us, 3), verified=entry.verified),
+            "time_us": None if entry.time_us is None else round(entry.time_us, 3),
+            "verified": entry.verified,
         }
         for section in sections
         for entry in _entries(section)
     ]
-    named = [
-        sorted({name for row in rows for name in row if name.startswith(prefix)}) for prefix in ("key.", "config.")
-    ]
+    names = sorted({name for row in rows for name in row})
+    key_columns = [name for name in names if name.startswith("key.")]
+    config_columns = [name for name in names if name.startswith("config.")]
     text = io.StringIO()
-    writer = csv_module.DictWriter(text, ["kernel", "device", "arch", *named[0], *named[1], "time_us", "verified"])
+    columns = ["kernel", "device", "arch", *key_columns, *config_columns, "time_us", "verified"]
+    writer = csv_module.DictWriter(text, columns)
     writer.writeheader()
     writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
     return text.getvalue()
 
 
+# The dtypes that each server spells out in a file's name. Files for float16 and bfloat16 name no dtype.
 _MOE_DTYPES = {
     "vllm": ("fp8_w8a8", "fp8_w8a16", "int8_w8a16", "int4_w4a16", "float32"),
     "sglang": ("fp8_w8a8", "int8_w8a8", "int8_w8a16", "int4_w4a16", "float32"),
@@ -106,71 +125,97 @@ _MOE_TILES = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K")
 
 
 def _moe_file(consumer: str, section: Section, key: Key) -> str:
-    device, dtype = section.target.device, key.get("quant") or key.get("dtype", "float16")
+    """The path at which vLLM or SGLang looks for a key's config."""
+    dtype = key.get("quant") or key.get("dtype", "float16")
     if dtype not in (*_MOE_DTYPES[consumer], "float16", "bfloat16"):
         raise BadInput(
             f"{consumer} has no files for {dtype}: give the key a field quant: {', '.join(_MOE_DTYPES[consumer])}"
         )
-    if consumer == "vllm":
-        device = re.sub(r"[\s/]+", "_", device)
-        device = "NVIDIA_H200" if "H200" in device.split("_") else device
-    else:
-        device = re.sub(r"[ /]", "_", device)
-    width = key["N"] * (2 if consumer == "vllm" and dtype == "int4_w4a16" else 1)
-    name = f"E={key['E']},N={width},device_name={device}" + f",dtype={dtype}" * (dtype in _MOE_DTYPES[consumer])
     block = key.get("block_shape")
     if block and not (isinstance(block, list) and all(map(is_size, block))):
         raise BadInput(f"block_shape must be a list of sizes, not {block!r}")
+    suffix = f",dtype={dtype}" if dtype in _MOE_DTYPES[consumer] else ""
     if block and all(block):
-        name += f",block_shape={json.dumps(block, separators=(',' if consumer == 'vllm' else ', ', ':'))}"
+        comma = "," if consumer == "vllm" else ", "
+        suffix += f",block_shape={json.dumps(block, separators=(comma, ':'))}"
     if consumer == "vllm":
-        return f"{name}.json"
-    name += ",per_channel_quant=True" * bool(key.get("per_channel_quant")) + "_down" * bool(key.get("down"))
+        return _vllm_file(section, key, dtype=dtype, suffix=suffix)
+    return _sglang_file(section, key, suffix)
+
+
+def _vllm_file(section: Section, key: Key, *, dtype: str, suffix: str) -> str:
+    device = re.sub(r"[\s/]+", "_", section.target.device)
+    if "H200" in device.split("_"):  # vLLM has one name for all variants of the H200.
+        device = "NVIDIA_H200"
+    width = 2 * key["N"] if dtype == "int4_w4a16" else key["N"]
+    return f"E={key['E']},N={width},device_name={device}{suffix}.json"
+
+
+def _sglang_file(section: Section, key: Key, suffix: str) -> str:
+    device = re.sub(r"[ /]", "_", section.target.device)
+    name = f"E={key['E']},N={key['N']},device_name={device}{suffix}"
+    if key.get("per_channel_quant"):
+        name += ",per_channel_quant=True"
+    if key.get("down"):
+        name += "_down"
     version = re.match(r"\d+(\.\d+)*", str(section.target.toolchain.get("triton", "")))
     if version is None:
         raise BadInput(f"sglang files are kept by Triton version, and {section.kernel} was tuned with no Triton")
     return f"configs/triton_{version[0].replace('.', '_')}/{name}.json"
 
 
+def _is_moe(entry: Entry) -> bool:
+    has_sizes = all(type(entry.key.get(name)) is int for name in ("M", "E", "N"))
+    return has_sizes and all(name in entry.config for name in _MOE_TILES)
+
+
+def _check_up_and_down_agree(files: dict[str, dict[int, Entry]]) -> None:
+    """SGLang keeps the second GEMM's configs in a ``_down`` file, and needs the same BLOCK_SIZE_M in both."""
+    for name, down in files.items():
+        up = files.get(name.replace("_down.json", ".json"), {})
+        for tokens in up.keys() & down.keys():
+            if up[tokens].config["BLOCK_SIZE_M"] != down[tokens].config["BLOCK_SIZE_M"]:
+                raise BadInput(
+                    f"sglang needs the same BLOCK_SIZE_M for both GEMMs, and {name} differs: tune them as one kernel"
+                )
+
+
 def fused_moe(sections: Sequence[Section], consumer: str) -> dict[str, str]:
-    """From kernels whose keys have M (tokens), E (experts) and N (the intermediate size after gating)."""
-    files: dict[str, dict[int, tuple[Key, Config]]] = {}
+    """The config files of the fused MoE kernel of ``consumer``, "vllm" or "sglang", by their paths.
+
+    They come from kernels whose keys have M (tokens), E (experts) and N (the intermediate size after gating).
+    """
+    files: dict[str, dict[int, Entry]] = {}  # by path, and then by the number of tokens
     for section in sections:
-        for entry in _entries(section):
-            if all(type(entry.key.get(name)) is int for name in "MEN") and all(
-                name in entry.config for name in _MOE_TILES
-            ):
-                name = _moe_file(consumer, section, entry.key)
-                other, config = files.setdefault(name, {}).setdefault(entry.key["M"], (entry.key, entry.config))
-                if config != entry.config:
-                    raise BadInput(
-                        f"{other} and {entry.key} have different winners but the same place in {name}: "
-                        "tune one model under each --tag, and export one tag"
-                    )
+        for entry in filter(_is_moe, _entries(section)):
+            name = _moe_file(consumer, section, entry.key)
+            first = files.setdefault(name, {}).setdefault(entry.key["M"], entry)
+            if first.config != entry.config:
+                raise BadInput(
+                    f"{first.key} and {entry.key} have different winners but the same place in {name}: "
+                    "tune one model under each --tag, and export one tag"
+                )
     if not files:
         raise BadInput(
             f"{consumer} files need a kernel with the key fields M, E and N, and {', '.join(_MOE_TILES)} in its configs"
         )
-    for name, down in files.items():
-        up = files.get(name.replace("_down.json", ".json"), {})
-        if any(up[tokens][1]["BLOCK_SIZE_M"] != down[tokens][1]["BLOCK_SIZE_M"] for tokens in up.keys() & down.keys()):
-            raise BadInput(
-                f"sglang needs the same BLOCK_SIZE_M for both GEMMs, and {name} differs: tune them as one kernel"
-            )
-    # Of two token counts that are equally near, the loaders take the earlier.
+    _check_up_and_down_agree(files)
+    # The order matters: of two token counts that are equally near, both servers take the one that comes first.
     bodies = {
-        name: {str(tokens): plain(by_tokens[tokens][1]) for tokens in sorted(by_tokens)}
+        name: {str(tokens): plain(by_tokens[tokens].config) for tokens in sorted(by_tokens)}
         for name, by_tokens in files.items()
     }
     return {name: json.dumps(body, indent=4) + "\n" for name, body in bodies.items()}
 
 
+_MAX_STEM_CHARS = 150
+# T4's word for each status. All others are "runtime".
 _INVALIDITY = {"ok": "correct", "wrong": "correctness", "compile_error": "compile", "timeout": "timeout"}
 
 
 def _t4_result(trial: Trial) -> dict[str, Any]:
     times_ms = [trial.time_us / 1e3] if trial.time_us else []
-    # The schema spells it one way, and Kernel Tuner the other.
+    # The T4 schema and Kernel Tuner have different names for the compile time, so both are written.
     compiling = dict.fromkeys(("compilation_time", "compilation"), 1e3 * (trial.compile_s or 0))
     return {
         "configuration": plain(trial.config),
@@ -183,14 +228,18 @@ def _t4_result(trial: Trial) -> dict[str, Any]:
 
 
 def t4(searches: Sequence[Sequence[Trial]]) -> dict[str, str]:
-    """A file for each search, since the format has no place for a shape or a device in a result."""
+    """Every trial, in the T4 format that autotuners share results in.
+
+    There is a file for each search, since a T4 result has no place for a shape or a device.
+    """
     files = {}
-    for trials in filter(None, searches):
+    for trials in searches:
+        if not trials:
+            continue
         first = trials[0]
         about = dict(kernel=first.kernel, key=plain(first.key), case=plain(first.case), device=first.target.device)
-        stem = re.sub(r"[^\w=-]+", "_", f"{first.kernel} {first.target.device} {first.case}", flags=re.ASCII)[
-            :150
-        ].lstrip("_-")
+        stem = re.sub(r"[^\w=-]+", "_", f"{first.kernel} {first.target.device} {first.case}", flags=re.ASCII)
+        stem = stem[:_MAX_STEM_CHARS].lstrip("_-")
         document = dict(
             schema_version="1.0.0",
             metadata={"timeunit": "milliseconds", **about},

@@ -11,45 +11,51 @@ from typing import Any
 from tunefleet.db import jobs, summaries, winners
 from tunefleet.db.database import now, shown_time
 from tunefleet.findings import Finding
-from tunefleet.model import Config, geomean, key_family, key_position
+from tunefleet.model import Answer, Config, geomean, key_family, key_position
 from tunefleet.reports import attention
 from tunefleet.wording import cause_of, short_key
 
-_NIGHTS = 30
+_HISTORY_LENGTH = 30  # how many of each key's finals the page charts
+_MAX_MESSAGE_CHARS = 600
 
-Row = dict[str, Any]
+Row = dict[str, Any]  # The page's scripts read these by their field names.
 
 
 @dataclass
 class Overview:
+    """All that a report shows. ``gather`` fills it, and ``rendering`` reads it."""
+
     tag: str
     written_at: str
-    runs: list[jobs.Job]
+    runs: list[jobs.Job]  # the latest run of each sweep file and workload
     attention: list[Finding]
-    nights: dict[int, str]  # when each job began
+    nights: dict[int, str]  # when each job began, by its id
     winners: list[Row] = field(default_factory=list)
     groups: list[Row] = field(default_factory=list)  # one for each kernel and device model
-    failures: list[Row] = field(default_factory=list)
-    hours: list[Row] = field(default_factory=list)
+    failures: list[Row] = field(default_factory=list)  # one for each kernel, device model and cause
+    hours: list[Row] = field(default_factory=list)  # the time on devices, for each day and device model
 
 
-def _short(value: float | None) -> float | None:
-    return value and float(f"{value:.4g}")
+def _rounded(value: float | None) -> float | None:
+    """To four significant digits, which keeps the page small."""
+    return None if value is None else float(f"{value:.4g}")
 
 
 def _progress(trials: Sequence[Any]) -> list[tuple[float | None, float | None]]:
-    """The best time so far against the seconds of compiling and measuring, at each record and at the end."""
+    """Points of (seconds of compiling and measuring, best time so far), at each improvement and at the last trial."""
     points: list[tuple[float | None, float | None]] = []
-    spent_s, best_us = 0.0, math.inf
+    spent_s = 0.0
+    best_us = math.inf
     for trial in trials:
         spent_s += trial.device_s + (trial.compile_s or 0.0)
-        if (trial.time_us or math.inf) < best_us or (trial is trials[-1] and points):
-            best_us = min(best_us, trial.time_us or math.inf)
-            points.append((_short(spent_s), _short(best_us)))
+        time_us = trial.time_us or math.inf
+        if time_us < best_us or (trial is trials[-1] and points):
+            best_us = min(best_us, time_us)
+            points.append((_rounded(spent_s), _rounded(best_us)))
     return points
 
 
-def _regrets(trials: Sequence[Any]) -> dict[str, float]:
+def _parameter_slowdowns(trials: Sequence[Any]) -> dict[str, float]:
     """For each parameter, how much slower its other values are than its best, each with its own best config."""
     fastest: dict[str, dict[str, float]] = collections.defaultdict(dict)
     for trial in sorted((trial for trial in trials if trial.time_us), key=lambda trial: trial.time_us):
@@ -59,75 +65,130 @@ def _regrets(trials: Sequence[Any]) -> dict[str, float]:
     return {name: geomean(others) / best for name, (best, *others) in ranked.items()}
 
 
+def _rate(answer: Answer) -> str:
+    if answer.tflops:
+        return f"{answer.tflops:.4g} TFLOP/s"
+    return f"{answer.gbps:.4g} GB/s" if answer.gbps else ""
+
+
+def _speedup(other_us: float | None, time_us: float) -> float | None:
+    return None if other_us is None else _rounded(other_us / time_us)
+
+
 def _winner_row(stored: winners.StoredWinner, history: Sequence[winners.StoredWinner]) -> Row:
-    answer, first = stored.answer(), stored.winner.times[0]
-    earlier = [w for w in history if w.id != stored.id and w.created_at <= stored.created_at]
-    time_us = first.timing.time_us
+    answer = stored.answer()
+    earlier = [past for past in history if past.id != stored.id and past.created_at <= stored.created_at]
+    notes = answer.flags if answer.verified else ("unverified", *answer.flags)
     return dict(
         kernel=stored.kernel,
         device=stored.target.device,
         arch=stored.target.arch,
         key=short_key(stored.key),
         config=str(answer.config),
-        time_us=_short(time_us),
+        time_us=_rounded(stored.time_us),
         timer=answer.timer,
-        rate=f"{answer.tflops:.4g} TFLOP/s" if answer.tflops else f"{answer.gbps:.4g} GB/s" if answer.gbps else "",
-        baseline=_short(answer.baseline_us and answer.baseline_us / time_us),
-        default=_short(answer.default_us and answer.default_us / time_us),
-        change=_short(time_us / earlier[-1].winner.times[0].timing.time_us - 1) if earlier else None,
+        rate=_rate(answer),
+        baseline=_speedup(answer.baseline_us, stored.time_us),
+        default=_speedup(answer.default_us, stored.time_us),
+        change=_rounded(stored.time_us / earlier[-1].time_us - 1) if earlier else None,
         replaced=stored.reason not in ("new", "kept"),
-        notes="; ".join([*["unverified"] * (not answer.verified), *answer.flags]),
+        notes="; ".join(notes),
         edges=stored.winner.edges,
-        history=[(w.job, _short(w.winner.times[0].timing.time_us), w.reason, w.winner.alarm) for w in history],
-        progress=[],
+        history=[(past.job, _rounded(past.time_us), past.reason, past.winner.alarm) for past in history],
+        progress=[],  # `_add_group` fills this in.
     )
 
 
-def _add_section(overview: Overview, connection: Any, head: winners.Head, finals: list[winners.StoredWinner]) -> None:
+def _count_failures(failures: dict[tuple[str, str], Row], trials: Sequence[Any], head: winners.Head) -> None:
+    """Adds failed trials to the rows in ``failures``, by status and cause. The first of each is the row's example."""
+    for trial in trials:
+        if trial.status == "ok":
+            continue
+        cause = (trial.status, cause_of(trial.message))
+        if cause not in failures:
+            failures[cause] = dict(
+                kernel=head.kernel,
+                device=head.target.device,
+                arch=head.target.arch,
+                status=trial.status,
+                count=0,
+                message=trial.message[:_MAX_MESSAGE_CHARS],
+                config=str(Config.parse(trial.config)),
+                trial=trial.id,
+            )
+        failures[cause]["count"] += 1
+
+
+def _group_row(head: winners.Head, rows: Sequence[Row], slowdowns: dict[str, list[float]]) -> Row:
+    """Sums up one kernel on one device model, from its winners' rows and each parameter's slowdown on each key."""
+    speedups = [row["baseline"] for row in rows if row["baseline"]]
+    costs = [(name, _rounded(geomean(by_key) - 1)) for name, by_key in slowdowns.items()]
+    return dict(
+        kernel=head.kernel,
+        device=head.target.device,
+        arch=head.target.arch,
+        keys=len(rows),
+        baseline=_rounded(geomean(speedups)) if speedups else None,
+        parameters=sorted(costs, key=lambda pair: -(pair[1] or 0)),
+        toolchain=str(head.target.toolchain),
+    )
+
+
+def _add_group(overview: Overview, connection: Any, *, head: winners.Head, finals: list[winners.StoredWinner]) -> None:
+    """Adds the rows of one kernel on one device model. ``finals`` is the kernel's history on all device models."""
     history = collections.defaultdict(list)
-    for stored in (stored for stored in finals if stored.target.device == head.target.device):
-        history[stored.key].append(stored)
+    for stored in finals:
+        if stored.target.device == head.target.device:
+            history[stored.key].append(stored)
     current = winners.find_winners(connection, overview.tag, version=head.version)
     current.sort(key=lambda stored: (key_family(stored.key), key_position(stored.key)))
+    # By the search of each key's first case, which is the one whose times are shown.
     rows = {stored.winner.times[0].search: _winner_row(stored, history[stored.key]) for stored in current}
-    about = dict(kernel=head.kernel, device=head.target.device, arch=head.target.arch)
-    regrets = collections.defaultdict(list)
+    slowdowns = collections.defaultdict(list)
     failures: dict[tuple[str, str], Row] = {}
     for search, trials in summaries.trials_by_search(connection, head.version):
         if search in rows:
             rows[search]["progress"] = _progress(trials)
-            for name, regret in _regrets(trials).items():
-                regrets[name].append(regret)
-        for trial in (trial for trial in trials if trial.status != "ok"):
-            cause = (trial.status, cause_of(trial.message))
-            if cause not in failures:
-                example = dict(message=trial.message[:600], config=str(Config.parse(trial.config)), trial=trial.id)
-                failures[cause] = dict(about, status=trial.status, count=0, **example)
-            failures[cause]["count"] += 1
-    speeds = [row["baseline"] for row in rows.values() if row["baseline"]]
-    matters = sorted(((name, _short(geomean(each) - 1)) for name, each in regrets.items()), key=lambda p: -(p[1] or 0))
+            for name, slowdown in _parameter_slowdowns(trials).items():
+                slowdowns[name].append(slowdown)
+        _count_failures(failures, trials, head)
     overview.winners += rows.values()
     overview.failures += failures.values()
-    overview.groups.append(dict(about, keys=len(rows), baseline=_short(geomean(speeds)) if speeds else None))
-    overview.groups[-1].update(parameters=matters, toolchain=str(head.target.toolchain))
+    overview.groups.append(_group_row(head, list(rows.values()), slowdowns))
 
 
 def gather(connection: Any, tag: str, arch: str | None) -> Overview:
+    """Reads the overview of one tag, for the device models that ``arch`` names or for all."""
     listed = [job for job in jobs.list_jobs(connection) if job.tag == tag]
     targets = summaries.version_targets(connection)
-    wanted = {target.device for target in targets.values() if arch is None or target.matches(arch)}
+    devices = {target.device for target in targets.values() if arch is None or target.matches(arch)}
     runs = attention.latest_runs(listed)
-    found = [finding for finding in attention.gather(connection, runs) if finding.device in {"", *wanted} or not arch]
-    overview = Overview(tag, shown_time(now()), runs, found, {job.id: job.started_at for job in listed})
-    heads = [head for head in winners.heads(connection, tag) if head.target.device in wanted]
+    findings = attention.gather(connection, runs)
+    if arch:
+        findings = [finding for finding in findings if not finding.device or finding.device in devices]
+    overview = Overview(
+        tag=tag,
+        written_at=shown_time(now()),
+        runs=runs,
+        attention=findings,
+        nights={job.id: job.started_at for job in listed},
+    )
+
+    heads = [head for head in winners.heads(connection, tag) if head.target.device in devices]
     for kernel in dict.fromkeys(head.kernel for head in heads):
-        finals = winners.find_winners(connection, tag, kernel, current=False, latest=_NIGHTS)
-        for head in (head for head in heads if head.kernel == kernel):
-            _add_section(overview, connection, head, finals)
+        finals = winners.find_winners(connection, tag, kernel, current=False, latest=_HISTORY_LENGTH)
+        for head in heads:
+            if head.kernel == kernel:
+                _add_group(overview, connection, head=head, finals=finals)
     overview.failures.sort(key=lambda row: -row["count"])
+
     seconds: dict[tuple[str, str], float] = collections.defaultdict(float)
-    for job, version, total_s in summaries.device_seconds(connection, tag):
-        if targets[version].device in wanted:
-            seconds[overview.nights[job][:10], targets[version].device] += total_s
-    overview.hours = [dict(day=day, device=device, hours=s / 3600) for (day, device), s in sorted(seconds.items())]
+    for job, version, spent_s in summaries.device_seconds(connection, tag):
+        device = targets[version].device
+        if device in devices:
+            day = overview.nights[job].partition("T")[0]
+            seconds[day, device] += spent_s
+    overview.hours = [
+        dict(day=day, device=device, hours=total_s / 3600) for (day, device), total_s in sorted(seconds.items())
+    ]
     return overview

@@ -1,4 +1,4 @@
-"""A report as one page that needs no network, and as Markdown. Names and messages stay text in both."""
+"""Renders a report as one HTML page that needs no network, and as Markdown. Both escape all names and messages."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from tunefleet.reports.overview import Overview
 from tunefleet.wording import count, duration, micros, short_key
 
 _MARKDOWN_ROWS = 20
-_KINDS = {
+_MAX_CODE_CHARS = 300
+_RUNS_SHOWN = 3
+# What a report calls each kind of finding.
+_LABELS = {
     "regression": "regression",
     "newly_wrong": "newly wrong config",
     "unavailable": "missing device",
@@ -32,7 +35,8 @@ _KINDS = {
 
 
 def headline(overview: Overview) -> str:
-    counts = collections.Counter(_KINDS[finding.kind] for finding in overview.attention)
+    """How many findings there are of each kind."""
+    counts = collections.Counter(_LABELS[finding.kind] for finding in overview.attention)
     return "; ".join(f"{kind}: {number:,}" for kind, number in counts.items()) or "Nothing needs attention."
 
 
@@ -40,16 +44,21 @@ def _run_lines(overview: Overview) -> list[str]:
     return [
         f"Job {job.id}, {job.command} {job.subject}, began {job.started_at} and took {duration(job.duration_s)}: "
         f"{count(job.measured, 'trial')} measured, {job.reused:,} reused."
-        for job in sorted(overview.runs, key=lambda job: -job.id)[:3]
+        for job in sorted(overview.runs, key=lambda job: -job.id)[:_RUNS_SHOWN]
     ]
 
 
 def _attention_rows(overview: Overview) -> list[dict[str, Any]]:
     return [
         dict(
-            kind=f.kind, label=_KINDS[f.kind], kernel=f.kernel, key=short_key(f.key), device=f.device, message=f.message
+            kind=finding.kind,
+            label=_LABELS[finding.kind],
+            kernel=finding.kernel,
+            key=short_key(finding.key),
+            device=finding.device,
+            message=finding.message,
         )
-        for f in overview.attention
+        for finding in overview.attention
     ]
 
 
@@ -59,9 +68,11 @@ def page(overview: Overview) -> str:
 
     files = importlib.resources.files("tunefleet.reports") / "page"
     scripts = [get_plotlyjs(), *((files / name).read_text("utf-8") for name in ("table.js", "charts.js", "report.js"))]
+    # The page's content security policy lets only the scripts with these hashes run.
     digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
     data = {name: getattr(overview, name) for name in ("nights", "winners", "groups", "failures", "hours")}
     environment = jinja2.Environment(autoescape=True)
+    # Compact JSON keeps a large page small.
     environment.policies["json.dumps_function"] = lambda value, **_: json.dumps(value, separators=(",", ":"))
     return environment.from_string((files / "report.html").read_text("utf-8")).render(
         overview=overview,
@@ -76,22 +87,40 @@ def page(overview: Overview) -> str:
 
 
 def _code(value: Any) -> str:
-    """In a code span nothing is markup, a link or a mention."""
-    text = " ".join(str(value).split())[:300].replace("|", "\\|")
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text} {fence}" if "`" in text else text and f"`{text}`"
+    """A value as a Markdown code span, in which nothing is markup, a link or a mention."""
+    text = " ".join(str(value).split())[:_MAX_CODE_CHARS].replace("|", "\\|")
+    if not text:
+        return ""
+    if "`" not in text:
+        return f"`{text}`"
+    # The fence must be longer than any run of backticks inside it.
+    fence = "`" * (1 + max(map(len, re.findall("`+", text))))
+    return f"{fence} {text} {fence}"
 
 
 def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    """The lines of a Markdown section that holds the first rows, or no lines if there are no rows."""
     listed = list(rows)
-    lines = ["| " + " | ".join(row) + " |" for row in (headers, ["---"] * len(headers), *listed[:_MARKDOWN_ROWS])]
-    more = ["", f"And {len(listed) - _MARKDOWN_ROWS:,} more on the page."] * (len(listed) > _MARKDOWN_ROWS)
-    return ["", f"### {title}", "", *lines, *more] if listed else []
+    if not listed:
+        return []
+    lines = ["", f"### {title}", ""]
+    lines += ["| " + " | ".join(row) + " |" for row in (headers, ["---"] * len(headers), *listed[:_MARKDOWN_ROWS])]
+    if len(listed) > _MARKDOWN_ROWS:
+        lines += ["", f"And {len(listed) - _MARKDOWN_ROWS:,} more on the page."]
+    return lines
+
+
+def _code_cells(row: dict[str, Any], *names: str) -> list[str]:
+    return [_code(row[name]) for name in names]
+
+
+def _last_job(winner_row: dict[str, Any]) -> int:
+    job, _time_us, _reason, _alarm = winner_row["history"][-1]
+    return int(job)
 
 
 def markdown(overview: Overview) -> str:
-    def named(row: dict[str, Any], *names: str) -> list[str]:
-        return [_code(row[name]) for name in names]
+    """A short summary, for a chat message or a CI job's page."""
 
     total_s = 3600 * sum(row["hours"] for row in overview.hours)
     lines = ["## tunefleet report", "", f"**{headline(overview)}**", ""]
@@ -100,23 +129,27 @@ def markdown(overview: Overview) -> str:
     lines += _table(
         "Needs attention",
         ("What", "Kernel", "Key", "Device", "Detail"),
-        ([row["label"], *named(row, "kernel", "key", "device", "message")] for row in _attention_rows(overview)),
+        ([row["label"], *_code_cells(row, "kernel", "key", "device", "message")] for row in _attention_rows(overview)),
     )
     latest = {job.id for job in overview.runs}
     lines += _table(
         "Changed winners",
         ("Kernel", "Key", "Device", "Config", "Time"),
         (
-            [*named(row, "kernel", "key", "device", "config"), micros(row["time_us"])]
+            [*_code_cells(row, "kernel", "key", "device", "config"), micros(row["time_us"])]
             for row in overview.winners
-            if row["replaced"] and row["history"][-1][0] in latest
+            if row["replaced"] and _last_job(row) in latest
         ),
     )
     lines += _table(
         "Winners",
         ("Kernel", "Device", "Keys", "Speed over the baseline"),
         (
-            [*named(row, "kernel", "device"), f"{row['keys']:,}", f"{row['baseline']:.2f}×" if row["baseline"] else ""]
+            [
+                *_code_cells(row, "kernel", "device"),
+                f"{row['keys']:,}",
+                f"{row['baseline']:.2f}×" if row["baseline"] else "",
+            ]
             for row in overview.groups
         ),
     )

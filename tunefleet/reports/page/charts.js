@@ -1,10 +1,15 @@
-// The charts. Plotly reads its labels as markup, so all text goes through `literal`.
+// The report's charts. Plotly reads its labels as markup, so all text from the store goes through `escapeMarkup`.
+// A `row` is a winner, as `overview.py` writes it, and `chosen` is the row that is selected in the table.
 "use strict";
 
-const literal = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const escapeMarkup = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-const LINES = 24;
-const BARS = 40;
+const rowColour = (row, chosen) => colour(row === chosen ? "accent" : "quiet");
+const MAX_LINES = 24;
+const MAX_BARS = 40; // More shapes than this are drawn as points.
+const MAX_PARAMETERS = 12;
+
+// Draws a chart in the page's colours. `x` and `y` are axis settings, and `empty` is shown if there is no data.
 
 function plot(id, traces, { x = {}, y = {}, empty = "Nothing to show.", ...more } = {}) {
   const blank = !traces.some((trace) => trace.x.length);
@@ -24,100 +29,106 @@ function plot(id, traces, { x = {}, y = {}, empty = "Nothing to show.", ...more 
   Plotly.react(id, traces, layout, { displayModeBar: false, responsive: true });
 }
 
-// At most `count` rows, spread evenly, with the chosen one among them.
+// At most `count` rows, spread evenly, plus the chosen one.
 function sample(rows, chosen, count) {
   const step = Math.ceil(rows.length / count);
   return rows.filter((row, index) => index % step === 0 || row === chosen);
 }
 
-// The values of the fields in which some keys differ, and those fields' names.
-function shortKeys(rows) {
+// Axis labels for keys: each tick has the values of the fields in which the keys differ, and the title has their names.
+function keyAxisLabels(rows) {
   const words = rows.map((row) => row.key.split(" "));
   const shared = new Set((words[0] ?? []).filter((word) => words.every((other) => other.includes(word))));
   const fields = words.map((own) => own.filter((word) => words.length === 1 || !shared.has(word)).map((word) => word.split("=")));
-  const joined = (own, part) => literal(own.map((field) => field.at(part)).join(", "));
+  const joined = (own, part) => escapeMarkup(own.map((field) => field.at(part)).join(", "));
   return { ticktext: fields.map((own) => joined(own, -1)), title: { text: joined(fields[0] ?? [], 0), standoff: 6 } };
 }
 
+// Each shape's speedup over the baseline.
 function speedChart(rows, chosen) {
   const timed = rows.filter((row) => row.baseline);
-  const few = timed.length <= BARS;
+  const few = timed.length <= MAX_BARS;
   const x = timed.map((_, index) => index + 1);
   const trace = {
     ...(few ? { type: "bar" } : { mode: "markers" }),
     x,
     y: timed.map((row) => row.baseline),
-    hovertext: timed.map((row) => `${literal(row.key)}: ${row.baseline}×`),
+    hovertext: timed.map((row) => `${escapeMarkup(row.key)}: ${row.baseline}×`),
     hoverinfo: "text",
     marker: {
-      color: timed.map((row) => colour(row === chosen ? "accent" : "quiet")),
+      color: timed.map((row) => rowColour(row, chosen)),
       opacity: timed.map((row) => (row === chosen ? 1 : 0.45)),
       size: timed.map((row) => (row === chosen ? 11 : 4)),
     },
   };
-  const level = { type: "line", xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1, line: { width: 1, dash: "dash", color: colour("ink") } };
+  const baselineMark = { type: "line", xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1, line: { width: 1, dash: "dash", color: colour("ink") } };
   plot("speed", [trace], {
-    x: few ? { tickvals: x, ...shortKeys(timed) } : { title: { text: "shapes, in the table's first order" } },
+    x: few ? { tickvals: x, ...keyAxisLabels(timed) } : { title: { text: "shapes, in the table's first order" } },
     y: { ticksuffix: "×", rangemode: "tozero" },
-    shapes: [level],
+    shapes: [baselineMark],
     empty: "This workload has no baseline.",
   });
 }
 
-// One line for each of some rows, the chosen one on top.
-function lines(rows, chosen, trace) {
-  const shown = sample(rows, chosen, LINES).sort((a, b) => (a === chosen) - (b === chosen));
+// A line for each row of a sample, with the chosen one highlighted and on top. `trace` gives a row's points.
+function lineTraces(rows, chosen, trace) {
+  const shown = sample(rows, chosen, MAX_LINES).sort((a, b) => (a === chosen) - (b === chosen));
   return shown.map((row) => {
     const { line, ...own } = trace(row);
-    const style = { color: colour(row === chosen ? "accent" : "quiet"), width: row === chosen ? 2.5 : 1, ...line };
+    const style = { color: rowColour(row, chosen), width: row === chosen ? 2.5 : 1, ...line };
     return { mode: "lines+markers", marker: { size: 4 }, opacity: row === chosen ? 1 : 0.45, hoverinfo: "text", line: style, ...own };
   });
 }
 
-function nightsChart(rows, chosen, nights) {
+// Each shape's time in every job, against its first. A large marker is an alarm or a change of winner.
+// An item of `row.history` is [job, time, reason, alarm], and `startTimes` says when each job began.
+function historyChart(rows, chosen, startTimes) {
   const trace = (row) => ({
-    x: row.history.map(([job]) => nights[job]),
+    x: row.history.map(([job]) => startTimes[job]),
     y: row.history.map(([, time]) => time / row.history[0][1] - 1),
-    hovertext: row.history.map(([job, time, ...notes]) => `${literal(row.key)}<br>job ${job}: ${time} µs, ${notes.join(" ")}`),
+    hovertext: row.history.map(([job, time, ...notes]) => `${escapeMarkup(row.key)}<br>job ${job}: ${time} µs, ${notes.join(" ")}`),
     marker: {
       size: row.history.map(([, , reason, alarm]) => (alarm || !["kept", "new"].includes(reason) ? 9 : 4)),
-      color: row.history.map(([, , , alarm]) => colour(alarm === "regression" ? "bad" : row === chosen ? "accent" : "quiet")),
+      color: row.history.map(([, , , alarm]) => (alarm === "regression" ? colour("bad") : rowColour(row, chosen))),
     },
   });
-  const traces = lines(rows.filter((row) => row.history.length > 1), chosen, trace);
-  const reach = traces.flatMap((each) => each.y.map((value) => value * 1.15));
-  const range = [Math.min(-0.05, ...reach), Math.max(0.05, ...reach)];
+  const traces = lineTraces(rows.filter((row) => row.history.length > 1), chosen, trace);
+  const paddedValues = traces.flatMap((each) => each.y.map((value) => value * 1.15));
+  const range = [Math.min(-0.05, ...paddedValues), Math.max(0.05, ...paddedValues)];
   plot("nights", traces, { x: { type: "date" }, y: { tickformat: "+.0%", range }, empty: "There is only one night so far." });
 }
 
+// How each search's best time so far approached its final best.
 function progressChart(rows, chosen) {
   const trace = (row) => ({
     x: row.progress.map(([spent]) => spent),
     y: row.progress.map(([, time]) => time / row.progress.at(-1)[1]),
-    hovertext: row.progress.map(([spent, time]) => `${literal(row.key)}<br>${time} µs after ${spent} s`),
+    hovertext: row.progress.map(([spent, time]) => `${escapeMarkup(row.key)}<br>${time} µs after ${spent} s`),
     line: { shape: "hv" },
   });
   const x = { title: { text: "seconds of compiling and measuring" }, rangemode: "tozero" };
-  const traces = lines(rows, chosen, trace);
+  const traces = lineTraces(rows, chosen, trace);
   const range = [0.97, 1.05 * Math.max(1.2, ...traces.flatMap((each) => each.y))].map(Math.log10);
   plot("progress", traces, { x, y: { type: "log", range, ticksuffix: "×", tickformat: ".3~r" } });
 }
 
+// The parameters of one kernel on one device model, by how much a worse value slows it down.
 function parametersChart(group) {
-  const top = group.parameters.slice(0, 12).reverse();
+  const top = group.parameters.slice(0, MAX_PARAMETERS).reverse();
   const y = top.map((_, index) => index);
   const trace = { type: "bar", orientation: "h", x: top.map(([, cost]) => cost), y, hoverinfo: "x", marker: { color: colour("accent") } };
   plot("parameters", [trace], {
     x: { tickformat: "+.1~%" },
-    y: { tickvals: y, ticktext: top.map(([name]) => literal(name)), showgrid: false },
+    y: { tickvals: y, ticktext: top.map(([name]) => escapeMarkup(name)), showgrid: false },
     empty: "No parameter has passed with two values.",
   });
 }
 
+// The hours on devices for each day, stacked by device model.
 function hoursChart(rows) {
   const traces = [...new Set(rows.map((row) => row.device))].map((device) => {
     const own = rows.filter((row) => row.device === device);
-    return { type: "bar", name: literal(device), x: own.map((row) => row.day), y: own.map((row) => row.hours), width: 0.6 };
+    return { type: "bar", name: escapeMarkup(device), x: own.map((row) => row.day), y: own.map((row) => row.hours), width: 0.6 };
   });
   const days = [...new Set(rows.map((row) => row.day))];
   plot("hours", traces, {

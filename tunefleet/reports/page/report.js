@@ -3,7 +3,7 @@
 
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
-const times = (ratio) => `${ratio.toFixed(2)}×`;
+const speedup = (ratio) => `${ratio.toFixed(2)}×`;
 const percent = (change) => `${change > 0 ? "+" : ""}${(100 * change).toFixed(1)}%`;
 const micros = (time) => (time >= 1000 ? `${(time / 1000).toPrecision(4)} ms` : `${time} µs`);
 
@@ -12,17 +12,27 @@ const DEVICE = { title: "Device", field: "device" };
 const KEY = { title: "Key", field: "key", style: "code" };
 const CONFIG = { title: "Config", field: "config", style: "code" };
 
-let winners = [];
+const KEYS_LISTED = 3; // for each row of the table of edges
+const TYPING_PAUSE_MS = 120;
 
+let winners = []; // those that pass the filters
+
+function baselineStyle(row) {
+  if (row.baseline < 0.95) return "bad";
+  return row.baseline >= 1 ? "good" : "";
+}
+
+// Draws the charts for the kernel and device model of the winner that is selected.
 function showChosen(chosen) {
   byId("detail").hidden = !chosen;
   if (!chosen) return;
-  const alike = (row) => row.kernel === chosen.kernel && row.device === chosen.device;
-  const [rows, group] = [winners.filter(alike), data.groups.find(alike)];
+  const sameGroup = (row) => row.kernel === chosen.kernel && row.device === chosen.device;
+  const rows = winners.filter(sameGroup);
+  const group = data.groups.find(sameGroup);
   byId("chosen").textContent = `${chosen.kernel} on ${chosen.device}`;
   byId("toolchain").textContent = `In blue: ${chosen.key} (timer: ${chosen.timer}) · ${group.toolchain}`;
   speedChart(rows, chosen);
-  nightsChart(rows, chosen, data.nights);
+  historyChart(rows, chosen, data.nights);
   progressChart(rows, chosen);
   parametersChart(group);
 }
@@ -37,8 +47,8 @@ const tables = {
     KERNEL, { title: "Arch", field: "arch" }, DEVICE, KEY, CONFIG,
     { title: "Time", field: "time_us", show: micros, numeric: true },
     { title: "Rate", field: "rate", numeric: true },
-    { title: "Speed vs baseline", field: "baseline", show: times, numeric: true, style: (row) => (row.baseline < 0.95 ? "bad" : row.baseline >= 1 ? "good" : "") },
-    { title: "vs default", field: "default", show: times, numeric: true },
+    { title: "Speed vs baseline", field: "baseline", show: speedup, numeric: true, style: baselineStyle },
+    { title: "vs default", field: "default", show: speedup, numeric: true },
     { title: "Since last", field: "change", show: percent, numeric: true, style: (row) => (row.change > 0.05 ? "bad" : "") },
     { title: "Notes", field: "notes" },
   ], { size: 12, choose: showChosen }),
@@ -58,19 +68,24 @@ const tables = {
   ], { size: 10 }),
 };
 
+// Counts the winners that have a parameter at one end of its range, by kernel, device model and parameter.
 function edgesOf(rows) {
   const found = new Map();
   for (const { kernel, device, key, edges } of rows) {
     for (const edge of edges) {
       const name = JSON.stringify([kernel, device, edge]);
-      const row = found.get(name) ?? found.set(name, { kernel, device, edge, count: 0, keys: "" }).get(name);
-      if (++row.count <= 4) row.keys += row.count === 4 ? "; …" : (row.keys && "; ") + key;
+      if (!found.has(name)) found.set(name, { kernel, device, edge, count: 0, keys: "" });
+      const row = found.get(name);
+      row.count += 1;
+      if (row.count <= KEYS_LISTED) row.keys += row.keys ? `; ${key}` : key;
+      else if (row.count === KEYS_LISTED + 1) row.keys += "; …";
     }
   }
   return [...found.values()].sort((a, b) => b.count - a.count);
 }
 
-// M=16 finds neither M=160 nor BM=16. Any other word may be part of a longer one.
+// Returns a test of whether a row passes the filters. A NAME=VALUE word is padded with spaces so that it must match
+// whole: M=16 finds neither M=160 nor BM=16. Any other word may be part of a longer one.
 function matcher() {
   const words = byId("text").value.toLowerCase().split(/\s+/).filter(Boolean).map((word) => word.replace(/^.+=.+$/, " $& "));
   const chosen = ["kernel", "device"].map((field) => [field, byId(field).value]);
@@ -80,11 +95,16 @@ function matcher() {
   };
 }
 
+function hasRegressed(row) {
+  const [, , , alarm] = row.history.at(-1) ?? [];
+  return alarm === "regression";
+}
+
 function refresh() {
   const matches = matcher();
   winners = data.winners.filter(matches);
   if (!winners.includes(tables.winners.chosen)) {
-    tables.winners.chosen = winners.find((row) => row.history.at(-1)?.[3] === "regression") ?? winners[0];
+    tables.winners.chosen = winners.find(hasRegressed) ?? winners[0];
   }
   tables.attention.show(data.attention.filter(matches));
   tables.winners.show(winners);
@@ -101,10 +121,10 @@ for (const field of ["kernel", "device"]) {
   const values = new Set([...data.groups, ...data.attention].map((row) => row[field]).filter(Boolean));
   byId(field).append(...[...values].sort(inOrder).map((value) => new Option(value, value)));
 }
-let pending;
+let refreshTimer;
 byId("filters").oninput = () => {
-  clearTimeout(pending);
-  pending = setTimeout(refresh, 120);
+  clearTimeout(refreshTimer);
+  refreshTimer = setTimeout(refresh, TYPING_PAUSE_MS);
 };
 byId("filters").onsubmit = (event) => event.preventDefault();
 matchMedia("(prefers-color-scheme: dark)").onchange = refresh;

@@ -10,24 +10,35 @@ function element(tag, className, text) {
 
 const inOrder = new Intl.Collator("en", { numeric: true }).compare;
 
+// Holds the rows that `show` was given, and the page, sort order and selected row that the reader's clicks set.
 class Table {
-  // A column is {title, field, style, show}. `style` may be a function of the row.
+  // A column is {title, field, numeric, style, show}. `style` is a CSS class, or a function that gives one for a row,
+  // and `show` formats a value. `size` is the rows on a page. With `choose`, rows can be selected, which calls it.
   constructor(id, columns, { size = 15, choose = null } = {}) {
-    Object.assign(this, { root: document.getElementById(id), columns, size, choose });
-    Object.assign(this, { rows: [], page: 0, by: null, sign: 1, chosen: null });
+    this.root = document.getElementById(id);
+    this.columns = columns;
+    this.size = size;
+    this.choose = choose;
+    this.rows = [];
+    this.page = 0;
+    this.sortField = null;
+    this.sign = 1; // 1 for ascending, -1 for descending
+    this.chosen = null;
   }
 
   show(rows) {
-    Object.assign(this, { rows: [...rows], page: 0 });
+    this.rows = [...rows];
+    this.page = 0;
     this.sort();
     this.draw();
   }
 
+  // Blank cells come last in either direction.
   sort() {
-    if (!this.by) return;
+    if (!this.sortField) return;
     const blank = (value) => value === null || value === "";
     this.rows.sort((first, second) => {
-      const [a, b] = [first[this.by], second[this.by]];
+      const [a, b] = [first[this.sortField], second[this.sortField]];
       if (blank(a) || blank(b)) return blank(a) - blank(b);
       return this.sign * (typeof a === "number" ? a - b : inOrder(a, b));
     });
@@ -36,9 +47,10 @@ class Table {
   heading(column) {
     const cell = element("th", column.numeric ? "number" : "");
     const button = cell.appendChild(element("button", "", column.title));
-    if (this.by === column.field) cell.setAttribute("aria-sort", this.sign > 0 ? "ascending" : "descending");
+    if (this.sortField === column.field) cell.setAttribute("aria-sort", this.sign > 0 ? "ascending" : "descending");
     button.onclick = () => {
-      Object.assign(this, { sign: this.by === column.field ? -this.sign : 1, by: column.field });
+      this.sign = this.sortField === column.field ? -this.sign : 1;
+      this.sortField = column.field;
       this.show(this.rows);
       this.root.querySelector("[aria-sort] button").focus();
     };
@@ -57,8 +69,10 @@ class Table {
       line.onclick = () => {
         this.root.querySelector("[aria-current]")?.removeAttribute("aria-current");
         line.setAttribute("aria-current", "true");
-        this.choose((this.chosen = row));
+        this.chosen = row;
+        this.choose(row);
       };
+      // Any other key makes this return false, which cancels that key's default action.
       line.onkeydown = (event) => event.key === "Enter" && line.click();
     }
     return line;
@@ -72,7 +86,8 @@ class Table {
       button.onclick = () => {
         this.page += step;
         this.draw();
-        this.root.querySelectorAll(".pager button")[+(step > 0)].focus();
+        // Drawing has replaced the buttons, so the focus moves to the new one.
+        this.root.querySelectorAll(".pager button")[step > 0 ? 1 : 0].focus();
       };
     }
     pager.append(element("span", "", `${start + 1} to ${end} of ${this.rows.length.toLocaleString("en")}`));
@@ -81,7 +96,11 @@ class Table {
 
   draw() {
     if (!this.root) return;
-    if (!this.rows.length) return this.root.replaceChildren(element("p", "quiet", "None."));
+    if (!this.rows.length) {
+      this.root.replaceChildren(element("p", "quiet", "None."));
+      return;
+    }
+    // Columns that are empty throughout are left out.
     const columns = this.columns.filter(({ field }) => this.rows.some((row) => row[field] || row[field] === 0));
     const start = this.page * this.size;
     const end = Math.min(start + this.size, this.rows.length);
