@@ -1,6 +1,8 @@
 """A fingerprint of some code and of all the project's functions, kernels, classes and constants that it uses.
 
-It ignores comments, docstrings, blank lines and position, and is the same on every Python version.
+Stored results hold only while a kernel's fingerprint stays the same. "The project" is the user's own code, which is
+hashed by its syntax tree. A library's function or class is hashed by its name alone. The fingerprint ignores comments,
+docstrings, blank lines and position in a file, and is the same on every Python version.
 """
 
 from __future__ import annotations
@@ -16,53 +18,81 @@ import importlib.util
 import os
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from tunefleet.runtime.keys import is_tensor
-from tunefleet.runtime.syntax import SourceFile, source_file, spell, walk
+from tunefleet.runtime.syntax import SourceFile, bound_names, serialize, source_file, walk
 
-# Raise this with any change to what is hashed. Fingerprints of different versions never compare equal.
+# Raise this with any change to what is hashed, or to its order. Fingerprints of different versions never compare equal.
 FINGERPRINT_VERSION = 1
 
-_TOOLCHAIN = ("triton", "tilelang", "torch", "tvm", "numpy")
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-# Where Triton's, TileLang's and functools' wrappers keep what they wrap.
-_WRAPPED = ("jit_impl", "orig_func", "fn", "func", "__wrapped__", "__func__", "fget", "pyfunc")
-_CONSTANT = int | float | str | bytes | tuple | frozenset
+# Packages whose wrapper objects hold kernels.
+_COMPILER_PACKAGES = ("triton", "tilelang")
+# Packages that are never part of the project, even when they run from a source checkout.
+_TOOLCHAIN_PACKAGES = (*_COMPILER_PACKAGES, "torch", "tvm", "numpy")
+# The class in which a compiler wraps a compile-time constant, which is its `value`.
+_CONSTEXPR_CLASS = "constexpr"
+# The attributes in which the compilers' and Python's wrappers keep the function that they wrap.
+_WRAPPED_ATTRIBUTES = ("jit_impl", "orig_func", "fn", "func", "__wrapped__", "__func__", "fget", "pyfunc")
+# The attributes of those wrappers that change what the function does.
 _WRAPPER_OPTIONS = ("values", "args", "keywords", "out_idx", "pass_configs", "compile_flags", "execution_backend")
-_HASHED_VALUES = 1 << 16  # of a constant array
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_IMMUTABLE = int | float | str | bytes | tuple | frozenset
+_MAX_HASHED_ELEMENTS = 1 << 16  # of a constant array
+_FINGERPRINT_DIGITS = 24
 _MISSING = object()
 
 
 def wrapped_by(wrapper: Any) -> Any:
+    """What a JIT function, an autotuner, a ``partial`` or the like wraps. None for anything else."""
     attributes = _attributes(wrapper)
-    return next((attributes[name] for name in _WRAPPED if callable(attributes.get(name))), None)
+    for name in _WRAPPED_ATTRIBUTES:
+        if callable(attributes.get(name)):
+            return attributes[name]
+    return None
 
 
 def is_installed(path: str) -> bool:
     """Whether a file belongs to Python or to an installed package, rather than to the user's project."""
     if path.startswith((_STANDARD_LIBRARY, "<frozen")) or "site-packages" in path or "dist-packages" in path:
         return True
-    holders = (folder for folder in sys.path if folder and path.startswith(os.path.join(folder, "")))
-    return _holds_packages(max(holders, key=len, default=""))
+    import_roots = (folder for folder in sys.path if folder and path.startswith(os.path.join(folder, "")))
+    return _holds_installed_packages(max(import_roots, key=len, default=""))
 
 
 @functools.cache
-def _holds_packages(folder: str) -> bool:
-    """As a folder does that ``pip install --target`` has filled."""
+def _holds_installed_packages(folder: str) -> bool:
+    """Whether a folder has the metadata of several packages, as one that ``pip install --target`` filled does."""
     with contextlib.suppress(OSError):
         return sum(name.endswith(".dist-info") for name in os.listdir(folder)) > 1
     return False
 
 
+def _top_package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _module_name(value: Any) -> str:
+    """The name of the module that a value is, or that defines it or its class."""
+    if isinstance(value, types.ModuleType):
+        return str(value.__name__)
+    if isinstance(value, types.FunctionType | type):
+        return str(value.__module__)
+    return str(type(value).__module__)
+
+
 def _attributes(value: object) -> Mapping[str, Any]:
+    # Python's own wrappers keep what they wrap outside `__dict__`.
     if isinstance(value, functools.partial | types.MethodType | property | staticmethod | classmethod):
-        return {name: getattr(value, name) for name in (*_WRAPPED, *_WRAPPER_OPTIONS) if hasattr(value, name)}
+        names = (*_WRAPPED_ATTRIBUTES, *_WRAPPER_OPTIONS)
+        return {name: getattr(value, name) for name in names if hasattr(value, name)}
     return getattr(value, "__dict__", {})
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:
+    """The global names that some bytecode reads, nested functions included."""
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             yield instruction.argval
@@ -71,144 +101,200 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
             yield from _global_names(constant)
 
 
+def _closure_values(function: types.FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has not been assigned yet.
+            values[name] = cell.cell_contents
+    return values
+
+
+def _is_dtype(value: Any) -> bool:
+    return "dtype" in type(value).__name__.lower()
+
+
+def _is_constant(value: Any) -> bool:
+    """Whether a value is of a kind that running the program does not change."""
+    if callable(value) or type(value).__name__ == _CONSTEXPR_CLASS or _is_dtype(value):
+        return True
+    return isinstance(value, _IMMUTABLE | types.ModuleType | None)
+
+
+def _registered_functions(container: Any) -> tuple[types.FunctionType, ...]:
+    """The functions in a list or among a dict's values, less closures, which may be made as the program runs."""
+    if not isinstance(container, dict | list):
+        return ()
+    members = container.values() if isinstance(container, dict) else container
+    functions = (member for member in members if isinstance(member, types.FunctionType))
+    return tuple(function for function in functions if "<locals>" not in function.__qualname__)
+
+
 class Walk:
-    """One pass over the code that some roots reach."""
+    """One pass over the code that some roots reach. The constructor makes the pass, and nothing changes after it.
+
+    Each ``_add_*`` method feeds one kind of thing to the hash, followed by whatever that thing refers to.
+    """
 
     def __init__(self, *roots: Any) -> None:
         self._hash = hashlib.sha256()
+        # By id, each object's number in the order of the visit, and the object, so that its id is not reused.
         self._seen: dict[int, tuple[int, Any]] = {}
-        self._spelt: set[tuple[int, str]] = set()
-        self._packages: set[str] = set()
-        self.libraries: set[str] = set()  # the top-level packages of all that it met
-        self.reached: list[Any] = []  # every wrapper met on the way, such as a tunable or an autotuner
+        self._seen_globals: set[tuple[int, str]] = set()  # the id of a module's globals, and a name in them
+        self._own_packages: set[str] = set()  # These count as part of the project even if they are installed.
+        self.libraries: set[str] = set()  # the top-level packages of all the objects visited
+        self.reached: list[Any] = []  # the class instances visited, among them every tunable and autotuner
         for root in roots:
-            self._value(root, own=True)
-        self.fingerprint = f"{FINGERPRINT_VERSION}:{self._hash.hexdigest()[:24]}"
-
-    def _add(self, text: str) -> None:
-        self._hash.update(text.encode("utf-8", "backslashreplace") + b"\0")
+            self._add_value(root, own=True)
+        self.fingerprint = f"{FINGERPRINT_VERSION}:{self._hash.hexdigest()[:_FINGERPRINT_DIGITS]}"
 
     def _in_project(self, module: str | None, path: str | None) -> bool:
-        top = (module or "").partition(".")[0]
-        if top in _TOOLCHAIN or (top == "tunefleet" and not str(module).startswith("tunefleet.kernels")):
+        top = _top_package(module or "")
+        if top in _TOOLCHAIN_PACKAGES:
             return False
-        return top in self._packages or (path is not None and not is_installed(path))
+        if top == "tunefleet" and not str(module).startswith("tunefleet.kernels"):
+            return False
+        return top in self._own_packages or (path is not None and not is_installed(path))
 
-    def _value(self, value: Any, own: bool = False) -> None:
+    def _add_text(self, text: str) -> None:
+        self._hash.update(text.encode("utf-8", "backslashreplace") + b"\0")
+
+    def _add_value(self, value: Any, own: bool = False) -> None:
         """``own`` says that the value is the user's code even if it was installed, and so is its package."""
         if value is None or isinstance(value, bool | int | float | complex | str | bytes | range | enum.Enum):
-            return self._add(ascii(value))
+            self._add_text(ascii(value))
+            return
         if isinstance(value, tuple | frozenset):
-            self._add(f"tuple {len(value)}")
-            if hasattr(value, "_fields"):
-                self._value(type(value))
-            for item in sorted(value, key=repr) if isinstance(value, frozenset) else value:
-                self._value(item)
-            return None
+            self._add_text(f"tuple {len(value)}")
+            if hasattr(value, "_fields"):  # a named tuple
+                self._add_value(type(value))
+            items = sorted(value, key=repr) if isinstance(value, frozenset) else value
+            for item in items:
+                self._add_value(item)
+            return
         if id(value) in self._seen:
-            return self._add(f"seen {self._seen[id(value)][0]}")
+            number, _ = self._seen[id(value)]
+            self._add_text(f"seen {number}")
+            return
         self._seen[id(value)] = (len(self._seen), value)
-        named = isinstance(value, types.FunctionType | type)
-        home = value.__name__ if isinstance(value, types.ModuleType) else (value if named else type(value)).__module__
-        self.libraries.add(str(home).partition(".")[0])
-        if isinstance(value, list | set):
-            self._value(frozenset(value) if isinstance(value, set) else tuple(value))
+        self.libraries.add(_top_package(_module_name(value)))
+        if isinstance(value, list):
+            self._add_value(tuple(value))
+        elif isinstance(value, set):
+            self._add_value(frozenset(value))
         elif isinstance(value, dict):
-            self._value(tuple(value.items()))
+            self._add_value(tuple(value.items()))
         elif isinstance(value, types.ModuleType):
-            self._add(f"module {value.__name__.rpartition('.')[2]}")
+            self._add_text(f"module {value.__name__.rpartition('.')[2]}")
         elif isinstance(value, types.FunctionType):
-            self._function(value, own)
+            self._add_function(value, own)
         elif isinstance(value, type):
-            self._class(value)
+            self._add_class(value)
         else:
-            self._object(value, own)
-        return None
+            self._add_instance(value, own)
 
-    def _object(self, value: Any, own: bool) -> None:
-        kind, attributes = type(value), _attributes(value)
+    def _add_instance(self, value: Any, own: bool) -> None:
+        cls = type(value)
+        attributes = _attributes(value)
         self.reached.append(value)
-        inner = wrapped_by(value)
-        if kind.__name__ == "constexpr":
-            self._value(value.value)
-        elif "dtype" in kind.__name__.lower() or kind.__name__ == "ufunc" or getattr(value, "shape", None) == ():
-            self._add(str(value))
+        wrapped = wrapped_by(value)
+        if cls.__name__ == _CONSTEXPR_CLASS:
+            self._add_value(value.value)
+        elif _is_dtype(value) or cls.__name__ == "ufunc" or getattr(value, "shape", None) == ():
+            self._add_text(str(value))
         elif is_tensor(value):
-            self._add(f"{value.dtype} {tuple(value.shape)} {value.reshape(-1)[:_HASHED_VALUES].tolist()}")
+            elements = value.reshape(-1)[:_MAX_HASHED_ELEMENTS].tolist()
+            self._add_text(f"{value.dtype} {tuple(value.shape)} {elements}")
         elif isinstance(value, types.SimpleNamespace):
-            self._value(dict(attributes))
-        elif inner is not None:
-            # A kernel counts wherever it is installed.
-            self._value(inner, own or kind.__module__.startswith(("triton", "tilelang")))
-            self._value(tuple(attributes[name] for name in _WRAPPER_OPTIONS if attributes.get(name)))
+            self._add_value(dict(attributes))
+        elif wrapped is not None:
+            # A kernel's source is hashed even if it comes from an installed library.
+            self._add_value(wrapped, own=own or cls.__module__.startswith(_COMPILER_PACKAGES))
+            self._add_value(tuple(attributes[name] for name in _WRAPPER_OPTIONS if attributes.get(name)))
             if isinstance(value, types.MethodType):
-                self._value(value.__self__)
+                self._add_value(value.__self__)
         elif isinstance(value, types.BuiltinFunctionType):
-            self._add(value.__name__)
+            self._add_text(value.__name__)
         else:
-            self._value(kind)
-            if self._in_project(kind.__module__, getattr(sys.modules.get(kind.__module__), "__file__", None)):
-                slots = {name: getattr(value, name, None) for name in getattr(kind, "__slots__", ())}
-                # A private container is likely to be a cache.
-                state = {**slots, **attributes}.items()
-                self._value(tuple((n, v) for n, v in state if not n.startswith("_") or isinstance(v, _CONSTANT)))
+            self._add_value(cls)
+            if self._in_project(cls.__module__, getattr(sys.modules.get(cls.__module__), "__file__", None)):
+                slots = {name: getattr(value, name, None) for name in getattr(cls, "__slots__", ())}
+                # A private attribute that can change is left out, because it is likely to be a cache.
+                state = tuple(
+                    (name, item)
+                    for name, item in {**slots, **attributes}.items()
+                    if not name.startswith("_") or isinstance(item, _IMMUTABLE)
+                )
+                self._add_value(state)
 
-    def _class(self, kind: type) -> None:
-        module = sys.modules.get(kind.__module__)
+    def _add_class(self, cls: type) -> None:
+        module = sys.modules.get(cls.__module__)
         path = getattr(module, "__file__", None)
-        self._add(f"class {kind.__qualname__}")
-        source = source_file(path) if self._in_project(kind.__module__, path) else None
+        self._add_text(f"class {cls.__qualname__}")
+        source = source_file(path) if self._in_project(cls.__module__, path) else None
         if source is not None:
-            self._code(source.classes.get(kind.__name__, []), vars(module), source)
-            self._code(source.statements_setting(kind.__name__), vars(module), source)
+            self._add_code(source.classes.get(cls.__name__, []), vars(module), source)
+            self._add_code(source.statements_setting(cls.__name__), vars(module), source)
 
-    def _function(self, function: types.FunctionType, own: bool) -> None:
-        code, scope = function.__code__, function.__globals__
+    def _add_function(self, function: types.FunctionType, own: bool) -> None:
+        code = function.__code__
+        scope = function.__globals__
         module = scope.get("__name__", "")
-        if own and module.partition(".")[0] not in (*_TOOLCHAIN, "tunefleet", *sys.stdlib_module_names):
-            self._packages.add(module.partition(".")[0])
+        if own and _top_package(module) not in (*_TOOLCHAIN_PACKAGES, "tunefleet", *sys.stdlib_module_names):
+            self._own_packages.add(_top_package(module))
         if not self._in_project(module, code.co_filename):
-            wrapped = getattr(function, "__wrapped__", None)
-            if isinstance(registry := vars(function).get("registry"), Mapping):  # functools.singledispatch
-                self._value(tuple(registry.values()))
-            return self._add(function.__qualname__) if wrapped is None else self._value(wrapped, own)
-        cells = {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):
-                cells[name] = cell.cell_contents
+            self._add_library_function(function, own)
+            return
+        closure = _closure_values(function)
         source = source_file(code.co_filename)
-        node = source and source.function(code)
+        node = None if source is None else source.function(code)
         if source is None or node is None:
-            # Typed at a prompt, so bytecode is all there is.
-            self._add(code.co_code.hex())
-            self._value(tuple(c for c in code.co_consts if not isinstance(c, types.CodeType)) + code.co_names)
-            self._value(tuple(scope[name] for name in _global_names(code) if name in scope))
-            return self._value(tuple(cells.values()))
-        local = {*code.co_varnames, *code.co_cellvars}
-        self._code(node, scope, source, local, cells)
-        return self._value((function.__defaults__, tuple((function.__kwdefaults__ or {}).items())))
+            # A function that was typed at a prompt has no source, so its bytecode is hashed.
+            self._add_text(code.co_code.hex())
+            constants = tuple(constant for constant in code.co_consts if not isinstance(constant, types.CodeType))
+            self._add_value(constants + code.co_names)
+            self._add_value(tuple(scope[name] for name in _global_names(code) if name in scope))
+            self._add_value(tuple(closure.values()))
+            return
+        self._add_code(node, scope, source, local_names={*code.co_varnames, *code.co_cellvars}, closure=closure)
+        self._add_value((function.__defaults__, tuple((function.__kwdefaults__ or {}).items())))
 
-    def _code(
+    def _add_library_function(self, function: types.FunctionType, own: bool) -> None:
+        """Adds its name, unless it is a decorator's wrapper: what it wraps may be the project's."""
+        wrapped = getattr(function, "__wrapped__", None)
+        registry = vars(function).get("registry")  # the implementations of a functools.singledispatch
+        if isinstance(registry, Mapping):
+            self._add_value(tuple(registry.values()))
+        if wrapped is None:
+            self._add_text(function.__qualname__)
+        else:
+            self._add_value(wrapped, own)
+
+    def _add_code(
         self,
         tree: Any,
         scope: Mapping[str, Any],
         source: SourceFile,
-        local: set[str] | None = None,
-        cells: Mapping[str, Any] | None = None,
+        local_names: Collection[str] | None = None,
+        closure: Mapping[str, Any] | None = None,
     ) -> None:
-        self._add(spell(tree))
+        """Adds a syntax node or a list of them, and then what their names refer to. ``scope`` has their globals."""
+        self._add_text(serialize(tree))
         nodes = list(walk(tree))
-        names = {**(cells or {}), **self._imports(nodes, scope)}
-        if local is None:
-            local = {n.arg for n in nodes if isinstance(n, ast.arg)}
-            local |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        # Names that are not globals, but whose values are known without running the code.
+        known = {**(closure or {}), **self._inner_imports(nodes, scope)}
+        shadowed = bound_names(nodes) if local_names is None else local_names
 
         def resolve(node: ast.AST) -> Any:
+            """The value of a ``name`` or of a ``module.name``, or else ``_MISSING``."""
             if isinstance(node, ast.Name):
-                return names.get(node.id, _MISSING if node.id in local else scope.get(node.id, _MISSING))
-            owner = resolve(node.value) if isinstance(node, ast.Attribute) else None
-            if isinstance(node, ast.Attribute) and isinstance(owner, types.ModuleType):
-                return vars(owner).get(node.attr, _MISSING)
+                if node.id in known:
+                    return known[node.id]
+                if node.id not in shadowed:
+                    return scope.get(node.id, _MISSING)
+            elif isinstance(node, ast.Attribute):
+                owner = resolve(node.value)
+                if isinstance(owner, types.ModuleType):
+                    return vars(owner).get(node.attr, _MISSING)
             return _MISSING
 
         for node in nodes:
@@ -216,70 +302,76 @@ class Walk:
             if value is _MISSING:
                 continue
             if isinstance(node, ast.Attribute):
-                owner = resolve(node.value)
-                if self._in_project(owner.__name__, getattr(owner, "__file__", None)):
-                    self._global(node.attr, vars(owner))
-                elif owner.__name__.partition(".")[0] not in (*_TOOLCHAIN, *sys.stdlib_module_names):
-                    self._value(value if callable(value) else None)
-            elif isinstance(node, ast.Name) and node.id not in names:
-                self._global(node.id, scope)
-            elif isinstance(node, ast.Name) and node.id not in source.rebound:
-                self._value(value)
+                module = resolve(node.value)
+                if self._in_project(module.__name__, getattr(module, "__file__", None)):
+                    self._add_global(node.attr, vars(module))
+                elif _top_package(module.__name__) not in (*_TOOLCHAIN_PACKAGES, *sys.stdlib_module_names):
+                    # Another library's callable may be a kernel. Its data is left out.
+                    self._add_value(value if callable(value) else None)
+            elif isinstance(node, ast.Name):
+                if node.id not in known:
+                    self._add_global(node.id, scope)
+                elif node.id not in source.rebound:
+                    self._add_value(value)
 
-    def _imports(self, nodes: list[ast.AST], scope: Mapping[str, Any]) -> dict[str, Any]:
-        """What the code imports from the project inside its own body."""
-        names = {}
+    def _inner_imports(self, nodes: list[ast.AST], scope: Mapping[str, Any]) -> dict[str, Any]:
+        """Runs the code's own import statements that name the project's modules. Returns what they bind, by name."""
+        imported: dict[str, Any] = {}
         # An installed library may import optional parts this way, which must not be loaded for a fingerprint's sake.
-        for node in () if is_installed(scope.get("__file__") or "") else nodes:
-            if not isinstance(node, ast.Import | ast.ImportFrom):
-                continue
-            for alias in node.names:
-                # The import may sit on a path that never runs here, so its failure says nothing.
-                with contextlib.suppress(Exception):
-                    wanted = alias.name if isinstance(node, ast.Import) else "." * node.level + (node.module or "")
-                    wanted = importlib.util.resolve_name(wanted, scope.get("__package__"))
-                    top = importlib.util.find_spec(wanted.partition(".")[0])
-                    if top is None or not self._in_project(wanted, top.origin if top.has_location else None):
-                        continue
-                    if isinstance(node, ast.ImportFrom):
-                        module = __import__(wanted, fromlist=[alias.name])
-                        names[alias.asname or alias.name] = getattr(module, alias.name)
-                    else:
-                        module = importlib.import_module(wanted)
-                        names[alias.asname or top.name] = module if alias.asname else sys.modules[top.name]
-        return names
+        if is_installed(scope.get("__file__") or ""):
+            return imported
+        for node in nodes:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    # The import may be in a branch that never runs on this host, so its failure is no error.
+                    with contextlib.suppress(Exception):
+                        imported.update(self._import(node, alias, scope.get("__package__")))
+        return imported
 
-    def _global(self, name: str, scope: Mapping[str, Any]) -> None:
-        """A value that may change while the program runs, such as a cache, counts by the code that first sets it."""
-        if name.startswith("__") or (id(scope), name) in self._spelt:
+    def _import(self, node: ast.Import | ast.ImportFrom, alias: ast.alias, package: str | None) -> dict[str, Any]:
+        """What one name of an import statement binds. Nothing, if the module is outside the project."""
+        written = alias.name if isinstance(node, ast.Import) else "." * node.level + (node.module or "")
+        absolute = importlib.util.resolve_name(written, package)
+        top = importlib.util.find_spec(_top_package(absolute))
+        if top is None or not self._in_project(absolute, top.origin if top.has_location else None):
+            return {}
+        if isinstance(node, ast.ImportFrom):
+            module = __import__(absolute, fromlist=[alias.name])
+            return {alias.asname or alias.name: getattr(module, alias.name)}
+        module = importlib.import_module(absolute)
+        if alias.asname:
+            return {alias.asname: module}
+        return {top.name: sys.modules[top.name]}  # `import a.b` binds `a`.
+
+    def _add_global(self, name: str, scope: Mapping[str, Any]) -> None:
+        """Adds a global's value or, if that may change as the program runs (a cache, say), the code that sets it."""
+        if name.startswith("__") or (id(scope), name) in self._seen_globals:
             return
-        self._spelt.add((id(scope), name))
-        value, source = scope[name], source_file(scope.get("__file__"))
-        fixed = callable(value) or type(value).__name__ == "constexpr" or "dtype" in type(value).__name__.lower()
-        fixed = fixed or isinstance(value, _CONSTANT | types.ModuleType | None)
-        if source is not None and (name in source.rebound or not fixed):
+        self._seen_globals.add((id(scope), name))
+        value = scope[name]
+        source = source_file(scope.get("__file__"))
+        if source is not None and (name in source.rebound or not _is_constant(value)):
             statements = source.statements_setting(name)
             if statements:
-                members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-                self._code(statements, scope, source)
-                # Other modules may have registered functions in it.
-                registered = [
-                    m for m in members if isinstance(m, types.FunctionType) and "<locals>" not in m.__qualname__
-                ]
-                return self._value(tuple(registered)) if registered else None
-        return self._value(value)
+                self._add_code(statements, scope, source)
+                # Other modules may have registered functions in it, which those statements don't show.
+                if registered := _registered_functions(value):
+                    self._add_value(registered)
+                return
+        self._add_value(value)
 
 
 def fingerprint(*roots: Any) -> str:
     return Walk(*roots).fingerprint
 
 
-_first: dict[tuple[Any, ...], tuple[str, Any]] = {}
+# Each value holds the roots beside their fingerprint. That keeps them alive, so the ids in its key are not reused.
+_first_fingerprints: dict[tuple[Any, ...], tuple[str, Any]] = {}
 
 
 def first_fingerprint(*roots: Any) -> str:
-    """Taken once, before running the code can change anything that it covers."""
-    known = tuple(root if isinstance(root, tuple) else id(root) for root in roots)
-    if known not in _first:
-        _first[known] = fingerprint(*roots), roots  # The roots are kept alive, because they are known by their ids.
-    return _first[known][0]
+    """The fingerprint as it was at the first call, before running the code could change anything that it covers."""
+    identity = tuple(root if isinstance(root, tuple) else id(root) for root in roots)
+    if identity not in _first_fingerprints:
+        _first_fingerprints[identity] = (fingerprint(*roots), roots)
+    return _first_fingerprints[identity][0]

@@ -1,4 +1,7 @@
-"""Names the device and the compilers of a running process, as the tuner's workers name theirs."""
+"""Names the device and the compilers of a running process, as the tuner's workers name theirs.
+
+It never imports torch: a program that has a device has loaded torch already.
+"""
 
 from __future__ import annotations
 
@@ -14,39 +17,50 @@ from tunefleet.model import Fields, Target
 @functools.cache
 def cpu_model() -> str:
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
-        found = dict(reversed(re.findall(r"^(model name|cpu family|model)\s*:\s*(.+)$", file.read(), re.MULTILINE)))
-        name = " ".join(found.get("model name", "").split())
-        # A virtual machine may give one name to several generations.
-        vague = not re.search(r"\d{3}", name) and "model" in found
+        fields = re.findall(r"^(model name|cpu family|model)\s*:\s*(.+)$", file.read(), re.MULTILINE)
+        first_core = dict(reversed(fields))  # Every core repeats the fields.
+        name = " ".join(first_core.get("model name", "").split())
         if name:
-            return f"{name} (family {found.get('cpu family')}, model {found['model']})" if vague else name
+            # A virtual machine may give several generations one name, with no model number in it.
+            if not re.search(r"\d{3}", name) and "model" in first_core:
+                return f"{name} (family {first_core.get('cpu family')}, model {first_core['model']})"
+            return name
     import platform
 
     return platform.processor() or platform.machine()
 
 
 def cuda_arch(card: Any) -> str:
-    rocm = getattr(sys.modules["torch"].version, "hip", None) is not None
-    return str(card.gcnArchName.partition(":")[0]) if rocm else f"sm_{card.major}{card.minor}"
+    """The architecture, such as ``sm_90`` or ``gfx942``, from torch's properties of an NVIDIA or AMD device."""
+    is_rocm = getattr(sys.modules["torch"].version, "hip", None) is not None
+    if is_rocm:
+        return str(card.gcnArchName.partition(":")[0])
+    return f"sm_{card.major}{card.minor}"
 
 
 @functools.cache
 def target_of(device: Any) -> Target:
-    """For a torch device, or None for the CPU. The toolchain is left empty."""
+    """The target of a torch device, or of the CPU if ``device`` is None. Its toolchain is left empty."""
     kind = getattr(device, "type", "cpu")
+    if kind == "cpu":
+        return Target(cpu_model(), "cpu", Fields())
     if kind == "cuda":
         card = sys.modules["torch"].cuda.get_device_properties(device)
         return Target(card.name, cuda_arch(card), Fields())
-    name = sys.modules["torch"].npu.get_device_name(device.index) if kind == "npu" else kind
-    return Target(cpu_model() if kind == "cpu" else name, name, Fields())
+    if kind == "npu":
+        name = sys.modules["torch"].npu.get_device_name(device.index)
+        return Target(name, name, Fields())
+    return Target(kind, kind, Fields())
 
 
 def current_accelerator() -> Any:
     """The device that a call with no tensors will use, if torch has one."""
     torch = sys.modules.get("torch")
+    if torch is None:
+        return None
     for kind in ("cuda", "npu"):
         api = getattr(torch, kind, None)
-        if torch is not None and api is not None and api.is_available():
+        if api is not None and api.is_available():
             return torch.device(kind, api.current_device())
     return None
 

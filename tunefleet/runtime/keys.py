@@ -1,44 +1,57 @@
-"""The key of a call. The tuner and the serving runtime both get it here, so what one writes the other finds."""
+"""The key of a call. The tuner and the serving runtime both get it here, so what one writes the other finds.
+
+A key has sizes, which are numbers, and options: flags, strings, enums, dtypes and tensor layouts. A config that was
+tuned for one key may serve another that differs only in its sizes, but never one with other options.
+"""
 
 from __future__ import annotations
 
 import enum
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
 from tunefleet.errors import BadInput
 from tunefleet.model import Key, dtype_name, plain
 
-_OPTIONS_IN_A_TUPLE = 8
+_MAX_OPTION_TUPLE_LENGTH = 8  # A longer tuple is taken to hold data, as a list does.
+_OPTION_TYPES = frozenset([type(None), bool, str])
+_tensor_types: set[type] = set()  # The tensor classes met so far: `marks` knows them without importing torch.
 
 
 def is_tensor(value: object) -> bool:
+    """Whether a value looks like a torch tensor, or like a NumPy array or scalar."""
     return hasattr(value, "dtype") and hasattr(value, "shape") and (hasattr(value, "stride") or hasattr(value, "flat"))
 
 
 def layout_class(tensor: Any) -> str:
     """``contiguous``; ``padded``, with unit stride in the last dimension; ``transposed``, in another; ``strided``."""
-    if hasattr(tensor, "is_contiguous"):
+    if hasattr(tensor, "is_contiguous"):  # torch
         if tensor.is_contiguous():
             return "contiguous"
         strides = tensor.stride()
-    else:
+    else:  # NumPy, whose strides are in bytes
         if tensor.flags.c_contiguous:
             return "contiguous"
         strides = [stride // tensor.itemsize for stride in tensor.strides]
-    moving = [stride for stride, size in zip(strides, tensor.shape, strict=True) if size > 1]
-    return "padded" if moving[-1] == 1 else "transposed" if 1 in moving else "strided"
+    # The stride of a dimension of size 1 is never used, so it may be anything.
+    used_strides = [stride for stride, size in zip(strides, tensor.shape, strict=True) if size > 1]
+    if used_strides[-1] == 1:
+        return "padded"
+    return "transposed" if 1 in used_strides else "strided"
 
 
 def _flatten(name: str, value: Any, is_data: bool = False) -> Iterator[tuple[str, Any, bool]]:
-    """Each leaf, and whether it is inside a list or a dict. Plain values there are data, not options."""
+    """Each leaf of an argument: its name, its value, and whether it is data, which stays out of the key.
+
+    Whatever is inside a list, a dict or a long tuple is data. Tensors enter the key all the same.
+    """
     if hasattr(type(value), "__dataclass_fields__"):
         parts: Any = ((field, getattr(value, field, None)) for field in value.__dataclass_fields__)
     elif isinstance(value, list | tuple | dict):
         parts = value.items() if isinstance(value, dict) else enumerate(value)
-        is_data = is_data or not isinstance(value, tuple) or len(value) > _OPTIONS_IN_A_TUPLE
+        is_data = is_data or not isinstance(value, tuple) or len(value) > _MAX_OPTION_TUPLE_LENGTH
     else:
         yield name, value, is_data
         return
@@ -52,86 +65,112 @@ def _is_option(value: Any) -> bool:
 
 
 def first_device(arguments: Mapping[str, Any]) -> Any:
-    """Where the first tensor that is on an accelerator lives, or else the first of any."""
-    devices = [v.device for _, v, _ in _flatten("", dict(arguments)) if is_tensor(v) and hasattr(v, "stride")]
-    return next((device for device in devices if device.type != "cpu"), devices[0] if devices else None)
+    """The device of the first torch tensor that is on an accelerator, or else of the first torch tensor, or None."""
+    leaves = (value for _, value, _ in _flatten("", dict(arguments)))
+    devices = [value.device for value in leaves if is_tensor(value) and hasattr(value, "stride")]
+    for device in devices:
+        if device.type != "cpu":
+            return device
+    return devices[0] if devices else None
 
 
 def marks(args: Iterable[Any], kwargs: Mapping[str, Any], sized: bool) -> tuple[Any, ...]:
-    """Quickly, all that ``make_key`` and ``first_device`` would see in arguments. Sizes count only if ``sized``."""
+    """A cheap summary of a call's arguments, under which the config that was chosen for it is cached.
+
+    It covers all that ``make_key`` and ``first_device`` would see. Sizes are included only if ``sized``: a kernel
+    with a key function of its own gets them from there.
+    """
     # This runs on every served call, where it must cost less than the key that Triton's autotuner builds.
+    # So the common types are matched exactly, and handled without a call.
     found = [*kwargs]
     add: Any = found.append
     for value in (*args, *kwargs.values()):
         kind = type(value)
         if kind in _tensor_types:
-            add((value.dtype, value.get_device(), value.is_contiguous() or layout_class(value), sized and value.shape))
+            add(
+                (
+                    value.dtype,
+                    value.get_device(),
+                    "contiguous" if value.is_contiguous() else layout_class(value),
+                    value.shape if sized else None,
+                )
+            )
         elif kind in _OPTION_TYPES:
             add(value)
         elif kind is int:
-            add((value,) if sized else kind)
+            add((value,) if sized else kind)  # In a tuple, so that 1 does not equal True.
         elif kind is float or kind is FunctionType:
-            add(kind)
-        elif kind is tuple and len(value) <= _OPTIONS_IN_A_TUPLE:
+            add(kind)  # Their values are no part of a key.
+        elif kind is tuple and len(value) <= _MAX_OPTION_TUPLE_LENGTH:
             add((kind, marks(value, {}, sized)))
         else:
             add(_slow_mark(value, sized))
     return tuple(found)
 
 
-_OPTION_TYPES = frozenset([type(None), bool, str])
-_tensor_types: set[type] = set()
-
-
 def _slow_mark(value: Any, sized: bool) -> Any:
-    if hasattr(value, "block_shape"):  # a TMA descriptor
+    """The summary of one argument whose type ``marks`` does not know."""
+    if hasattr(value, "block_shape"):  # a TMA descriptor, which stands for its tensor
         return marks([value.base], {}, sized)
     if is_tensor(value) and hasattr(value, "get_device"):
         _tensor_types.add(type(value))
         return marks([value], {}, sized)[0]
     if inspect.isroutine(value):
         return FunctionType
-    return make_key({"": value}, None if sized else {}).text, first_device({"": value})
+    return make_key({"": value}, fields=None if sized else {}).text, first_device({"": value})
 
 
 def make_key(arguments: Mapping[str, Any], fields: Any = None) -> Key:
-    """The user's key fields, or else the sizes, and then all that a config is never carried across."""
+    """A call's key: its sizes and its options.
+
+    ``fields`` is what the kernel's own key function returned. Without it, every dimension and integer is a size.
+    """
     key: dict[str, Any] = {}
-    if fields is not None:
+    infer_sizes = fields is None
+    if not infer_sizes:
         if not isinstance(fields, Mapping):
             raise BadInput(f"key must return a dict such as dict(M=a.shape[0]), not {fields!r}")
         key.update(fields)
     tensors = []
     for parameter, argument in arguments.items():
         for name, value, is_data in _flatten(parameter, argument):
-            if is_tensor(value) and (value.shape or hasattr(value, "stride")):
+            if is_tensor(value) and (value.shape or hasattr(value, "stride")):  # A NumPy scalar is a plain value.
                 tensors.append(value)
-                if fields is None:
+                if infer_sizes:
                     key.update((f"{name}_{axis}", size) for axis, size in enumerate(value.shape))
             elif is_data:
                 continue
             elif _is_option(value):
                 key.setdefault(name, value.name if isinstance(value, enum.Enum) else value)
-            elif fields is None and hasattr(value, "__index__"):
+            elif infer_sizes and hasattr(value, "__index__"):
                 key[name] = value.__index__()
-            elif fields is None and isinstance(value, bytes):
+            elif infer_sizes and isinstance(value, bytes):
                 key[f"{name}_0"] = len(value)
-        if fields is None and isinstance(argument, list | tuple):
+        if infer_sizes and isinstance(argument, list | tuple):
             key[f"{parameter}_len"] = len(argument)
     if tensors:
-        dtypes = [dtype_name(tensor.dtype) for tensor in tensors]
-        layouts = [layout_class(tensor) for tensor in tensors]
-        if plain(key.setdefault("dtype", dtypes[0])) != dtypes[0] or len(set(dtypes)) > 1:
-            key["dtypes"] = ",".join(dtypes)
-        key["layouts" if "layout" in key else "layout"] = layouts[0] if len(set(layouts)) == 1 else ",".join(layouts)
+        _add_dtypes_and_layouts(key, tensors)
     return Key(plain(key))
 
 
+def _add_dtypes_and_layouts(key: dict[str, Any], tensors: Sequence[Any]) -> None:
+    """The key may have a ``dtype`` or a ``layout`` of the user's already. Those stay, and the plural name is used."""
+    dtypes = [dtype_name(tensor.dtype) for tensor in tensors]
+    layouts = [layout_class(tensor) for tensor in tensors]
+    key.setdefault("dtype", dtypes[0])
+    if plain(key["dtype"]) != dtypes[0] or len(set(dtypes)) > 1:
+        key["dtypes"] = ",".join(dtypes)
+    layout_field = "layouts" if "layout" in key else "layout"
+    key[layout_field] = layouts[0] if len(set(layouts)) == 1 else ",".join(layouts)
+
+
 def has_fields(key: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
+    """Whether a key, or a config, has all the wanted values. It may have other fields too."""
     return all(name in key and _equal(key[name], value) for name, value in wanted.items())
 
 
 def _equal(stored: Any, wanted: Any) -> bool:
     if isinstance(stored, str) and not isinstance(wanted, str):
-        return stored.lower() == str(wanted).lower()  # The command line reads mode=1 and act=none as values.
-    return bool(stored == wanted and isinstance(stored, bool) == isinstance(wanted, bool))
+        # The command line parses mode=1 as a number and act=none as None, though the key may hold "1" or "none".
+        return stored.lower() == str(wanted).lower()
+    return bool(stored == wanted and isinstance(stored, bool) == isinstance(wanted, bool))  # True is not 1.

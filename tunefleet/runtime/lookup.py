@@ -1,4 +1,9 @@
-"""The one lookup behind ``tunefleet best`` and the serving runtime."""
+"""The one lookup behind ``tunefleet best`` and the serving runtime.
+
+A key that was tuned gets its winner. Any other key gets the config with the least expected slowdown over its nearest
+tuned keys. A config's slowdown on a key is its time there divided by the winner's. Only keys of one family, which
+differ in nothing but their sizes, are neighbours.
+"""
 
 from __future__ import annotations
 
@@ -7,71 +12,94 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunefleet.model import Config, Key, Target, is_size, key_family, key_position
 from tunefleet.runtime.keys import has_fields
 from tunefleet.runtime.nearest import PointIndex
 
-FAILED = math.inf
-LEADERS = 16  # Each tuned key puts forward this many of its configs for the shapes around it.
+FAILED = math.inf  # the slowdown of a config that failed
+LEADERS = 16  # This many of a tuned key's fastest configs are candidates for the untuned keys near it.
+
+_MIN_UNTRIED_SLOWDOWN = 1.1
+_MAX_POWER = 16  # A table may have been edited, and a larger power could overflow a weight.
+_MIN_DISTANCE = 1e-3  # A neighbour at no distance would have an infinite weight.
+_WIDER_SEARCH = 4  # how many times as many neighbours the second attempt takes
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One tuned key."""
+    """One tuned key: its winner, and how the other configs did."""
 
     key: Key
     config: Config
     time_us: float | None
-    verified: bool
+    verified: bool  # The winner was checked against a reference.
     slowdowns: Mapping[str, float]  # by config text, the least first; FAILED for a failure
     untried: float  # the slowdown to expect of a config that is not listed
 
     @classmethod
     def of(cls, key: Key, config: Config, time_us: float, verified: bool, slowdowns: Mapping[str, float]) -> Entry:
+        """An entry from raw slowdowns, which it rounds and sorts. The winner comes first among equals."""
         rounded = {text: slowdown if slowdown == FAILED else round(slowdown, 3) for text, slowdown in slowdowns.items()}
-        ranked = sorted(
-            {**rounded, config.text: 1.0}.items(), key=lambda item: (item[1], item[0] != config.text, item[0])
+        rounded[config.text] = 1.0
+        order = sorted(rounded, key=lambda text: (rounded[text], text != config.text, text))
+        passed = [rounded[text] for text in order if rounded[text] < FAILED]
+        # A search skips what looks slow, so an untried config is assumed to be at the upper quartile of those tried.
+        upper_quartile = passed[len(passed) * 3 // 4]
+        return cls(
+            key=key,
+            config=config,
+            time_us=time_us,
+            verified=verified,
+            slowdowns={text: rounded[text] for text in order},
+            untried=max(upper_quartile, _MIN_UNTRIED_SLOWDOWN),
         )
-        passed = [slowdown for _, slowdown in ranked if slowdown < FAILED]
-        # A search leaves out what looks poor, so an untried config is taken to be well down the list.
-        return cls(key, config, time_us, verified, dict(ranked), max(passed[len(passed) * 3 // 4], 1.1))
 
     def leaders(self) -> list[str]:
+        """The texts of its fastest configs."""
         return [text for text, slowdown in itertools.islice(self.slowdowns.items(), LEADERS) if slowdown < FAILED]
 
 
 @dataclass(frozen=True)
 class Rule:
-    """How much each tuned shape says about one that was not tuned."""
+    """How the tuned keys of one family are weighted to answer for a key that was not tuned."""
 
-    neighbours: int = 6
-    power: float = 3.0  # A neighbour's weight is its distance to the minus this.
-    scales: tuple[float, ...] = ()  # for the key's sizes, in the order of their names; all 1 if empty
+    neighbours: int = 6  # how many of the nearest are used
+    power: float = 3.0  # A neighbour's weight is distance ** -power.
+    scales: tuple[float, ...] = ()  # how much each size adds to distance, in the order of their names; all 1 if empty
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Rule:
         return cls(
-            max(1, int(data["neighbours"])), min(abs(float(data["power"])), 16), tuple(map(float, data["scales"]))
+            neighbours=max(1, int(data["neighbours"])),
+            power=min(abs(float(data["power"])), _MAX_POWER),
+            scales=tuple(map(float, data["scales"])),
         )
 
     def place(self, key: Key) -> tuple[float, ...]:
+        """The point from which a key's distances are measured: the logarithms of its sizes, scaled."""
         position = key_position(key)
-        return tuple(map(float.__mul__, position, self.scales)) if len(self.scales) == len(position) else position
+        if len(self.scales) != len(position):
+            return position
+        return tuple(coordinate * scale for coordinate, scale in zip(position, self.scales, strict=True))
 
     def weights(self, distances: Sequence[float]) -> list[float]:
-        raw = [max(distance, 1e-3) ** -self.power for distance in distances]
-        return [weight / sum(raw) for weight in raw]
+        """They add up to 1."""
+        raw = [max(distance, _MIN_DISTANCE) ** -self.power for distance in distances]
+        total = sum(raw)
+        return [weight / total for weight in raw]
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A config for a key, and where it came from."""
+
     config: Config
-    match: str
+    match: str  # "exact", "nearest" or "other-device"
     section: Section
-    neighbours: Sequence[tuple[Entry, float]]  # with their weights
-    expected: float = 1.0  # slowdown
+    neighbours: Sequence[tuple[Entry, float]]  # the entries that it was chosen from, with their weights
+    expected: float = 1.0  # its expected slowdown
 
     def why(self) -> str:
         if self.match == "exact":
@@ -86,21 +114,37 @@ def sizes_of(key: Key) -> str:
 
 
 def family_name(key: Key) -> str:
+    """The name under which a family's rule is stored, such as ``K M N dtype='float16'``."""
     return " ".join(f"{name}={value}" if value else name for name, value in key_family(key))
 
 
 def ranked(neighbours: Sequence[tuple[Entry, float]]) -> list[tuple[float, str]]:
-    """The neighbours' leaders by their weighted mean log slowdown. One that has failed on any of them is left out."""
+    """The neighbours' fastest configs as (weighted mean log slowdown, text), the best first.
+
+    A config that has failed on any of the neighbours is left out.
+    """
     texts = list({text for entry, _ in neighbours for text in entry.leaders()})
     scores = [0.0] * len(texts)
+    log = math.log  # Fitting a rule calls this many times, so the inner loop's attributes are looked up once.
     for entry, weight in neighbours:
-        known, untried, log = entry.slowdowns.get, entry.untried, math.log
-        scores = [score + weight * log(known(text, untried)) for score, text in zip(scores, texts, strict=True)]
-    return sorted(pair for pair in zip(scores, texts, strict=True) if pair[0] < FAILED)
+        slowdown_of = entry.slowdowns.get
+        untried = entry.untried
+        scores = [score + weight * log(slowdown_of(text, untried)) for score, text in zip(scores, texts, strict=True)]
+    return sorted((score, text) for score, text in zip(scores, texts, strict=True) if score < FAILED)
+
+
+class _FamilyIndex(NamedTuple):
+    keys: list[Key]
+    rule: Rule
+    points: PointIndex  # the rule's place for each key, in the same order
 
 
 class Section:
-    """The tuned keys of one version of a kernel on one target."""
+    """The tuned keys of one version of a kernel on one target.
+
+    Whoever builds it, from a table or a store, may then set ``rules``, ``bans``, ``failures`` and ``default_is_wrong``.
+    Lookups change nothing but the index, which is built on first use.
+    """
 
     def __init__(
         self,
@@ -113,34 +157,15 @@ class Section:
         rules: Mapping[str, Rule],
     ) -> None:
         """``entries`` fetches some keys' entries, so that a query of a store need not read them all."""
-        self.kernel, self.fingerprint, self.target, self.default = kernel, fingerprint, target, default
-        self.keys, self.entries, self.rules = dict.fromkeys(keys), entries, rules
+        self.kernel = kernel
+        self.fingerprint = fingerprint
+        self.target = target
+        self.default = default
+        self.keys = dict.fromkeys(keys)  # an ordered set
+        self.entries = entries
+        self.rules = rules  # by `family_name`
         self.bans: Sequence[tuple[Key, Config]] = ()  # the fields that a key and a config must have to be ruled out
-        self._indexes: dict[Any, tuple[list[Key], Rule, PointIndex]] | None = None
-
-    @functools.cached_property
-    def failures(self) -> Mapping[Key, Collection[str]]:
-        """What has failed on the keys that were tried and have no winner."""
-        return {}
-
-    @functools.cached_property
-    def default_is_wrong(self) -> bool:
-        """Whether the default has given a wrong result, or crashed, on any key."""
-        return False
-
-    def with_entries(self, entries: Sequence[Entry]) -> Section:
-        section = Section.of(self.kernel, self.fingerprint, self.target, self.default, entries, self.rules)
-        section.failures, section.default_is_wrong, section.bans = self.failures, self.default_is_wrong, self.bans
-        return section
-
-    def forbids(self, key: Key, config: Config) -> bool:
-        return any(has_fields(key, fields) and has_fields(config, values) for fields, values in self.bans)
-
-    def refuses(self, key: Key, config: Config) -> bool:
-        return config.text in self.failures.get(key, ()) or self.forbids(key, config)
-
-    def refuses_default(self, config: Config, key: Key) -> bool:
-        return self.refuses(key, config) or (config == self.default and self.default_is_wrong)
+        self._indexes: dict[Any, _FamilyIndex] | None = None
 
     @staticmethod
     def of(
@@ -151,13 +176,59 @@ class Section:
         entries: Sequence[Entry],
         rules: Mapping[str, Rule],
     ) -> Section:
+        """A section whose entries are all in memory."""
         by_key = {entry.key: entry for entry in entries}
         return Section(
-            kernel, fingerprint, target, default, list(by_key), lambda keys: [by_key[key] for key in keys], rules
+            kernel=kernel,
+            fingerprint=fingerprint,
+            target=target,
+            default=default,
+            keys=list(by_key),
+            entries=lambda keys: [by_key[key] for key in keys],
+            rules=rules,
         )
 
+    # These two are cached properties so that a store's section can read them on first use, and a table's can set them.
+
+    @functools.cached_property
+    def failures(self) -> Mapping[Key, Collection[str]]:
+        """For each key that was tried and has no winner, the texts of the configs that failed on it."""
+        return {}
+
+    @functools.cached_property
+    def default_is_wrong(self) -> bool:
+        """Whether the default has given a wrong result, or crashed, on any key."""
+        return False
+
+    def with_entries(self, entries: Sequence[Entry]) -> Section:
+        """A copy that has these entries instead of its own."""
+        section = Section.of(
+            kernel=self.kernel,
+            fingerprint=self.fingerprint,
+            target=self.target,
+            default=self.default,
+            entries=entries,
+            rules=self.rules,
+        )
+        section.failures = self.failures
+        section.default_is_wrong = self.default_is_wrong
+        section.bans = self.bans
+        return section
+
+    def forbids(self, key: Key, config: Config) -> bool:
+        """Whether a ban covers the config on this key."""
+        return any(has_fields(key, fields) and has_fields(config, values) for fields, values in self.bans)
+
+    def refuses(self, key: Key, config: Config) -> bool:
+        """Whether the config is banned on this key, or is among its ``failures``."""
+        return config.text in self.failures.get(key, ()) or self.forbids(key, config)
+
+    def refuses_default(self, config: Config, key: Key) -> bool:
+        """Whether a config may not be used even as the fallback for a key that has no answer."""
+        return self.refuses(key, config) or (config == self.default and self.default_is_wrong)
+
     def families(self) -> list[list[Key]]:
-        """The keys that differ only in their sizes, in order."""
+        """Its keys in groups that differ only in their sizes. The groups are sorted, and so is each one."""
         families: dict[Any, list[Key]] = {}
         for key in self.keys:
             families.setdefault(key_family(key), []).append(key)
@@ -166,42 +237,58 @@ class Section:
     def sorted_keys(self) -> list[Key]:
         return [key for family in self.families() for key in family]
 
-    def index(self) -> dict[Any, tuple[list[Key], Rule, PointIndex]]:
+    def index(self) -> dict[Any, _FamilyIndex]:
+        """What finds the nearest keys, by ``key_family``."""
         if self._indexes is None:
-            rules = ((keys, self.rules.get(family_name(keys[0]), Rule())) for keys in self.families())
-            self._indexes = {
-                key_family(keys[0]): (keys, rule, PointIndex(list(map(rule.place, keys)))) for keys, rule in rules
-            }
+            indexes = {}
+            for keys in self.families():
+                rule = self.rules.get(family_name(keys[0]), Rule())
+                points = PointIndex([rule.place(key) for key in keys])
+                indexes[key_family(keys[0])] = _FamilyIndex(keys, rule, points)
+            self._indexes = indexes
         return self._indexes
 
     def choices(self, key: Key) -> Iterator[Choice]:
-        """The best first. Never from a key that differs in anything but its sizes."""
+        """The configs for a key, the best first. The caller takes the first one that it can use."""
         if key in self.keys:
             (entry,) = self.entries([key])
-            yield Choice(entry.config, "exact", self, [(entry, 1.0)])
+            yield Choice(entry.config, match="exact", section=self, neighbours=[(entry, 1.0)])
         family = self.index().get(key_family(key))
         if family is None:
             return
-        keys, rule, index = family
-        # Should the caller refuse all that the nearest shapes put forward, those further off get a say.
-        for count in (rule.neighbours, 4 * rule.neighbours):
-            near = index.nearest(rule.place(key), count)
-            entries = self.entries([keys[position] for _, position in near])
-            neighbours = list(zip(entries, rule.weights([distance for distance, _ in near]), strict=True))
+        rule = family.rule
+        # The second attempt is reached only if the caller can use none of the nearest keys' configs.
+        for count in (rule.neighbours, _WIDER_SEARCH * rule.neighbours):
+            near = family.points.nearest(rule.place(key), count)
+            entries = self.entries([family.keys[position] for _, position in near])
+            weights = rule.weights([distance for distance, _ in near])
+            neighbours = list(zip(entries, weights, strict=True))
             for score, text in ranked(neighbours):
-                yield Choice(Config.parse(text), "nearest", self, neighbours, math.exp(score))
-            # What has failed on a further shape may still do here, as long as it is right on the nearest.
+                config = Config.parse(text)
+                yield Choice(config, match="nearest", section=self, neighbours=neighbours, expected=math.exp(score))
+            # `ranked` leaves out a winner that failed on any neighbour. Offer it last, unless that was the nearest.
             for entry in entries:
                 if entries[0].slowdowns.get(entry.config.text) != FAILED:
-                    yield Choice(entry.config, "nearest", self, [(entry, 1.0)])
+                    yield Choice(entry.config, match="nearest", section=self, neighbours=[(entry, 1.0)])
 
 
 def lookup(own: Sequence[Section], others: Sequence[Section], key: Key) -> Iterator[Choice]:
-    """From the device model's own sections, and then from those of other models of its architecture."""
+    """The configs for a key, the best first: from the device model's ``own`` sections, and then from the ``others``.
+
+    Those are of other models with the same architecture. The ones that tuned this very key come first.
+    """
     for section in own:
-        yield from (c for c in section.choices(key) if c.match == "exact" or not section.refuses(key, c.config))
+        for choice in section.choices(key):
+            if choice.match == "exact" or not section.refuses(key, choice.config):
+                yield choice
     for section in sorted(others, key=lambda section: (key not in section.keys, section.target.device)):
         for choice in section.choices(key):
             if any(other.refuses(key, choice.config) for other in (*own, section)):
                 continue
-            yield Choice(choice.config, "other-device", section, choice.neighbours, choice.expected)
+            yield Choice(
+                choice.config,
+                match="other-device",
+                section=section,
+                neighbours=choice.neighbours,
+                expected=choice.expected,
+            )

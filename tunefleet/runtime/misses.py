@@ -1,4 +1,7 @@
-"""A log of the keys that were not tuned, with counts. Any number of processes may share the file."""
+"""A log of the keys that were served but not tuned, with counts, for a later sweep to tune.
+
+The file has one JSON object on a line. Any number of processes may share it.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +15,20 @@ from typing import Any
 
 from tunefleet.model import Key, canonical
 
-MAX_KEYS = 5000
-_FLUSH_S = 2.0
+MAX_KEYS = 5000  # in memory, and in the file
+_FLUSH_DELAY_S = 2.0
 
 
 class MissLog:
-    """Counting costs a dict update. A thread does the writing, and writes once more when the program ends."""
+    """Holds the counts that are not yet in the file.
+
+    Any serving thread adds to them, which costs a dict update. A short-lived writer thread moves them to the file.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = os.path.abspath(path)
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        os.register_at_fork(after_in_child=self._reset)  # The parent writes what it has counted.
 
     def _reset(self) -> None:
         self._counts: dict[str, int] = {}
@@ -31,6 +37,7 @@ class MissLog:
 
     @staticmethod
     def name(kernel: str, key: Key, device: str, arch: str) -> str:
+        """The text that identifies a miss, to pass to ``count``."""
         return canonical(dict(kernel=kernel, key=key, device=device, arch=arch))
 
     def count(self, name: str) -> None:
@@ -38,17 +45,20 @@ class MissLog:
             if name in self._counts or len(self._counts) < MAX_KEYS:
                 self._counts[name] = self._counts.get(name, 0) + 1
             if self._writer is None:
+                # Not a daemon, so the program waits for the last write before it exits.
                 self._writer = threading.Thread(target=self._write_soon, name="tunefleet-misses", daemon=False)
                 with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
                     self._writer.start()
 
     def _write_soon(self) -> None:
-        threading.main_thread().join(_FLUSH_S)
+        threading.main_thread().join(_FLUSH_DELAY_S)  # This returns early when the program ends.
         self.flush()
 
     def flush(self) -> None:
         with self._lock:
-            counts, self._counts, self._writer = self._counts, {}, None
+            counts = self._counts
+            self._counts = {}
+            self._writer = None
         try:
             if counts:
                 self._merge(counts)
@@ -56,11 +66,13 @@ class MissLog:
             warnings.warn(f"tunefleet can't write {self._path}: {error.strerror}", stacklevel=1)
 
     def _merge(self, counts: dict[str, int]) -> None:
+        """Adds counts to those in the file, and replaces it in one step so that a reader never sees half of it."""
         with open(f"{self._path}.lock", "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             for miss in read_misses(self._path):
                 count = miss.pop("count")
-                counts[canonical(miss)] = counts.get(canonical(miss), 0) + count
+                name = canonical(miss)
+                counts[name] = counts.get(name, 0) + count
             commonest = sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:MAX_KEYS]
             with open(f"{self._path}.part", "w", encoding="utf-8") as file:
                 file.writelines(json.dumps({**json.loads(name), "count": count}) + "\n" for name, count in commonest)
@@ -68,7 +80,7 @@ class MissLog:
 
 
 def read_misses(path: str) -> list[dict[str, Any]]:
-    """Lines that are not misses are passed over."""
+    """The misses in a log, or none if there is no file. Lines that are not misses are skipped."""
     misses = []
     with contextlib.suppress(FileNotFoundError), open(path, encoding="utf-8-sig", errors="replace") as file:
         for line in file:

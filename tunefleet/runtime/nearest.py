@@ -5,41 +5,58 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 Point = tuple[float, ...]
-_LEAF = 16
+_MAX_LEAF_POINTS = 16
+
+
+class _Split(NamedTuple):
+    """An inner node of the tree. A leaf is a list of indices of points."""
+
+    axis: int
+    median: float
+    below: _Split | list[int]
+    above: _Split | list[int]
 
 
 class PointIndex:
-    """A k-d tree. The serving runtime has only the standard library, which has none."""
+    """A k-d tree over fixed points. The serving runtime has only the standard library, which has none."""
 
     def __init__(self, points: Sequence[Point]) -> None:
         self._points = points
         self._root = self._build(list(range(len(points))))
 
-    def _build(self, members: list[int]) -> Any:
+    def _build(self, indices: list[int]) -> _Split | list[int]:
+        """Halves some points along the axis on which they spread the most."""
         points = self._points
-        if len(members) <= _LEAF or not points[0]:
-            return members
-        columns = list(zip(*(points[member] for member in members), strict=True))
+        if len(indices) <= _MAX_LEAF_POINTS or not points[0]:  # Keys with no sizes give points with no axes.
+            return indices
+        columns = list(zip(*(points[index] for index in indices), strict=True))
         axis = max(range(len(columns)), key=lambda axis: max(columns[axis]) - min(columns[axis]))
-        members.sort(key=lambda member: points[member][axis])
-        half = len(members) // 2
-        return axis, points[members[half]][axis], self._build(members[:half]), self._build(members[half:])
+        indices.sort(key=lambda index: points[index][axis])
+        half = len(indices) // 2
+        return _Split(
+            axis=axis,
+            median=points[indices[half]][axis],
+            below=self._build(indices[:half]),
+            above=self._build(indices[half:]),
+        )
 
     def nearest(self, point: Point, count: int) -> list[tuple[float, int]]:
-        """Distances and indices, the nearest first. Of points equally far, the earlier ones."""
+        """Up to ``count`` pairs of a distance and an index, the nearest first. A tie goes to the lower index."""
         found: list[tuple[float, int]] = []
-        pending = [(0.0, self._root)]
-        while pending:
-            at_least, node = pending.pop()
-            if len(found) == count and at_least > found[-1][0]:
+        stack = [(0.0, self._root)]  # nodes to visit, each with a lower bound on the distance of its points
+        while stack:
+            bound, node = stack.pop()
+            if len(found) == count and bound > found[-1][0]:
                 continue
             if isinstance(node, list):
-                found = heapq.nsmallest(count, found + [(math.dist(point, self._points[i]), i) for i in node])
+                in_leaf = [(math.dist(point, self._points[index]), index) for index in node]
+                found = heapq.nsmallest(count, found + in_leaf)
             else:
-                axis, split, below, above = node
-                near, far = (below, above) if point[axis] < split else (above, below)
-                pending += [(max(at_least, abs(point[axis] - split)), far), (at_least, near)]
+                axis, median, below, above = node
+                near, far = (below, above) if point[axis] < median else (above, below)
+                stack.append((max(bound, abs(point[axis] - median)), far))
+                stack.append((bound, near))
         return found

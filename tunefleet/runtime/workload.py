@@ -13,7 +13,10 @@ from tunefleet.naming import qualified_name
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    """A function to tune, with its input builder. Calling it builds the inputs."""
+    """A function to tune, with its input builder. Calling it builds the inputs.
+
+    ``build`` is the decorated function. The other fields are the arguments of ``workload``, which describes them.
+    """
 
     build: Callable[..., Any]
     function: Callable[..., Any]
@@ -65,13 +68,30 @@ def workload(
     """
     functions = dict(function=function, reference=reference, baseline=baseline, check=check, flops=flops, bytes=bytes)
     for name, value in functions.items():
-        if not callable(value) and (value is not None or name == "function"):
+        if value is None and name != "function":
+            continue
+        if not callable(value):
             raise BadInput(f"a workload's {name} must be callable, not {value!r}")
     for name, limit in dict(rtol=rtol, atol=atol).items():
         if limit is not None and not (isinstance(limit, int | float) and 0 <= limit < math.inf):
             raise BadInput(f"a workload's {name} must be a number that is 0 or more, not {limit!r}")
     axes = {} if grid is None else grid
-    if not isinstance(axes, Mapping) or not all(isinstance(v, list | tuple | range) and v for v in axes.values()):
+    if not isinstance(axes, Mapping) or not all(_is_axis(values) for values in axes.values()):
         raise BadInput(f"a workload's grid must be a dict of lists, such as dict(causal=[True, False]), not {grid!r}")
-    checks = (rtol, atol, check, backward)
-    return lambda build: Workload(build, function, reference, baseline, *checks, flops, bytes, axes)
+    return lambda build: Workload(
+        build=build,
+        function=function,
+        reference=reference,
+        baseline=baseline,
+        rtol=rtol,
+        atol=atol,
+        check=check,
+        backward=backward,
+        flops=flops,
+        bytes=bytes,
+        grid=axes,
+    )
+
+
+def _is_axis(values: Any) -> bool:
+    return isinstance(values, list | tuple | range) and bool(values)
