@@ -12,9 +12,11 @@ from tunefleet.search_spaces.space import as_config
 
 
 class _Option(NamedTuple):
-    kernel_types: tuple[str, ...]
+    """One option of the compiler."""
+
+    kernel_types: tuple[str, ...]  # those for which it is tuned
     allowed: tuple[Any, ...]
-    default: tuple[Any, ...]
+    default: tuple[Any, ...]  # the values to try when the user gives none
 
 
 _KERNEL_TYPES = ("cube", "mix", "vector")
@@ -31,8 +33,10 @@ _OPTIONS = {
     "tile_mix_vector_loop": _Option(("mix",), (2, 4, 8), (2, 4)),
     "unit_flag": _Option(("cube", "mix"), _BOOL, (False,)),
 }
-# What a triton.Config adds for GPUs. At these values they say nothing, and max_autotune's configs don't list them.
-_UNSET = dict(num_ctas=1, num_buffers_warp_spec=0, num_consumer_groups=0, reg_dec_producer=0, reg_inc_consumer=0)
+# The GPU options that every triton.Config has, with their defaults. max_autotune's configs don't list them.
+_GPU_DEFAULTS = dict(num_ctas=1, num_buffers_warp_spec=0, num_consumer_groups=0, reg_dec_producer=0, reg_inc_consumer=0)
+_DEFAULT_NUM_WARPS = 4
+_DEFAULT_NUM_STAGES = 3  # of a triton.Config
 
 
 def ascend_space(
@@ -55,35 +59,41 @@ def ascend_space(
             )
         if name in names:
             _check(name, values)
-    bases = _bases(base_configs)
+    bases = _base_dicts(base_configs)
     if dropped := [name for name in option_lists if name not in names]:
         warnings.warn(f"ignoring the values of {', '.join(dropped)}: not tuned for a {kind} kernel", stacklevel=2)
-    return [
-        {**base, **dict(zip(names, values, strict=True))}
-        for base in bases
-        for values in itertools.product(*(option_lists.get(name) or _unlisted(name, base) for name in names))
-    ]
+    configs = []
+    for base in bases:
+        axes = [option_lists.get(name) or _values_when_unlisted(name, base) for name in names]
+        for values in itertools.product(*axes):
+            configs.append({**base, **dict(zip(names, values, strict=True))})
+    return configs
 
 
-def _bases(base_configs: Iterable[Any]) -> list[dict[str, Any]]:
+def _base_dicts(base_configs: Iterable[Any]) -> list[dict[str, Any]]:
     if isinstance(base_configs, str | Mapping) or not isinstance(base_configs, Iterable):
         raise BadInput(f"base_configs must be a grid, or a list of dicts or triton.Configs, not {base_configs!r}")
     bases = []
     for given in base_configs:
         base = dict(as_config(given))
         if not isinstance(given, Mapping):
-            base = {name: value for name, value in base.items() if name not in _UNSET or value != _UNSET[name]}
-        base.setdefault("num_warps", 4)
+            base = {name: value for name, value in base.items() if not _is_gpu_default(name, value)}
+        base.setdefault("num_warps", _DEFAULT_NUM_WARPS)
         bases.append(base)
     if not bases:
         raise BadInput("base_configs is empty: give at least one config, such as dict(BLOCK=1024)")
     return bases
 
 
-def _unlisted(name: str, base: Mapping[str, Any]) -> Sequence[Any]:
+def _is_gpu_default(name: str, value: Any) -> bool:
+    return name in _GPU_DEFAULTS and value == _GPU_DEFAULTS[name]
+
+
+def _values_when_unlisted(name: str, base: Mapping[str, Any]) -> Sequence[Any]:
+    """What to try for an option that the user gave no list for."""
     if name not in base:
         return _OPTIONS[name].default
-    if name == "num_stages" and base[name] == 3:
+    if name == "num_stages" and base[name] == _DEFAULT_NUM_STAGES:
         raise BadInput(
             "a base config has num_stages=3, which is triton.Config's default, and Ascend takes only 1 or 2: "
             "set num_stages=2 in the base config, or pass num_stages=[1, 2] to ascend_space"
@@ -97,5 +107,6 @@ def _check(name: str, values: Any) -> None:
     if not isinstance(values, list | tuple) or not values:
         raise BadInput(f"{name} must be a non-empty list of values from {list(allowed)}, not {values!r}")
     for value in values:
-        if type(value) is not type(allowed[0]) or value not in allowed:  # True == 1, and neither stands for the other
+        # The type is checked too, because True == 1 and neither may be given for the other.
+        if type(value) is not type(allowed[0]) or value not in allowed:
             raise BadInput(f"{name} can't be {value!r}: choose from {list(allowed)}")

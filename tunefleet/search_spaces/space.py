@@ -1,4 +1,4 @@
-"""Spaces of configs: grids, which are never listed unless asked, and lists."""
+"""The two kinds of space: a grid, which can be indexed and searched without being listed, and a list of configs."""
 
 from __future__ import annotations
 
@@ -11,9 +11,12 @@ from typing import Any
 from tunefleet.errors import BadInput
 from tunefleet.model import Config, canonical, digest, is_size, plain
 
+_MIN_VALUES_FOR_EDGE = 3  # With fewer, every value is at an edge.
+_THREAD_PARAMETERS = ("num_warps", "threads")
+
 
 class Grid:
-    """The product of some axes. The last axis varies fastest."""
+    """The product of some axes. The last axis varies fastest. It does not change once it is made."""
 
     def __init__(self, axes: Mapping[str, Iterable[Any]]) -> None:
         self._given: dict[str, list[Any]] = {}
@@ -24,7 +27,11 @@ class Grid:
 
     @functools.cached_property
     def axes(self) -> dict[str, dict[str, Any]]:
-        """Each axis's values by their texts. Not before it is needed: a function's text covers all that it calls."""
+        """Each axis's values, by their canonical texts.
+
+        This waits for its first use because a value may be a function. Its text covers all the code that it calls,
+        which may not be defined yet when the grid is made.
+        """
         return {name: {canonical(value): value for value in values} for name, values in self._given.items()}
 
     @functools.cached_property
@@ -59,6 +66,7 @@ class Grid:
         return [*other, *self]
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # Only plain values are pickled, because the driver must not import the user's code.
         return Grid, (plain(self.values),)
 
     def __repr__(self) -> str:
@@ -79,11 +87,12 @@ class Grid:
 
     @functools.cached_property
     def digest(self) -> str:
+        """Identifies the space, whatever the order of its values."""
         return digest({name: sorted(axis) for name, axis in self.axes.items()})
 
 
 class Listed:
-    """Configs given one by one, in their order and without repeats."""
+    """Configs given one by one, in their order and without repeats. It does not change once it is made."""
 
     def __init__(self, configs: Iterable[Config]) -> None:
         self._given = list(configs)
@@ -104,7 +113,11 @@ class Listed:
     def values(self) -> dict[str, list[Any]]:
         """The values that each parameter takes; None among them if some config lacks it."""
         names = sorted({name for config in self for name in config})
-        return {name: list({repr(c.get(name)): c.get(name) for c in self}.values()) for name in names}
+        values = {}
+        for name in names:
+            distinct = {repr(config.get(name)): config.get(name) for config in self}  # By repr, as True equals 1.
+            values[name] = list(distinct.values())
+        return values
 
     def __iter__(self) -> Iterator[Config]:
         return iter(self._order)
@@ -113,6 +126,7 @@ class Listed:
         return self._order[index]
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # Only texts are pickled, because the driver must not import the user's code.
         return _parse_listed, (tuple(config.text for config in self._order),)
 
     def find(self, config: Config) -> Config | None:
@@ -121,12 +135,13 @@ class Listed:
 
     @functools.cached_property
     def digest(self) -> str:
+        """Identifies the space, whatever the order of its configs."""
         return digest(sorted(config.text for config in self._order))
 
 
 @functools.lru_cache(maxsize=64)
 def _parse_listed(texts: tuple[str, ...]) -> Listed:
-    # The cases of a job mostly have one space, so they share one object.
+    # Most cases of a job have the same space, and the cache lets them share one object.
     return Listed(map(Config.parse, texts))
 
 
@@ -139,20 +154,27 @@ def grid(**axes: Iterable[Any]) -> Grid:
 
 
 def edges(space: Space, config: Config) -> tuple[str, ...]:
-    """The parameters that a config has at one end of a range of three or more, as ``BM=256 (largest)``."""
+    """The parameters that a config has at one end of their range, as ``BM=256 (largest)``. A wider range may help."""
     found = []
     for name, values in space.values.items():
-        sizes, value = list(filter(is_size, values)), config.get(name)
-        # Below 1 there is nothing to try.
-        if len(sizes) >= 3 and is_size(value) and (value == max(sizes) or value == min(sizes) not in (0, 1)):
-            found.append(f"{name}={value} ({'largest' if value == max(sizes) else 'smallest'})")
+        sizes = list(filter(is_size, values))
+        value = config.get(name)
+        if len(sizes) < _MIN_VALUES_FOR_EDGE or not is_size(value):
+            continue
+        if value == max(sizes):
+            found.append(f"{name}={value} (largest)")
+        elif value == min(sizes) and value not in (0, 1):  # Below those there is nothing to try.
+            found.append(f"{name}={value} (smallest)")
     return tuple(found)
 
 
 def compile_effort(config: Config) -> float:
-    """Orders one kernel's configs by their likely compile time: each thread's share of a tile."""
+    """A number that orders one kernel's configs by their likely compile time.
+
+    It estimates each thread's share of a tile, as the product of the config's sizes divided by its thread count.
+    """
     sizes = {name: abs(value) or 1 for name, value in config.items() if is_size(value)}
-    return float(math.prod(1 / size if name in ("num_warps", "threads") else size for name, size in sizes.items()))
+    return float(math.prod(1 / size if name in _THREAD_PARAMETERS else size for name, size in sizes.items()))
 
 
 def as_config(value: Any) -> Config:

@@ -11,19 +11,21 @@ from tunefleet.model import Config
 from tunefleet.search_spaces.space import Space
 
 STRATEGIES = ("auto", "exhaustive", "random", "guided")
-_REFUSALS_IN_A_ROW = 20_000
+# A search ends after this many configs in a row are dropped, as when `where` refuses nearly all of a huge grid.
+_MAX_DROPS_IN_A_ROW = 20_000
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """What the fleet can take from one search, and what a config has cost it so far in wall time."""
+    """What the workers can take from one search."""
 
-    window: int = 16
-    seconds_per_config: float | None = None
+    window: int = 16  # how many of its configs should be pending at once to keep them busy
+    seconds_per_config: float | None = None  # the wall time that a config has cost so far
 
 
 def shuffled(space: Space, rng: random.Random) -> Iterator[Config]:
     """Every config once, in random order, without listing the space."""
+    # A Fisher-Yates shuffle of the indices, which stores only those that have been swapped.
     moved: dict[int, int] = {}
     for position in range(space.size):
         pick = rng.randrange(position, space.size)
@@ -32,9 +34,12 @@ def shuffled(space: Space, rng: random.Random) -> Iterator[Config]:
 
 
 class Strategy:
-    """Tries the hints and then every config in the space's order. Subclasses choose otherwise."""
+    """Tries the hints and then every config in the space's order. Subclasses choose in other ways.
 
-    patient = True  # waits for the slowest compile
+    It holds one search's results and pending configs. The scheduler changes them by ``ask``, ``tell`` and ``drop``.
+    """
+
+    patient = True  # Whether every config is worth waiting for. If not, the scheduler may give up on a slow compile.
     family: Hashable | None = None  # Strategies of one family learn from each other, so they end together.
 
     def __init__(
@@ -46,13 +51,14 @@ class Strategy:
         seed: int = 0,
     ) -> None:
         """``known`` holds the stored times of configs in the space, None for failures. They count toward ``limit``."""
-        self.space, self.seed = space, seed
+        self.space = space
+        self.seed = seed
         self.limit = space.size if limit is None else min(limit, space.size)
         self.times = dict(known)
-        self.pending: set[Config] = set()
+        self.pending: set[Config] = set()  # asked for, and neither told nor dropped yet
         self._dropped: set[Config] = set()
-        self._refusals = 0
-        self._hints = collections.deque(filter(None, map(space.find, hints)))
+        self._drops_in_a_row = 0
+        self._hints = collections.deque(self.in_space(hints))
         self._order = self._default_order()
 
     def _default_order(self) -> Iterator[Config]:
@@ -65,45 +71,64 @@ class Strategy:
 
     @property
     def complete(self) -> bool:
+        """Whether every config of the space has a result."""
         return len(self.times) == self.space.size
 
     def is_new(self, config: Config) -> bool:
         return config not in self.times and config not in self.pending and config not in self._dropped
 
+    def in_space(self, configs: Iterable[Config]) -> Iterator[Config]:
+        """The space's own copy of each config that it has. A config with no parameters is skipped."""
+        for config in configs:
+            if found := self.space.find(config):
+                yield found
+
     def ask(self, count: int, capacity: Capacity) -> list[Config]:
-        """Up to ``count`` new configs. None at all means: nothing, unless another result comes in."""
-        room = 0 if self._refusals >= _REFUSALS_IN_A_ROW else self.limit - len(self.times) - len(self.pending)
-        count, picked = min(count, room), []
-        if count > 0:
-            for config in self._propose(count, capacity):
-                if self.is_new(config):
-                    self.pending.add(config)
-                    picked.append(config)
-                    if len(picked) == count:
-                        break
+        """Up to ``count`` new configs, which become pending. After an empty list, ask again only when a trial ends."""
+        count = min(count, self.limit - len(self.times) - len(self.pending))
+        if count <= 0 or self._drops_in_a_row >= _MAX_DROPS_IN_A_ROW:
+            return []
+        picked = []
+        for config in self._propose(count, capacity):
+            if self.is_new(config):
+                self.pending.add(config)
+                picked.append(config)
+                if len(picked) == count:
+                    break
         return picked
 
     def _propose(self, count: int, capacity: Capacity) -> Iterator[Config]:
+        """Configs in order of preference. ``ask`` skips those that are not new, and stops when it has enough."""
         while self._hints:
             yield self._hints.popleft()
-        # Not `yield from`, which would close the shared iterator when this one is dropped.
+        yield from self._rest_in_order()
+
+    def _rest_in_order(self) -> Iterator[Config]:
+        # Not `yield from`, which would close `_order` for good when `ask` stops reading.
         while (config := next(self._order, None)) is not None:
             yield config
 
     def tell(self, config: Config, time_us: float | None, compile_s: float | None = None) -> None:
+        """Records a trial's result. ``time_us`` is None if it failed."""
         self.pending.discard(config)
         self.times[config] = time_us
-        self._refusals = 0
+        self._drops_in_a_row = 0
 
     def drop(self, config: Config, counts: bool = False) -> None:
-        """No result will come. A config that ``where`` refuses doesn't count as a trial; one given up on does."""
+        """Records that a config will have no result.
+
+        With ``counts`` it uses up a trial, as one that was given up on does. One that ``where`` refuses does not.
+        """
         self.pending.discard(config)
         self._dropped.add(config)
-        self._refusals += 1
-        self.limit -= counts
+        self._drops_in_a_row += 1
+        if counts:
+            self.limit -= 1
 
 
 class RandomStrategy(Strategy):
+    """Tries the hints and then the space in random order."""
+
     patient = False
 
     def _default_order(self) -> Iterator[Config]:
