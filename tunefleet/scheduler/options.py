@@ -13,61 +13,79 @@ from tunefleet.search_spaces.strategy import STRATEGIES
 
 TIMERS = ("events", "graph")
 _UNITS_S = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "": 1}
+_DURATION_PART = r"(\d+\.?\d*|\.\d+)(ms|min|s|m|h|d|$)"  # a number and its unit, which the last part may leave out
+_MAX_TAG_LENGTH = 200
 
 
 def seconds(name: str, value: Any) -> float:
-    """A duration from a number of seconds, or from text such as ``90s``, ``20m`` or ``1h30m``."""
-    total = value if type(value) in (int, float) else math.nan
-    part = r"(\d+\.?\d*|\.\d+)(ms|min|s|m|h|d|$)"
-    if isinstance(value, str) and re.fullmatch(f"({part})+", text := value.replace(" ", "").lower()):
-        total = sum(float(number) * _UNITS_S[unit] for number, unit in re.findall(part, text))
+    """A duration from a number of seconds, or from text such as ``90s`` or ``1h30m``. Errors call it ``name``."""
+    total = math.nan
+    if type(value) in (int, float):
+        total = value
+    elif isinstance(value, str):
+        text = value.replace(" ", "").lower()
+        if re.fullmatch(f"({_DURATION_PART})+", text):
+            total = sum(float(number) * _UNITS_S[unit] for number, unit in re.findall(_DURATION_PART, text))
     if not 0 < total < math.inf:
         raise BadInput(f"{name} must be a duration above zero, such as 90s, 20m or 1h30m, not {value!r}")
     return float(total)
 
 
 def arch_list(value: str | Sequence[str] | None) -> tuple[str, ...]:
+    """The names in a string or in a list of strings, each of which may hold several between commas."""
     listed = [value] if isinstance(value, str) else value or []
     if not isinstance(listed, Sequence) or not all(isinstance(item, str) for item in listed):
         raise BadInput(f"arch must be a name such as sm_90 or h100, or a list of names, not {value!r}")
     return tuple(name.strip() for item in listed for name in item.split(",") if name.strip())
 
 
+def _check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise BadInput(f"there is no {name} {value!r}. {suggest(str(value), choices)}")
+
+
+def _check_whole_number(name: str, value: Any, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise BadInput(f"{name} must be a whole number, {least} or more, not {value!r}")
+
+
 @dataclass(frozen=True)
 class Options:
-    ray: str | None = None
-    arch: tuple[str, ...] = ()
+    """The options of one job. A duration may be given as text, and is kept in seconds."""
+
+    ray: str | None = None  # a cluster's HOST:PORT, "auto" or "local"; None for processes on this host
+    arch: tuple[str, ...] = ()  # the architectures or device models to use; any, if empty
     strategy: str = "auto"
-    budget: float | None = None
-    trials: int | None = None
-    timeout: float = 60.0
-    compile_timeout: float | None = None  # if it is to be longer
+    budget: float | None = None  # for the whole job
+    trials: int | None = None  # for each search
+    timeout: float = 60.0  # for a config that hangs
+    compile_timeout: float | None = None  # A compile gets this or `timeout`, whichever is longer.
     seed: int = 0
     timer: str = "events"
-    tag: str = "default"
-    margin: float = 0.01
-    max_devices: int | None = None
-    compile_workers: int | None = None
-    wait: float = 60.0
+    tag: str = "default"  # the set of winners that the job reads and changes
+    margin: float = 0.01  # A config must be faster than the stored winner by this share to replace it.
+    max_devices: int | None = None  # for each target
+    compile_workers: int | None = None  # on each host; None for its spare cores
+    wait: float = 60.0  # for a cluster's devices to appear
     verbose: bool = False
 
     def __post_init__(self) -> None:
-        for name, choices in (("strategy", STRATEGIES), ("timer", TIMERS)):
-            if getattr(self, name) not in choices:
-                raise BadInput(
-                    f"there is no {name} {getattr(self, name)!r}. {suggest(str(getattr(self, name)), choices)}"
-                )
-        for name, least in (("trials", 1), ("max_devices", 1), ("compile_workers", 0), ("seed", 0)):
-            value = getattr(self, name)
-            if (value is not None or name == "seed") and (type(value) is not int or value < least):
-                raise BadInput(f"{name} must be a whole number, {least} or more, not {value!r}")
+        _check_choice("strategy", self.strategy, STRATEGIES)
+        _check_choice("timer", self.timer, TIMERS)
+        for name, least in (("trials", 1), ("max_devices", 1), ("compile_workers", 0)):
+            if getattr(self, name) is not None:
+                _check_whole_number(name, getattr(self, name), least)
+        _check_whole_number("seed", self.seed, least=0)
         if type(self.margin) not in (int, float) or not 0 <= self.margin < 1:
             raise BadInput(f"margin must be a fraction such as 0.02, not {self.margin!r}")
-        if not isinstance(self.tag, str) or not self.tag.strip() or len(self.tag) > 200:
-            raise BadInput(f"tag must be a name of 1 to 200 characters, not {self.tag!r}")
-        for name in ("budget", "compile_timeout", "timeout", "wait"):
-            if getattr(self, name) is not None or name in ("timeout", "wait"):
+        if not isinstance(self.tag, str) or not self.tag.strip() or len(self.tag) > _MAX_TAG_LENGTH:
+            raise BadInput(f"tag must be a name of 1 to {_MAX_TAG_LENGTH} characters, not {self.tag!r}")
+        # The class is frozen, so the parsed values are set through `object`.
+        for name in ("budget", "compile_timeout"):
+            if getattr(self, name) is not None:
                 object.__setattr__(self, name, seconds(name, getattr(self, name)))
+        for name in ("timeout", "wait"):
+            object.__setattr__(self, name, seconds(name, getattr(self, name)))
         object.__setattr__(self, "arch", arch_list(self.arch))
 
     @classmethod

@@ -13,14 +13,19 @@ from tunefleet.workers import protocol as p
 
 
 class Pool(abc.ABC):
-    elastic = False  # workers may still join
+    """A job's workers, by name. The driver sends them numbered tasks, and polls for their replies as events.
+
+    It holds which workers have answered, which are in use and which have failed. Only the driver's calls change that.
+    """
+
+    elastic = False  # Whether workers may still join after the start.
 
     def __init__(self, options: Options) -> None:
         self._options = options
         self.seen: dict[str, p.Hello] = {}  # every worker that has answered, used or not
-        self.problems: dict[str, str] = {}
-        self.notes: set[str] = set()
-        self._used: dict[Target, set[str]] = collections.defaultdict(set)
+        self.problems: dict[str, str] = {}  # why each worker that failed is not used
+        self.notes: set[str] = set()  # the workers' messages for the user
+        self._used: dict[Target, set[str]] = collections.defaultdict(set)  # the workers in use on each target
         self._wants_cpu = any(name.lower() == "cpu" for name in options.arch)
         self._wants_accelerators = not options.arch or any(name.lower() != "cpu" for name in options.arch)
 
@@ -33,13 +38,15 @@ class Pool(abc.ABC):
     @property
     @abc.abstractmethod
     def settled(self) -> bool:
-        """Every device that is known of has answered."""
+        """Whether every worker that is known of has answered, or is no longer worth waiting for."""
 
     @abc.abstractmethod
-    def poll(self, timeout_s: float) -> list[e.Event]: ...
+    def poll(self, timeout_s: float) -> list[e.Event]:
+        """What has happened since the last call. Waits up to ``timeout_s`` if nothing has."""
 
     @abc.abstractmethod
-    def send(self, worker: str, number: int, task: p.Task) -> None: ...
+    def send(self, worker: str, number: int, task: p.Task) -> None:
+        """Starts a task, and does not wait for it. Its replies carry ``number``, which must not be 0."""
 
     @abc.abstractmethod
     def cancel(self, worker: str, number: int) -> None:
@@ -50,36 +57,44 @@ class Pool(abc.ABC):
         """Gives a worker's device back, for good."""
 
     @abc.abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Ends every worker."""
 
     def waiting(self) -> dict[str, str]:
         """The workers that have not started, and why that may be."""
         return {}
 
     def retire(self, worker: str, reason: str) -> None:
+        """Takes a worker that has failed out of the job."""
         self.problems[worker] = reason
         self._forget(worker)
         self.release(worker)
 
     def _forget(self, worker: str) -> None:
+        """Stops counting a worker toward ``max_devices``."""
         for workers in self._used.values():
             workers.discard(worker)
 
     def _translate(self, worker: str, number: int, reply: Any) -> list[e.Event]:
-        if isinstance(reply, p.WorkerError) and reply.fatal and not number:
+        """The events for one reply. ``number`` is its task's, or 0 if the worker has had none yet."""
+        if isinstance(reply, p.WorkerError) and reply.fatal and not number:  # It could not start.
             self.retire(worker, reply.message)
             return [e.Lost(worker, reply.message)]
         if isinstance(reply, p.Note):
             self.notes.add(reply.message)
             return []
-        if not isinstance(reply, p.Hello):
-            return [e.Replied(worker, number, reply)]
-        self.seen[worker] = reply
-        target, options = reply.target, self._options
+        if isinstance(reply, p.Hello):
+            return self._admit(worker, reply)
+        return [e.Replied(worker, number, reply)]
+
+    def _admit(self, worker: str, hello: p.Hello) -> list[e.Event]:
+        """Lets a worker join, unless ``arch`` or ``max_devices`` rules its device out."""
+        self.seen[worker] = hello
+        target = hello.target
         if target is not None:
-            wanted = not options.arch or any(map(target.matches, options.arch))
-            if not wanted or len(self._used[target]) == options.max_devices:
+            wanted = not self._options.arch or any(map(target.matches, self._options.arch))
+            if not wanted or len(self._used[target]) == self._options.max_devices:
                 self.release(worker)
                 return []
             self._used[target].add(worker)
-        return [e.Joined(worker, reply)]
+        return [e.Joined(worker, hello)]

@@ -16,16 +16,22 @@ from tunefleet.db.address import SHIPPED_PACKAGE, VARIABLE, Address
 from tunefleet.errors import Unavailable
 
 _POLL_S = 0.5
-_OUTAGE_S = 120.0
+_MAX_OUTAGE_S = 120.0  # how long the head may be unreachable before the job is no longer followed
+_MAX_CAUSE_LENGTH = 400
+# As in a shell, a process that a signal ended exits with 128 plus the signal's number.
+_SIGNAL_EXIT_BASE = 128
+_STOPPED_EXIT_CODE = 143  # SIGTERM
 
 
 @contextlib.contextmanager
 def _runtime_env(folder: Path, store: Address | None) -> Iterator[dict[str, Any]]:
-    # Ray allows a stopped job 3 s. Ours may need longer, to write its last results to a distant database.
+    """Ray's runtime environment for a job: the folder to ship, and the store's address."""
+    # Ray kills a stopped job after 3 s. This one may need longer, to write its last results to a distant database.
     environment: dict[str, Any] = {"working_dir": str(folder), "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "30"}}
     with tempfile.TemporaryDirectory() as staging:
         if store is not None:
-            # Ray logs a job's variables as it does its command line. It doesn't log the files that it ships.
+            # The address may hold a password, and Ray logs a job's variables and its command line.
+            # So the address travels in a file, and the variable only says where that is.
             package = Path(staging, SHIPPED_PACKAGE)
             package.mkdir()
             (package / "address").write_text(store.with_password)
@@ -42,7 +48,7 @@ def submit(
 
     logging.getLogger("ray").setLevel(logging.ERROR)
     logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
-    # Ray's client lets these override the address that it is given.
+    # These are unset for now, because Ray's client lets them override the address that it is given.
     withheld = {name: os.environ.pop(name) for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS") if name in os.environ}
     try:
         client = JobSubmissionClient(address)
@@ -51,7 +57,8 @@ def submit(
                 entrypoint=shlex.join(["python", "-m", "tunefleet", *arguments]), runtime_env=environment
             )
     except Exception as error:
-        raise Unavailable(f"can't submit a job to {address}: {' '.join(str(error).split())[:400]}") from None
+        cause = " ".join(str(error).split())[:_MAX_CAUSE_LENGTH]
+        raise Unavailable(f"can't submit a job to {address}: {cause}") from None
     finally:
         os.environ.update(withheld)
     log(f"Submitted {job} to {address}.\n")
@@ -65,17 +72,23 @@ def submit(
 
 
 class _Follower:
+    """Passes a job's log on as it grows. It keeps its place, so it can go on after an interrupt."""
+
     def __init__(self, client: Any, job: str, log: Callable[[str], None]) -> None:
-        self._client, self._job, self._log = client, job, log
-        self._shown = 0
+        self._client = client
+        self._job = job
+        self._log = log
+        self._shown = 0  # characters of the log
 
     def until_end(self) -> int:
+        """Returns the job's exit code."""
         heard_at = time.monotonic()
         while True:
             try:
-                info, text = self._client.get_job_info(self._job), self._client.get_job_logs(self._job)
+                info = self._client.get_job_info(self._job)
+                text = self._client.get_job_logs(self._job)
             except (OSError, RuntimeError) as error:
-                if time.monotonic() - heard_at > _OUTAGE_S:
+                if time.monotonic() - heard_at > _MAX_OUTAGE_S:
                     raise Unavailable(f"lost touch with {self._job}, which may still be running: {error}") from None
             else:
                 heard_at = time.monotonic()
@@ -87,8 +100,10 @@ class _Follower:
 
     def _exit_code(self, info: Any) -> int:
         if info.status == "STOPPED":
-            return 143
+            return _STOPPED_EXIT_CODE
         code = 0 if info.status == "SUCCEEDED" else info.driver_exit_code
         if code is None:
             raise Unavailable(f"{self._job} did not run: {info.message}")
-        return int(code if code >= 0 else 128 - code)
+        if code < 0:  # the number of a signal, negated
+            return int(_SIGNAL_EXIT_BASE - code)
+        return int(code)

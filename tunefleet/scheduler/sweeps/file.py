@@ -1,4 +1,4 @@
-"""Reads and checks a sweep file."""
+"""Reads and checks a sweep file: TOML with a job's options at the top, and a ``[[sweep]]`` table for each entry."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ from tunefleet.scheduler.sweeps import shapes
 MAX_FILE_BYTES = 2 << 20
 MAX_LIST_BYTES = 8 << 20  # of a shape list or a miss log
 
-_OPTIONS = (
+_DEFAULT_MARGIN = 0.02
+_DEFAULT_THRESHOLD = 0.05
+
+# The keys that are fields of `Options`.
+_OPTION_KEYS = (
     "arch",
     "budget",
     "compile_workers",
@@ -34,31 +38,39 @@ _OPTIONS = (
     "timer",
     "wait",
 )
-_JOB = (*_OPTIONS, "store", "threshold", "webhook", "sweep")
-_EITHER = ("strategy", "trials", "weight", "shapes", "misses")  # At the top, each is every entry's default.
-_ENTRY = ("workload", "cases", "grid")
-_MEANT = {"regress": "threshold", "promot": "margin"}
+_TOP_KEYS = (*_OPTION_KEYS, "store", "threshold", "webhook", "sweep")
+_ENTRY_KEYS = ("workload", "cases", "grid")
+_INHERITED_KEYS = ("strategy", "trials", "weight", "shapes", "misses")  # At the top, each is every entry's default.
+# The key to suggest for an unknown one that has this in it, such as `regression_limit`.
+_KEY_FOR_FRAGMENT = {"regress": "threshold", "promot": "margin"}
+# A URL, or PostgreSQL's `name=value` form. Any other store is a path.
+_DATABASE_ADDRESS = re.compile(r"://|^postgres|^\w+=")
 
 
 @dataclass(frozen=True)
 class SweepEntry:
+    """One ``[[sweep]]`` table: a workload, how to search it, and where its cases come from."""
+
     workload: str
     terms: SearchSettings
     cases: Sequence[Mapping[str, Any]]
-    grid: Mapping[str, Sequence[Any]]
+    grid: Mapping[str, Sequence[Any]]  # Each case is tuned with every combination of these values.
     shapes: shapes.Sheet | None
-    misses: Sequence[Mapping[str, Any]] | None
+    misses: Sequence[Mapping[str, Any]] | None  # the lines of a miss log; None if it names no log
 
 
 @dataclass(frozen=True)
 class SweepFile:
+    """A sweep file that has passed every check that needs no workload."""
+
     path: Path
     entries: Sequence[SweepEntry]
-    options: dict[str, Any]
-    threshold: float
+    options: dict[str, Any]  # arguments for `Options.of`
+    threshold: float  # A slowdown of more than this share is a regression.
+    # These two may hold secrets, so they are never printed.
     store: str | None = field(repr=False)
     webhook: str | None = field(repr=False)
-    notes: list[str]
+    notes: list[str]  # messages for the user
 
 
 def _check_size(path: Path, limit: int) -> None:
@@ -76,14 +88,24 @@ def _read(path: Path, limit: int) -> bytes:
         raise BadInput(f"can't read {path}: {error.strerror}") from None
 
 
-def _check_keys(table: Mapping[str, Any], allowed: Sequence[str], elsewhere: Sequence[str], there: str) -> None:
-    for key in (key for key in table if key not in allowed):
-        if key in elsewhere:
-            raise BadInput(f"{key} belongs {there}")
-        known = (*allowed, *elsewhere)
-        within = (name for name in known if name in key.lower().split("_"))
-        meant = next((name for part, name in _MEANT.items() if part in key.lower()), None) or next(within, key)
-        raise BadInput(f"there is no key {key}. {suggest(meant, known)}")
+def _check_keys(table: Mapping[str, Any], allowed: Sequence[str], misplaced: Sequence[str], their_place: str) -> None:
+    """``misplaced`` are the keys that belong in the other part of the file, which ``their_place`` describes."""
+    for key in table:
+        if key in allowed:
+            continue
+        if key in misplaced:
+            raise BadInput(f"{key} belongs {their_place}")
+        known = (*allowed, *misplaced)
+        raise BadInput(f"there is no key {key}. {suggest(_likely_meant(key, known), known)}")
+
+
+def _likely_meant(key: str, known: Sequence[str]) -> str:
+    """The known key that an unknown one has a word of, as ``time_budget`` has. Otherwise the key itself."""
+    for fragment, name in _KEY_FOR_FRAGMENT.items():
+        if fragment in key.lower():
+            return name
+    words = key.lower().split("_")
+    return next((name for name in known if name in words), key)
 
 
 def _fraction(name: str, value: Any) -> float:
@@ -101,8 +123,9 @@ def _text(table: Mapping[str, Any], name: str) -> str | None:
     return value
 
 
-def _cases(table: Mapping[str, Any]) -> tuple[list[dict[str, Any]], dict[str, list[Any]]]:
-    cases, grid = table.get("cases", []), table.get("grid", {})
+def _cases_and_grid(table: Mapping[str, Any]) -> tuple[list[dict[str, Any]], dict[str, list[Any]]]:
+    cases = table.get("cases", [])
+    grid = table.get("grid", {})
     if not isinstance(cases, list) or not all(isinstance(case, dict) for case in cases):
         raise BadInput("cases must be a list of tables, such as [{ M = 16 }, { M = 256 }]")
     if not isinstance(grid, dict):
@@ -114,67 +137,105 @@ def _cases(table: Mapping[str, Any]) -> tuple[list[dict[str, Any]], dict[str, li
         if any(name in case for case in cases):
             raise BadInput(f"{name} is in both the cases and the grid: keep one")
     for weight in (*grid.get("weight", ()), *(case["weight"] for case in cases if "weight" in case)):
-        shapes.weight_of(weight)
+        shapes.weight_of(weight)  # It raises for a bad one.
     return cases, grid
 
 
+def _most_cases(entry: SweepEntry) -> int:
+    """How many cases an entry may give, apart from its misses."""
+    rows = len(entry.cases)
+    if entry.shapes is not None:
+        rows += entry.shapes.most_rows
+    return max(rows, 1) * math.prod(len(values) for values in entry.grid.values())
+
+
 class _Reader:
+    """Reads one file. On the way it collects notes for the user, and keeps each miss log so as to read it only once."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._notes = path, list[str]()
+        self._path = path
+        self._notes: list[str] = []
         self._misses: dict[Path, list[dict[str, Any]]] = {}
 
-    def _beside(self, name: str) -> Path:
+    def _resolve(self, name: str) -> Path:
+        """A relative path starts at the sweep file's folder."""
         return self._path.parent / os.path.expanduser(name)
 
     def _miss_log(self, path: Path) -> list[dict[str, Any]]:
         if path not in self._misses:
-            if not path.exists():
+            content = b""
+            if path.exists():
+                content = _read(path, MAX_LIST_BYTES)
+            else:
                 self._notes.append(f"{path} does not exist yet, so there are no misses to tune")
-            has_text = path.exists() and _read(path, MAX_LIST_BYTES).strip()
             self._misses[path] = read_misses(str(path))
-            if has_text and not self._misses[path]:
+            if content.strip() and not self._misses[path]:
                 raise BadInput(f"{path} is not a log of misses from tunefleet.use")
         return self._misses[path]
 
     def _entry(self, own: Mapping[str, Any], top: Mapping[str, Any]) -> SweepEntry:
-        _check_keys(own, (*_ENTRY, *_EITHER), _JOB, "at the top of the file, above the first [[sweep]]")
-        table = {**{name: top[name] for name in _EITHER if name in top}, **own}
-        workload, listed, missed = (_text(table, name) for name in ("workload", "shapes", "misses"))
+        _check_keys(
+            own,
+            allowed=(*_ENTRY_KEYS, *_INHERITED_KEYS),
+            misplaced=_TOP_KEYS,
+            their_place="at the top of the file, above the first [[sweep]]",
+        )
+        inherited = {name: top[name] for name in _INHERITED_KEYS if name in top}
+        table = {**inherited, **own}
+        workload = _text(table, "workload")
+        shapes_file = _text(table, "shapes")
+        misses_file = _text(table, "misses")
         if workload is None:
             raise BadInput('it needs a workload, such as workload = "work.py:gemm"')
         search = Options.of(strategy=table.get("strategy"), trials=table.get("trials"))
-        return SweepEntry(
-            workload,
-            SearchSettings(search.strategy, search.trials, shapes.weight_of(table.get("weight", 1.0))),
-            *_cases(table),
-            shapes.Sheet.of(listed, _read(self._beside(listed), MAX_LIST_BYTES)) if listed else None,
-            self._miss_log(self._beside(missed)) if missed else None,
-        )
+        settings = SearchSettings(search.strategy, search.trials, shapes.weight_of(table.get("weight", 1.0)))
+        cases, grid = _cases_and_grid(table)
+        sheet = None
+        if shapes_file:
+            sheet = shapes.Sheet.of(shapes_file, _read(self._resolve(shapes_file), MAX_LIST_BYTES))
+        misses = self._miss_log(self._resolve(misses_file)) if misses_file else None
+        return SweepEntry(workload, settings, cases=cases, grid=grid, shapes=sheet, misses=misses)
+
+    def _entries(self, tables: Sequence[Mapping[str, Any]], top: Mapping[str, Any]) -> list[SweepEntry]:
+        entries = []
+        count = 0
+        for number, table in enumerate(tables, 1):
+            try:
+                entry = self._entry(table, top)
+            except BadInput as error:
+                raise BadInput(f"[[sweep]] {number}: {error}") from None
+            entries.append(entry)
+            count += _most_cases(entry)
+            if count > MAX_CASES:
+                raise BadInput(f"it has {count:,} cases or more, and the limit is {MAX_CASES:,}: split it")
+        return entries
 
     def read(self, top: Mapping[str, Any]) -> SweepFile:
-        _check_keys(top, (*_JOB, *_EITHER), _ENTRY, "under a [[sweep]] line")
+        """``top`` is the whole parsed file."""
+        _check_keys(
+            top, allowed=(*_TOP_KEYS, *_INHERITED_KEYS), misplaced=_ENTRY_KEYS, their_place="under a [[sweep]] line"
+        )
         tables = top.get("sweep")
         if not tables or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
             raise BadInput("it needs at least one [[sweep]] table, with two brackets on each side")
-        options = {name: top[name] for name in _OPTIONS if name in top}
-        options["margin"] = _fraction("margin", top.get("margin", 0.02))
+        options = {name: top[name] for name in _OPTION_KEYS if name in top}
+        options["margin"] = _fraction("margin", top.get("margin", _DEFAULT_MARGIN))
+        # These two are called for their checks alone.
         _text(top, "ray")
         Options.of(**options)
-        entries, count = [], 0
-        for number, table in enumerate(tables, 1):
-            try:
-                entries.append(entry := self._entry(table, top))
-            except BadInput as error:
-                raise BadInput(f"[[sweep]] {number}: {error}") from None
-            rows = len(entry.cases) + (entry.shapes.most_rows if entry.shapes else 0)
-            count += max(rows, 1) * math.prod(map(len, entry.grid.values()))
-            if count > MAX_CASES:
-                raise BadInput(f"it has {count:,} cases or more, and the limit is {MAX_CASES:,}: split it")
+        entries = self._entries(tables, top)
         store = _text(top, "store")
-        if store and not re.search(r"://|^postgres|^\w+=", store):
-            store = str(self._beside(store))
-        threshold = _fraction("threshold", top.get("threshold", 0.05))
-        return SweepFile(self._path, entries, options, threshold, store, _text(top, "webhook"), self._notes)
+        if store and not _DATABASE_ADDRESS.search(store):
+            store = str(self._resolve(store))
+        return SweepFile(
+            path=self._path,
+            entries=entries,
+            options=options,
+            threshold=_fraction("threshold", top.get("threshold", _DEFAULT_THRESHOLD)),
+            store=store,
+            webhook=_text(top, "webhook"),
+            notes=self._notes,
+        )
 
 
 def read(path: str | os.PathLike[str]) -> SweepFile:
