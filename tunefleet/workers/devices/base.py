@@ -12,36 +12,46 @@ from typing import Any
 
 from tunefleet.errors import Unavailable
 
-_CONTROL_SIDE, _CONTROL_WORDS = 2048, 16 << 20
+_CONTROL_MATRIX_SIDE = 2048
+_CONTROL_COPY_WORDS = 16 << 20  # of 32 bits, for the source and the destination together
+_CHECKED_ROW_STEP = 64  # The host is slow, so it checks one row in this many of the control product.
+_CALIBRATION_RUNS = 3
 
 
 class Device(abc.ABC):
-    name: str
-    arch: str
+    """One device, as the process that runs kernels on it sees it.
+
+    A subclass takes the device's index, and sets these attributes when it opens it. They don't change afterwards.
+    """
+
+    name: str  # the model, such as "NVIDIA H100 80GB HBM3"
+    arch: str  # such as "sm_90"
     id: str  # the physical device, however it is numbered in this process
-    torch_device = "cpu"
+    torch_device = "cpu"  # where a workload's tensors are made
     count = 1  # how many of its kind the host has
-    max_shared_bytes: int | None = None
+    max_shared_bytes: int | None = None  # the shared memory that one block may use
     memory_bytes: int
-    has_tf32 = False
-    peak_flops: float | None = None  # generous bounds, past which a time can't be true
+    has_tf32 = False  # Its float32 products may be computed at a lower precision.
+    # Generous upper bounds. A time that implies more than these can't be true.
+    peak_flops: float | None = None
     peak_bytes_per_s: float | None = None
-    foreign_tools: tuple[str, ...] = ()  # the parts of the host's toolchain that play no part here
+    foreign_tools: tuple[str, ...] = ()  # tools that the host may have, but that don't affect this device's kernels
 
     @abc.abstractmethod
     def synchronize(self) -> None:
         """Waits for all queued work. Raises if the device has faulted."""
 
     def disturbances(self) -> list[str]:
-        """What may be bending times at this moment."""
+        """What may be distorting times at this moment, such as throttling."""
         return []
 
     def allocated_bytes(self) -> int:
+        """The device memory that this process holds, which shows a leak."""
         return 0
 
     @property
     def card(self) -> str:
-        """Tells this device, as it is set up now, from others of its model."""
+        """A name for this physical device and its present set-up, which differs from others of its model."""
         return f"{socket.gethostname()} {self.id}"
 
     def controls(self) -> list[Callable[[], Any]]:
@@ -54,11 +64,16 @@ class Device(abc.ABC):
 
 
 class Accelerator(Device):
-    api: Any  # torch.cuda or torch.npu
-    flush_bytes: int
+    """A device that torch drives through streams and events. It keeps a few tensors, each made on first use."""
 
-    def _show_only(self, variable: str, index: int) -> None:
-        """Makes this process's device 0 the ``index``th of those it could see. Must come before the first use."""
+    api: Any  # torch.cuda or torch.npu
+    flush_bytes: int  # Writing this much evicts everything from the last-level cache.
+
+    def _hide_other_devices(self, variable: str, index: int) -> None:
+        """Sets a variable such as CUDA_VISIBLE_DEVICES so that the visible device ``index`` becomes the only one, 0.
+
+        This must come before the process first uses a device.
+        """
         listed = os.environ.get(variable)
         visible = [str(i) for i in range(self.count)] if listed is None else listed.split(",")
         if index >= min(self.count, len(visible)):
@@ -85,23 +100,28 @@ class Accelerator(Device):
     def _control_matrix(self) -> Any:
         import torch
 
-        # Small whole numbers, whose products add up exactly.
-        return (torch.arange(_CONTROL_SIDE**2, device=self.torch_device) % 3 - 1).view(_CONTROL_SIDE, -1).half()
+        # Only -1, 0 and 1, so that its products are exact even in float16.
+        values = torch.arange(_CONTROL_MATRIX_SIDE**2, device=self.torch_device) % 3 - 1
+        return values.view(_CONTROL_MATRIX_SIDE, -1).half()
 
     def controls(self) -> list[Callable[[], Any]]:
-        """One is bound by the clock, and one by the memory."""
-        matrix, (source, destination) = self._control_matrix, self._flush_buffer[:_CONTROL_WORDS].chunk(2)
+        """A matrix product, which the clock rate limits, and a copy, which the memory's bandwidth limits."""
+        matrix = self._control_matrix
+        source, destination = self._flush_buffer[:_CONTROL_COPY_WORDS].chunk(2)
         return [lambda: matrix @ matrix, lambda: destination.copy_(source)]
 
     def is_sound(self) -> bool:
         matrix = self._control_matrix
         on_host = matrix.cpu().float()
-        return bool((matrix @ matrix)[::64].cpu().float().equal(on_host[::64] @ on_host))
+        got = (matrix @ matrix)[::_CHECKED_ROW_STEP].cpu().float()
+        return bool(got.equal(on_host[::_CHECKED_ROW_STEP] @ on_host))
 
     def _time_us(self, work: Callable[[], Any]) -> float:
+        """A rough time, at least 1 µs, by which to calibrate ``hold``."""
         times = []
-        for _ in range(3):
-            start, end = self.api.Event(enable_timing=True), self.api.Event(enable_timing=True)
+        for _ in range(_CALIBRATION_RUNS):
+            start = self.api.Event(enable_timing=True)
+            end = self.api.Event(enable_timing=True)
             start.record()
             work()
             end.record()
@@ -119,13 +139,14 @@ class Accelerator(Device):
             self.flush()
 
     @abc.abstractmethod
-    def _new_graph(self) -> Any: ...
+    def _new_graph(self) -> Any:
+        """An empty graph of torch's for this kind of device."""
 
     def capture(self, work: Callable[[], Any]) -> Callable[[], Any]:
         """Records work as a graph, and returns what replays it."""
         graph = self._new_graph()
         self.synchronize()
-        # Not torch's graph context, which stays on its own stream when a capture fails.
+        # torch's graph context manager is avoided: when a capture fails, it leaves its own stream current.
         with self.api.stream(self.api.Stream()):
             work()  # Libraries set up for a new stream on first use, which can't be captured.
             self.synchronize()

@@ -6,6 +6,8 @@ from tunefleet.workers.supervision.child_process import memory_limit_bytes
 
 
 class CpuDevice(Device):
+    """All the cores together, as one device."""
+
     arch = "cpu"
     id = "cpu"
     foreign_tools = ("nvcc", "torch-npu", "triton", "triton-ascend", "triton-rocm", "pytorch-triton-rocm")

@@ -13,11 +13,22 @@ from tunefleet.errors import Unavailable
 from tunefleet.runtime.hardware import cuda_arch
 from tunefleet.workers.devices.base import Accelerator
 
-# NVML's reasons for lowered clocks. The power cap is left out: any large GEMM meets it.
-_THROTTLES = {0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
+# The bits of NVML's reasons for lowered clocks. The power cap is left out, because any large GEMM reaches it.
+_THROTTLE_REASONS = {0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
+
+_MIN_FLUSH_BYTES = 256 << 20
+_ROCM_FLUSH_BYTES = 512 << 20  # twice the Infinity Cache, which sits behind the L2 that torch reports
+_CALIBRATION_CYCLES = 400_000
+
+# For one multiprocessor. Each is a few times what any card reaches, even with fp8 or a warm L2.
+_PEAK_FLOPS_BEFORE_SM_100 = 40e12
+_PEAK_FLOPS_FROM_SM_100 = 160e12
+_PEAK_BYTES_PER_S = 200e9
 
 
 class CudaDevice(Accelerator):
+    """One GPU. Opening it hides the host's other GPUs from this process."""
+
     torch_device = "cuda"
     foreign_tools: tuple[str, ...] = ("c++", "python", "torch-npu", "triton-ascend")
 
@@ -27,28 +38,32 @@ class CudaDevice(Accelerator):
         if not self._rocm and torch.version.cuda is None:
             raise Unavailable(f"torch {torch.__version__} was built without CUDA")
         self.count = torch.cuda.device_count()
-        by_hip = self._rocm and "HIP_VISIBLE_DEVICES" in os.environ
-        self._show_only("HIP_VISIBLE_DEVICES" if by_hip else "CUDA_VISIBLE_DEVICES", index)
+        if self._rocm and "HIP_VISIBLE_DEVICES" in os.environ:
+            self._hide_other_devices("HIP_VISIBLE_DEVICES", index)
+        else:
+            self._hide_other_devices("CUDA_VISIBLE_DEVICES", index)
         card = torch.cuda.get_device_properties(0)
-        self.name, self.id, self.memory_bytes = card.name, str(card.uuid), card.total_memory
+        self.name = card.name
+        self.id = str(card.uuid)
+        self.memory_bytes = card.total_memory
         self.arch = cuda_arch(card)
         if self._rocm:
             self.foreign_tools = (*self.foreign_tools, "nvcc")
-            # The 256 MB Infinity Cache sits behind the L2 that torch reports.
-            self.flush_bytes = 512 << 20
+            self.flush_bytes = _ROCM_FLUSH_BYTES
         else:
             self.max_shared_bytes = getattr(card, "shared_memory_per_block_optin", None)
-            self.flush_bytes = max(256 << 20, 4 * card.L2_cache_size)
-            # Each is a few times what any card does, for fp8 and for a warm L2.
-            self.peak_flops = card.multi_processor_count * (40e12 if card.major < 10 else 160e12)
-            self.peak_bytes_per_s = card.multi_processor_count * 200e9
+            self.flush_bytes = max(_MIN_FLUSH_BYTES, 4 * card.L2_cache_size)
+            flops_each = _PEAK_FLOPS_BEFORE_SM_100 if card.major < 10 else _PEAK_FLOPS_FROM_SM_100
+            self.peak_flops = card.multi_processor_count * flops_each
+            self.peak_bytes_per_s = card.multi_processor_count * _PEAK_BYTES_PER_S
         self.has_tf32 = self._rocm or card.major >= 8
 
     @functools.cached_property
     def _cycles_per_us(self) -> float:
-        return 400_000 / self._time_us(lambda: torch.cuda._sleep(400_000))
+        return _CALIBRATION_CYCLES / self._time_us(lambda: torch.cuda._sleep(_CALIBRATION_CYCLES))
 
     def hold(self, duration_us: float) -> None:
+        """Queues a kernel that spins for a number of cycles, and touches no memory."""
         torch.cuda._sleep(int(duration_us * self._cycles_per_us))
 
     def _new_graph(self) -> Any:
@@ -56,6 +71,7 @@ class CudaDevice(Accelerator):
 
     @functools.cached_property
     def _nvml(self) -> tuple[Any, Any] | None:
+        """The NVML module, and its handle for this GPU."""
         with contextlib.suppress(Exception):  # no library, no driver, or a MIG slice
             import pynvml
 
@@ -67,19 +83,20 @@ class CudaDevice(Accelerator):
     def card(self) -> str:
         with contextlib.suppress(Exception):
             if not self._rocm and self._nvml is not None:
-                return f"GPU-{self.id}, driver {self._nvml[0].nvmlSystemGetDriverVersion()}"
+                nvml, _ = self._nvml
+                return f"GPU-{self.id}, driver {nvml.nvmlSystemGetDriverVersion()}"
         return f"GPU-{self.id}"
 
     def disturbances(self) -> list[str]:
         if self._rocm or self._nvml is None:
             return []
-        nvml, card = self._nvml
+        nvml, handle = self._nvml
         found = []
         with contextlib.suppress(nvml.NVMLError):
-            reasons = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(card)
-            found += sorted({f"throttled by {why}" for bit, why in _THROTTLES.items() if reasons & bit})
+            reasons = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
+            found += sorted({f"throttled by {why}" for bit, why in _THROTTLE_REASONS.items() if reasons & bit})
         with contextlib.suppress(nvml.NVMLError):
-            # Counted, because a container's process ids are not the ones that NVML gives.
-            if len(nvml.nvmlDeviceGetComputeRunningProcesses(card)) > 1:
+            # Processes are counted rather than identified, because NVML's process ids are not those of a container.
+            if len(nvml.nvmlDeviceGetComputeRunningProcesses(handle)) > 1:
                 found.append("another process was on the device")
         return found

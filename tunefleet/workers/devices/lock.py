@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def device_lock(device_id: str, waiting: Callable[[], None]) -> Iterator[None]:
-    """The system frees the lock when its holder dies."""
-    # Not TMPDIR, which schedulers set for each job.
+    """Holds a device's lock file, which the system frees if the holder dies. Calls ``waiting`` if it has to wait."""
+    # Every job must use the same folder. TMPDIR won't do, because cluster schedulers give each job its own.
     shared = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
     name = re.sub(r"\W", "-", device_id)
     path = os.path.join(os.environ.get("TUNEFLEET_LOCK_DIR", shared), f"tunefleet-{name}.lock")
@@ -20,7 +20,7 @@ def device_lock(device_id: str, waiting: Callable[[], None]) -> Iterator[None]:
     except FileNotFoundError:
         fd = os.open(path, os.O_RDONLY | os.O_CREAT, 0o644)
         with contextlib.suppress(PermissionError):
-            os.fchmod(fd, 0o644)
+            os.fchmod(fd, 0o644)  # Other users must be able to read it, whatever the umask.
     try:
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -29,5 +29,6 @@ def device_lock(device_id: str, waiting: Callable[[], None]) -> Iterator[None]:
             fcntl.flock(fd, fcntl.LOCK_EX)
         yield
     finally:
-        fcntl.flock(fd, fcntl.LOCK_UN)  # A process that the user's code forked may share the descriptor.
+        # Closing is not enough to unlock it, if a process that the user's code forked shares the descriptor.
+        fcntl.flock(fd, fcntl.LOCK_UN)
         os.close(fd)

@@ -1,1 +1,1 @@
-"""In the child: the timing methods, and how many samples to take."""
+"""The timing methods, and how many samples to take. This runs in a worker's child process."""
