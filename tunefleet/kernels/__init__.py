@@ -1,5 +1,10 @@
-"""Built-in kernels, written with the public API alone. Each is a workload in a module of the same name."""
+"""Built-in kernels, written with the public API alone. Each is a workload in a module of the same name.
 
+Their code is fingerprinted, local names included, so an edit makes their stored results stale.
+Comments and docstrings are not.
+"""
+
+# What each computes, and its parameters. Those in brackets have defaults.
 BUILT_INS = {
     "triton_gemm": "act(A @ B.T) in Triton: M, N, K, [dtype, activation]",
     "tilelang_gemm": "A @ B.T in TileLang, on a GPU, an Ascend 950 or a CPU: M, N, K, [dtype, relu]",

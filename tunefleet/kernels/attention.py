@@ -15,6 +15,7 @@ def key(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> dict[str, int]:
 
 
 def checked(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
+    """The inputs, made contiguous. Raises if the kernels can't take their shapes."""
     if not q.shape == k.shape == v.shape or q.shape[-1] not in (16, 32, 64, 128, 256):
         raise ValueError("q, k and v must have one shape, with a head size of 16, 32, 64, 128 or 256")
     return [x.contiguous() for x in (q, k, v)]
@@ -29,7 +30,7 @@ def reference(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor
 
 
 def flops(S: int, B: int, H: int, D: int) -> int:
-    """Two products, over the scores on and below the diagonal."""
+    """Two matrix products, counted only for the scores on and below the diagonal."""
     return 2 * B * H * S * (S + 1) * D
 
 

@@ -23,9 +23,12 @@ def _kernel(D: int, dtype: str, BM: int, BN: int, stages: int, threads: int) -> 
         with T.Kernel(T.ceildiv(S, BM), heads, threads=threads) as (block, head):
             query = T.alloc_shared((BM, D), dtype)
             keys, values = T.alloc_shared((BN, D), dtype), T.alloc_shared((BN, D), dtype)
+            # shares: the softmax's numerators, in the inputs' dtype. leaving: the result on its way to global memory.
             scores, shares = T.alloc_fragment((BM, BN), "float32"), T.alloc_fragment((BM, BN), dtype)
             result, leaving = T.alloc_fragment((BM, D), "float32"), T.alloc_shared((BM, D), dtype)
+            # For each row, peak is the largest score so far, and fade rescales the earlier sums when the peak rises.
             peak, fade = T.alloc_fragment((BM,), "float32"), T.alloc_fragment((BM,), "float32")
+            # weight is the softmax's denominator so far, and added is this step's part of it.
             weight, added = T.alloc_fragment((BM,), "float32"), T.alloc_fragment((BM,), "float32")
             top = (T.ceildiv(S, BM) - 1 - block) * BM  # The last rows have most to do, so they start first.
             T.copy(Q[head, top : top + BM, :], query)
@@ -63,6 +66,7 @@ _DEFAULT = dict(BM=64, BN=32, stages=1, threads=128)
 
 
 def _suits(config: Any, D: int, target: Any) -> bool:
+    """Whether the threads match the tile, and the tiles fit in shared memory at two bytes an element."""
     BM, BN = config["BM"], config["BN"]
     shared = 2 * (BM + 2 * BN * config["stages"]) * D
     # Each group of 128 threads takes 64 rows.

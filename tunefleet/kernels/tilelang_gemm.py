@@ -62,6 +62,7 @@ def _cpu_kernel(M: int, N: int, K: int, dtype: str, relu: bool, BM: int, BN: int
 
 
 def _npu_kernel(*args: Any, **config: Any) -> Any:
+    """Imported on first use, because it needs TileLang's Ascend dialect."""
     from tunefleet.kernels.tilelang_gemm_ascend import kernel
 
     return kernel(*args, **config)
@@ -82,7 +83,8 @@ def _space(target: Any, M: int, N: int, K: int, dtype: str, relu: bool = False) 
         return space(target.arch, M, N, K, dtype)
     if target.arch == "cpu":
         return tunefleet.grid(BM=[32, 64], BN=[16, 32, 64, 128], BK=[16, 32, 64])
-    # The rest is right but can't be fast: idle threads or rows, small tiles for a large problem, a panel of one row.
+    # The conditions drop configs that would be correct but slow. In order: a tile too small for its threads, a tile
+    # far taller than M, small tiles for a large problem, and panels where there are too few rows of tiles to reorder.
     return [_DEFAULT] + [
         c
         for c in _GPU_GRID
@@ -94,10 +96,12 @@ def _space(target: Any, M: int, N: int, K: int, dtype: str, relu: bool = False) 
 
 
 def _hints(target: Any, M: int, N: int, K: int, dtype: str) -> Any:
+    """Configs to try first on an NVIDIA GPU, from TileLang's Carver."""
     return tunefleet.carver_space(max(M, 128), N, K, dtype, top=4) if target.arch.startswith("sm_") else []
 
 
 def _fits(config: Any, dtype: str, target: Any) -> bool:
+    """Whether a GPU config fits in registers and shared memory. CPU and NPU configs have no ``threads``."""
     if "threads" not in config or target.arch.startswith("Ascend"):
         return "threads" not in config
     tile, size = config["BM"] * config["BN"], getattr(torch, dtype).itemsize

@@ -7,11 +7,12 @@ import tilelang.ascend.language as T
 
 import tunefleet
 
+# The buffers of one cube core: L1 holds the input tiles, and L0C the float32 accumulator.
 _L1_BYTES = 512 << 10
 _L0C_BYTES = 256 << 10
 _ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 _CUBE_CORES = 32
-# The names that a 950 goes by.
+# The prefixes of the architecture names that an Ascend 950 reports.
 _ARCHS = ("Ascend950", "Ascend910_95")
 
 
@@ -43,7 +44,10 @@ kernel = tilelang.jit(target="ascend")(program)
 
 
 def fits(config: Any, M: int, N: int, K: int, dtype: str) -> bool:
-    """TileLang checks none of these: it overruns L0C, leaves partial tiles out, and drops stages that L1 can't hold."""
+    """Whether the tiles divide the problem and fit in the buffers.
+
+    TileLang checks neither: it overruns L0C, leaves partial tiles out, and drops stages that L1 can't hold.
+    """
     BM, BN, BK = config["BM"], config["BN"], config["BK"]
     divides = M % BM == N % BN == K % BK == 0
     in_l1 = (BM + BN) * BK * _ELEMENT_BYTES[dtype] * config["stages"]

@@ -1,6 +1,7 @@
 """Five float16 GEMMs in TileLang, each of which adds one technique to the last. All compute A @ B.T.
 
-`tunefleet tune tilelang_gemm_ladder` tunes every rung, so each is seen at its best.
+The parameter `rung`, from 1 to 5, chooses one. `tunefleet tune tilelang_gemm_ladder` tunes all five, so that each is
+compared with its best config.
 """
 
 from typing import Any
@@ -77,7 +78,7 @@ def pipelined(M: int, N: int, K: int, BM: int, BN: int, BK: int, threads: int, s
 def swizzled(M: int, N: int, K: int, BM: int, BN: int, BK: int, threads: int, stages: int = 2) -> Any:
     """Swizzled layouts spread shared memory over its banks, and T.use_swizzle orders the blocks for L2.
 
-    T.gemm had inferred such layouts for its operands already. New are the block order and the result's tile.
+    T.gemm infers such layouts for its operands anyway. What this adds is the block order, and a shared tile for C.
     """
 
     @T.prim_func
@@ -104,6 +105,7 @@ def intrinsics(M: int, N: int, K: int, BM: int, BN: int, BK: int, threads: int, 
 
     These are Ampere's instructions. On Hopper T.gemm uses the faster wgmma, so this rung is for control, not speed.
     """
+    # The block's warps form a grid: this many down the tile, and the rest across it.
     down = 2 if BM < BN or threads == 128 else 4
     across = threads // 32 // down
     warp = TensorCoreIntrinEmitter(

@@ -2,7 +2,9 @@
 
 Each of M tokens goes through ``topk`` of E experts: down(silu(gate(x)) * up(x)), weighted and summed. ``w1`` is
 [E, 2N, K] with the gate's rows first, and ``w2`` is [E, K, N]. As in those servers, one config serves both grouped
-GEMMs, and the gating is a pass of its own. Nothing waits for the device.
+GEMMs, and the gating is a pass of its own. The host never waits for the device.
+
+A route is one pair of a token and an expert that it goes through, so there are M * topk of them.
 """
 
 from typing import Any
@@ -19,7 +21,7 @@ _CHUNK = 1024
 
 @triton.jit(do_not_specialize=["routes"])
 def _sort_routes(experts, order, counts, routes, CHUNK: tl.constexpr):
-    """A route is one token's way to one expert. Each program lists its own expert's, after those of lower experts."""
+    """Sorts the routes by expert into ``order``, and counts each expert's. There is one program for each expert."""
     expert, lower, at = tl.program_id(0), 0, tl.arange(0, CHUNK)
     for start in range(0, routes, CHUNK):
         lower += tl.sum((tl.load(experts + start + at, at < routes - start, expert) < expert).to(tl.int32))
@@ -52,11 +54,13 @@ def _grouped_gemm(
     GROUP_SIZE_M: tl.constexpr,
 ):
     """c[route] = a[its row] @ w[its expert].T. A block of rows has one expert, and ``blocks`` is an upper bound."""
+    # Tiles are visited down bands of GROUP_SIZE_M blocks, so that those in flight share their inputs in L2.
     per_band = GROUP_SIZE_M * tl.cdiv(N, BLOCK_SIZE_N)
     band, within = tl.program_id(0) // per_band * GROUP_SIZE_M, tl.program_id(0) % per_band
     height = tl.minimum(blocks - band, GROUP_SIZE_M)
     block, left = band + within % height, within // height * BLOCK_SIZE_N
 
+    # Find this block's expert and routes. sizes are each expert's routes, and spans are the blocks that those take.
     each = tl.arange(0, E_PADDED)
     sizes = tl.load(counts + each, each < E, 0)
     spans = (sizes + BLOCK_SIZE_M - 1) // BLOCK_SIZE_M
@@ -88,6 +92,7 @@ def _grouped_gemm(
 
 @triton.jit
 def _gate(both, out, N, CHUNK: tl.constexpr):
+    """out = silu(gate) * up. Each row of ``both`` has a route's N gate values and then its N up values."""
     route, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     gate = tl.load(both + route * 2 * N + at, at < N).to(tl.float32)
     up = tl.load(both + route * 2 * N + N + at, at < N)
@@ -98,9 +103,10 @@ _DEFAULT = dict(BLOCK_SIZE_M=64, BLOCK_SIZE_N=64, BLOCK_SIZE_K=64, GROUP_SIZE_M=
 
 
 def _suits(config: Any, M: int, E: int, topk: int, dtype: str, target: Any) -> bool:
+    """Whether a config fits in shared memory, and its tile suits both its warps and an expert's number of routes."""
     rows, columns, warps = config["BLOCK_SIZE_M"], config["BLOCK_SIZE_N"], config["num_warps"]
     shared = (rows + columns) * config["BLOCK_SIZE_K"] * getattr(torch, dtype).itemsize * config["num_stages"]
-    share = M * topk / E  # of the routes, for each expert
+    share = M * topk / E  # the mean number of routes for one expert
     sized = min(64, share / 2) <= rows <= max(16, 4 * share) and (config["GROUP_SIZE_M"] == 1 or share > rows / 2)
     fills = rows * columns <= 128 * 32 * warps and (warps == 4 or rows * columns >= 64 * 128)
     return shared <= (target.shared_bytes or shared) and (config == _DEFAULT or (sized and fills))
@@ -166,7 +172,7 @@ def _reference(x: Any, w1: Any, w2: Any, gains: Any, experts: Any) -> torch.Tens
 
 
 def _with_torch(x: Any, w1: Any, w2: Any, gains: Any, experts: Any) -> torch.Tensor:
-    """By PyTorch's grouped GEMM, which stays on the device for bfloat16 on Hopper and later."""
+    """The baseline, by PyTorch's grouped GEMM. With bfloat16 on Hopper and later, it does not wait for the device."""
     chosen, order = experts.flatten().sort()
     ends = torch.searchsorted(chosen, torch.arange(len(w1), dtype=chosen.dtype, device=x.device), right=True).int()
     gate, up = torch._grouped_mm(x[order // experts.shape[1]], w1.mT, ends).chunk(2, 1)

@@ -21,7 +21,10 @@ _BUSY = 128  # About this many programs keep a large GPU busy.
 
 @triton.jit
 def _corner(index, M, N, BM: tl.constexpr, BN: tl.constexpr, GROUP: tl.constexpr):
-    """Tiles are visited down bands of GROUP rows, so that those in flight together share their inputs in L2."""
+    """The first row and column of the tile with this index.
+
+    Tiles are visited down bands of GROUP rows of tiles, so that those in flight together share their inputs in L2.
+    """
     per_band = GROUP * tl.cdiv(N, BN)
     top = index // per_band * GROUP
     height = tl.minimum(tl.cdiv(M, BM) - top, GROUP)
@@ -41,7 +44,7 @@ def _activate(x, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def _add_product(total, left, right):
-    # Tensor cores add fp8 products with few bits, so each step's sum is carried over in float32.
+    # Tensor cores accumulate fp8 products at a low precision, so each step's sum is added to the total in float32.
     return tl.dot(left, right, total, max_num_imprecise_acc=left.shape[1] if left.dtype.is_fp8() else None)
 
 
@@ -106,7 +109,7 @@ def _persistent_gemm(
     GROUP: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ):
-    """One program for each multiprocessor. Its loops are fused, so a tile loads while the last is stored."""
+    """One program for each multiprocessor. Its loops are fused, so one tile loads while the one before is stored."""
     for index in tl.range(tl.program_id(0), tl.cdiv(M, BM) * tl.cdiv(N, BN), tl.num_programs(0), flatten=True):
         top, left = _corner(index, M, N, BM, BN, GROUP)
         total = tl.zeros((BM, BN), tl.float32)
@@ -120,6 +123,7 @@ def _persistent_gemm(
 
 @triton.jit
 def _add_slices(slices, c, size, SPLIT_K: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr):
+    """Adds up the partial results of a split K, and applies the activation."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for _ in tl.static_range(SPLIT_K):
@@ -132,16 +136,20 @@ _DEFAULT = dict(variant="pointers", BM=64, BN=64, BK=64, SPLIT_K=1, GROUP=8, num
 
 
 def _suits(config: Any, M: int, N: int, K: int, dtype: str, target: Any) -> bool:
+    """Whether a config can run on this shape and target, and has a chance of being fast."""
     BM, BN, BK, split = (config[name] for name in ("BM", "BN", "BK", "SPLIT_K"))
     size, persistent = getattr(torch, dtype).itemsize, config["variant"] == "persistent"
     if config["variant"] != "pointers":
+        # These variants use TMA, which needs Hopper or later, and rows that are multiples of 16 bytes.
         has_tma = target.arch.startswith("sm_") and int(target.arch[3:]) >= 90
         if not has_tma or K * size % 16 or N % 8:
             return False
     pipeline = (BM + BN) * BK * size * config["num_stages"]
+    # The persistent variant also keeps half an output tile, at two bytes an element, in shared memory.
     if pipeline + BM * BN * persistent > (target.shared_bytes or pipeline):
         return False
-    # The rest is right but can't be fast: an accumulator that spills, idle warps or rows, too few or too many programs.
+    # The conditions below drop configs that would be correct but slow: idle warps, an accumulator that spills,
+    # idle rows, and too many or too few programs.
     tiles = triton.cdiv(M, BM) * triton.cdiv(N, BN)
     return config == _DEFAULT or (
         (config["num_warps"] == 4 or BM >= 128)
@@ -180,6 +188,7 @@ def gemm(a: torch.Tensor, b: torch.Tensor, activation: str | None = None, *, con
     out = c if split == 1 else a.new_empty(split, M, N, dtype=torch.float32)
     operands = [a, b, out]
     if variant != "pointers":
+        # TMA needs addresses that are multiples of 16 bytes.
         a, b = (x.clone() if x.data_ptr() % 16 else x for x in (a, b))
         blocks = [(a, [BM, BK]), (b, [BN, BK]), (c, [BM, BN // 2 if variant == "persistent" else BN])]
         for index, (tensor, block) in enumerate(blocks if split == 1 else blocks[:2]):
@@ -200,6 +209,7 @@ def _multiprocessors(device: torch.device) -> int:
 
 @functools.cache
 def _one(device: torch.device) -> torch.Tensor:
+    """The scale of 1 that torch's fp8 product needs, made once so that the baseline's time does not include it."""
     return torch.ones((), device=device)
 
 
@@ -219,6 +229,6 @@ def triton_gemm(M: int, N: int, K: int, dtype: torch.dtype = torch.float16, acti
     activation = None if activation == "none" else activation
     if activation not in _ACTIVATIONS:
         raise tunefleet.BadInput(f"the activation is none, relu, gelu or silu, not {activation}")
-    # Scaled so that results are near 1, where the activations bend.
+    # Scaled so that results are near 1, where the activations are not linear.
     a, b = (torch.randn(rows, K) * K**-0.25 for rows in (M, N))
     return a.to(dtype), b.to(dtype), activation

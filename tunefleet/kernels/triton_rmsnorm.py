@@ -18,7 +18,7 @@ def _rmsnorm(x, weight, out, M, N, eps, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     columns = tl.arange(0, BLOCK)[None, :]
     x += rows * N + columns
     out += rows * N + columns
-    if WHOLE_ROW:  # It stays in registers, and is read once.
+    if WHOLE_ROW:  # The row fits in one block, so it stays in registers and is read only once.
         inside = (rows < M) & (columns < N)
         values, gains = tl.load(x, inside, 0.0).to(tl.float32), tl.load(weight + columns, columns < N)
         scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / N + eps)
@@ -39,6 +39,7 @@ _DEFAULT = dict(ROWS=1, BLOCK=1024, num_warps=4)
 
 
 def _suits(config: Any, M: int, N: int, target: Any) -> bool:
+    """Whether a config's block suits the shape, and gives each thread neither too few values nor too many."""
     threads = config["num_warps"] * (64 if target.arch.startswith("gfx9") else 32)
     each = config["ROWS"] * config["BLOCK"] / threads  # values in each thread's registers
     sized = config["ROWS"] <= M and min(N, 1024) <= config["BLOCK"] < max(2 * N, 512)
@@ -69,5 +70,5 @@ def rmsnorm(x: torch.Tensor, weight: torch.Tensor, eps: float = _EPS, *, config:
     bytes=lambda M, N, dtype: (2 * M + 1) * N * dtype.itemsize,
 )
 def triton_rmsnorm(M: int, N: int = 4096, dtype: torch.dtype = torch.float16) -> Any:
-    # Rows differ in size, so that one row's scale is wrong for another.
+    # The rows differ in magnitude, so a kernel that scales a row by another row's norm fails the check.
     return (torch.randn(M, N) * (1 + 3 * torch.rand(M, 1))).to(dtype), torch.randn(N, dtype=dtype)

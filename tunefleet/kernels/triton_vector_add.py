@@ -8,7 +8,7 @@ import triton.language as tl
 
 import tunefleet
 
-_UNIFIED_BUFFER_BYTES = 192 << 10  # of an A2's or an A3's vector core. A 950 has more.
+_UNIFIED_BUFFER_BYTES = 192 << 10  # of one vector core of an Ascend A2 or A3. An Ascend 950 has more.
 _MAX_NPU_PROGRAMS = 65535
 
 
