@@ -1,4 +1,4 @@
-"""The state machine and the driver, with simulated workers."""
+"""Whole jobs through the driver, the state machine and the store, with simulated workers."""
 
 import collections
 import random
@@ -18,7 +18,11 @@ from tunefleet.workers import protocol as p
 
 
 def right_winners(space, shapes):
-    return [min((c for c in space if true_time(case, c)), key=lambda c: true_time(case, c)) for case in cases(shapes)]
+    winners = []
+    for case in cases(shapes):
+        times_us = {config: true_time(case, config) for config in space if true_time(case, config)}
+        winners.append(min(times_us, key=times_us.get))
+    return winners
 
 
 class DriverDied(Exception):
@@ -33,17 +37,17 @@ def test_every_trial_is_recorded_once_through_losses_duplicates_and_restarts(
     rng = random.Random(seed)
     saves = collections.Counter()
 
-    class Stormy(SimulatedPool):
+    class Unreliable(SimulatedPool):
+        elastic = True
         heard = ()
 
         def poll(self, timeout_s):
             events = super().poll(timeout_s)
             self.heard = [*self.heard, *(event for event in events if isinstance(event, e.Replied))]
             if self.heard and rng.random() < 0.2:
-                events.insert(
-                    rng.randrange(len(events) + 1),
-                    rng.choice([x for x in self.heard if x not in events] or [e.Tick(self.now_s)]),
-                )
+                position = rng.randrange(len(events) + 1)
+                earlier = [event for event in self.heard if event not in events]
+                events.insert(position, rng.choice(earlier or [e.Tick(self.now_s)]))
             if rng.random() < 0.05:
                 lost = rng.choice(sorted(self.seen.keys() - self.problems.keys()))
                 self.problems[lost] = "lost"
@@ -55,25 +59,23 @@ def test_every_trial_is_recorded_once_through_losses_duplicates_and_restarts(
                 raise DriverDied
             return events
 
-        elastic = True
-
     def count(self, save, save_it=Recorder.save):
-        saves[id(self), save.search, save.config] += 1
+        saves[self, save.search, save.config] += 1
         save_it(self, save)
-        keep.append(self)
 
-    keep = []
     with tempfile.TemporaryDirectory() as folder, monkeypatch.context() as patch:
         patch.setattr(Recorder, "save", count)
-        store, pool = f"{folder}/store.db", None
+        store = f"{folder}/store.db"
+        pool = None
         while pool is None:
             try:
                 pool, _, _ = simulate(
-                    store, 3, Stormy, configs=12, devices=devices, compilers=compilers, shared_cache=shared
+                    store, 3, Unreliable, configs=12, devices=devices, compilers=compilers, shared_cache=shared
                 )
             except DriverDied:
                 continue
-        assert len(saves) == 36 and set(saves.values()) == {1}
+        assert len(saves) == 36
+        assert set(saves.values()) == {1}
         assert len({(t.key, t.config) for t in trials(store=store)}) == len(trials(store=store)) == 36
         assert [answer.config for answer in best("kernel", store=store)] == right_winners(pool.space, 3)
 
@@ -86,7 +88,9 @@ def test_a_config_is_compiled_once_for_all_shapes_and_devices(shared_cache):
 
 
 def test_compiling_overlaps_with_timing_and_no_device_idles():
-    assert simulate("a.db", 10, configs=40, devices=1, compilers=2)[0].now_s < 0.75 * (40 * 0.5 / 2 + 400 * 0.02 + 2)
+    pool, _, _ = simulate("a.db", 10, configs=40, devices=1, compilers=2)
+    compiles_s, trials_s, finals_s = 40 * 0.5 / 2, 400 * 0.02, 10 * 0.2
+    assert pool.now_s < 0.75 * (compiles_s + trials_s + finals_s)
     one, eight = (simulate(f"{n}.db", 8, configs=400, devices=n)[0].now_s for n in (1, 8))
     assert one / eight > 7
 
@@ -98,13 +102,15 @@ def test_only_an_exhaustive_search_waits_for_a_straggling_compile(strategy, wait
         None, 1, options=options, configs=20, compilers=4, compile_s=lambda c: 50 if c["x"] == 7 else 0.5
     )
     assert (pool.now_s > 50) == waits
-    assert (7 in {trial.config["x"] for trial in trials()}) == waits and len(trials()) == 19 + waits
+    assert (7 in {trial.config["x"] for trial in trials()}) == waits
+    assert len(trials()) == (20 if waits else 19)
 
 
 def test_a_budget_gives_every_case_an_answer_and_the_next_job_carries_on():
     options = Options(strategy="exhaustive", budget=10)
     pool, first, studies = simulate(None, 12, options=options, configs=200)
-    assert 9 < pool.now_s <= 10 and all("partial" in study.winner.flags[0] for study in studies)
+    assert 9 < pool.now_s <= 10
+    assert all("partial" in study.winner.flags[0] for study in studies)
     _, second, studies = simulate(None, 12, configs=200)
     assert (second.reused, second.measured) == (first.measured, 2400 - first.measured)
     assert [study.winner.config for study in studies] == right_winners(pool.space, 12)
@@ -117,14 +123,14 @@ def test_a_device_that_is_broken_from_the_start_gets_no_say():
 
         def answer(self, worker, task):
             if worker == "device0" and len(getattr(task, "known_good", ())) > 1:
-                return [
-                    (0.01, p.WorkerError("it fails known-good configs", fatal=True))
-                ]  # as its supervisor would find
+                # A real device's supervisor would find this with its health check.
+                return [(0.01, p.WorkerError("it fails known-good configs", fatal=True))]
             return super().answer(worker, task)
 
     pool, _, _ = simulate(None, 1, OneBroken, configs=6, devices=2)
     assert list(pool.problems) == ["device0"]
-    assert len(trials()) == 6 and not [trial for trial in trials() if trial.message == "garbage"]
+    assert len(trials()) == 6
+    assert not [trial for trial in trials() if trial.message == "garbage"]
 
 
 def test_a_compile_worker_with_no_toolchain_is_dropped_and_blames_no_config():
@@ -134,4 +140,5 @@ def test_a_compile_worker_with_no_toolchain_is_dropped_and_blames_no_config():
 
     pool, recorder, _ = simulate(None, 1, NoCompiler, configs=8, compilers=1)
     assert pool.problems == {"compile0": "no nvcc"}
-    assert recorder.cache_misses == 8 and "compile_error" not in {trial.status for trial in trials()}
+    assert recorder.cache_misses == 8
+    assert "compile_error" not in {trial.status for trial in trials()}

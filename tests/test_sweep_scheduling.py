@@ -22,8 +22,9 @@ from tunefleet.workers.tasks.select_winner import choose
 
 
 def night(shapes, budget=None, pool=SimulatedPool, weights=None, **fleet):
+    """Runs one sweep on the default store. ``weights`` are by the size ``N``."""
     rows = [{**case.params, "weight": (weights or {}).get(case.params["N"], 1)} for case in cases(shapes)]
-    entry = SweepEntry("simulated:work", SearchSettings("exhaustive", None), rows, {}, None, None)
+    entry = SweepEntry("simulated:work", SearchSettings("exhaustive", None), rows, grid={}, shapes=None, misses=None)
     with Database(None) as database:
         answered = database.read(lambda connection: winners.last_answered(connection, "default"), {})
     spec = SweepSpec([("simulated:work", entry)], 0.05, answered)
@@ -34,7 +35,8 @@ def night(shapes, budget=None, pool=SimulatedPool, weights=None, **fleet):
 def test_a_sweep_uses_its_budget_answers_every_case_and_ends_in_time(monkeypatch, devices, compilers, final_s):
     monkeypatch.setattr("simulation.FINAL_S", final_s)
     pool, _, studies = night(30, 60, configs=2000, devices=devices, compilers=compilers)
-    assert 57 < pool.now_s <= 60.2 and all(study.winner for study in studies)
+    assert 57 < pool.now_s <= 60.2
+    assert all(study.winner for study in studies)
 
 
 def test_an_ample_budget_ends_no_search_early_though_the_first_finals_are_slow():
@@ -42,9 +44,10 @@ def test_an_ample_budget_ends_no_search_early_though_the_first_finals_are_slow()
         finals = 0
 
         def answer(self, worker, task):
-            self.finals += isinstance(task, p.Final)
-            if isinstance(task, p.Final) and self.finals <= 3:
-                yield 2.5, p.Note("setting up")
+            if isinstance(task, p.Final):
+                self.finals += 1
+                if self.finals <= 3:
+                    yield 2.5, p.Note("setting up")
             yield from super().answer(worker, task)
 
     for shapes in (30, 32):
@@ -54,7 +57,8 @@ def test_an_ample_budget_ends_no_search_early_though_the_first_finals_are_slow()
 def test_time_goes_where_the_weight_is():
     night(6, 30, weights={32: 100}, configs=2000)
     tried = collections.Counter(trial.key["N"] for trial in trials())
-    assert tried.pop(32) > 3 * max(tried.values()) and min(tried.values()) > 10
+    assert tried.pop(32) > 3 * max(tried.values())
+    assert min(tried.values()) > 10
 
 
 def test_a_budget_too_short_for_every_case_reaches_them_all_in_a_few_nights():
@@ -63,7 +67,9 @@ def test_a_budget_too_short_for_every_case_reaches_them_all_in_a_few_nights():
         pool, _, _ = night(400, 20, configs=3)
         answered.append(len(best("kernel")))
         assert pool.now_s <= 20.2
-    assert answered[0] < 100 and answered == sorted(answered) and answered[-1] > 380
+    assert answered[0] < 100
+    assert answered == sorted(answered)
+    assert answered[-1] > 380
 
 
 def test_a_kernel_that_always_hangs_costs_no_other_its_answer():
@@ -74,10 +80,13 @@ def test_a_kernel_that_always_hangs_costs_no_other_its_answer():
             return super().answer(worker, task)
 
     pool, _, studies = night(8, 60, Hangs, configs=2000)
-    assert pool.now_s <= 60.2 and [study.winner is not None for study in studies] == [False] + [True] * 7
+    assert pool.now_s <= 60.2
+    assert [study.winner is not None for study in studies] == [False] + [True] * 7
 
 
-def changed(slowdown=1.0, control=1.0, card="one", toolchain=None, status=None):
+def sweep_findings(slowdown=1.0, control=1.0, card="one", toolchain=None, status=None):
+    """Sweeps one case under these conditions. Returns each finding's kind, and what it says has changed."""
+
     class Pool(SimulatedPool):
         target = dataclasses.replace(TARGET, toolchain=Fields(toolchain or {}))
 
@@ -110,19 +119,21 @@ def changed(slowdown=1.0, control=1.0, card="one", toolchain=None, status=None):
     ],
 )
 def test_a_regression_says_what_changed(tonight, found):
-    assert changed() == [] and changed(**tonight) == found
+    assert sweep_findings() == []
+    assert sweep_findings(**tonight) == found
 
 
 def test_a_slow_drift_is_caught_and_a_lucky_night_raises_no_alarm():
-    assert [changed(slowdown) for slowdown in (1, 1, 0.93, 1)] == [[]] * 4
-    assert [bool(changed(slowdown)) for slowdown in (1.02, 1.04, 1.06, 1.06)] == [False, False, True, False]
+    assert [sweep_findings(slowdown) for slowdown in (1, 1, 0.93, 1)] == [[]] * 4
+    assert [bool(sweep_findings(slowdown)) for slowdown in (1.02, 1.04, 1.06, 1.06)] == [False, False, True, False]
 
 
 def test_a_busy_card_is_reported_but_overturns_no_winner():
-    changed()
+    sweep_findings()
     before = best("kernel")
-    assert changed(status=Status.OUT_OF_RESOURCES) == [("regression",)]
-    assert best("kernel") == before and changed() == []
+    assert sweep_findings(status=Status.OUT_OF_RESOURCES) == [("regression",)]
+    assert best("kernel") == before
+    assert sweep_findings() == []
 
 
 @pytest.mark.parametrize(
@@ -150,7 +161,7 @@ def test_a_final_on_a_busy_card_overturns_no_earlier_pass():
                 (0, p.Decided(None)),
             ]
 
-    changed()
+    sweep_findings()
     before = best("kernel"), trials()
     assert night(1, pool=Busy, configs=4)[2][0].findings[0].kind == "regression"
     assert (best("kernel"), trials()) == before
@@ -166,10 +177,13 @@ def test_two_toolchains_side_by_side_are_each_compared_with_themselves():
             for takes_s, reply in super().answer(worker, task):
                 if isinstance(reply, p.Decided) and worker == "device0":
                     timings = {c: Timing(2 * t.time_us, 0, 20, "events") for c, t in reply.rounds[0].timings.items()}
-                    takes_s, reply = 0, dataclasses.replace(reply, rounds=(p.Round(timings),))
+                    takes_s = 0
+                    reply = dataclasses.replace(reply, rounds=(p.Round(timings),))
                 yield takes_s, reply
 
-    assert not [c.findings for _ in range(3) for c in night(1, pool=Mixed, configs=4, devices=2)[2] if c.findings]
+    for _ in range(3):
+        _, _, studies = night(1, pool=Mixed, configs=4, devices=2)
+        assert not any(study.findings for study in studies)
 
 
 def test_a_ban_holds_on_a_key_that_the_current_version_lacks_and_hides_no_regression():
@@ -181,8 +195,9 @@ def test_a_ban_holds_on_a_key_that_the_current_version_lacks_and_hides_no_regres
     tunefleet.ban("kernel", dict(N=32), config=first.config)
     night(1, pool=Upgraded, configs=4)
     (borrowed,) = best("kernel", dict(N=32))
-    assert borrowed.match == "nearest" and borrowed.config != first.config == best("kernel", dict(N=20))[0].config
+    assert borrowed.match == "nearest"
+    assert borrowed.config != first.config == best("kernel", dict(N=20))[0].config
     (section,) = table.loads(tunefleet.export().text.encode(), "exported")
     assert next(lookup([section], [], Fields(N=32))).config == borrowed.config
     tunefleet.ban("kernel", dict(N=16))
-    assert changed(slowdown=2) == [("regression", "toolchain")]
+    assert sweep_findings(slowdown=2) == [("regression", "toolchain")]

@@ -14,14 +14,15 @@ from tunefleet.db.trials import Trial
 from tunefleet.db.winners import exact_answer
 from tunefleet.errors import NoAnswer
 from tunefleet.findings import Finding
-from tunefleet.model import Answer, Case, Config, Fields, Key, Record, Target, geomean
+from tunefleet.model import Answer, Case, Config, Fields, Key, Record, Target, Timing, geomean
 from tunefleet.scheduler.driver import JobOutcome
-from tunefleet.scheduler.job_spec import JobSpec
+from tunefleet.scheduler.job_spec import JobKind, JobSpec
+from tunefleet.scheduler.state.events import Report
 from tunefleet.scheduler.state.study import Phase, Study
 from tunefleet.workers import protocol as p
 from tunefleet.workers.execution.pinning import pinned_function
 
-# The most urgent first.
+# A job's exit code is that of the first kind of finding here that it has.
 _EXIT_CODES = {"regression": 4, "unavailable": 3, "mistake": 2, "broken": 1, "failed": 1, "unanswered": 1}
 
 
@@ -34,7 +35,7 @@ class Change(Record):
     target: Target
     before: Config
     config: Config | None
-    gain: float | None = None  # over the old one, in the same round
+    gain: float | None = None  # how much faster than the old one it was in the same round, as a fraction
 
 
 @dataclass(frozen=True)
@@ -84,15 +85,17 @@ class CaseResult:
 
 @dataclass(frozen=True)
 class JobResult(Record):
-    job: int | None
-    measured: int
-    reused: int
+    """What ``tune`` and ``sweep`` return."""
+
+    job: int | None  # its id in the store; None if it stored nothing
+    measured: int  # trials that it ran
+    reused: int  # trials that it took from the store
     winners: list[Answer]
     cache_misses: int = 0
     duration_s: float = 0.0
     operations: list[Operation] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    plan: list[Planned] = field(default_factory=list)
+    plan: list[Planned] = field(default_factory=list)  # of a dry run
     estimated_s: float | None = None  # of the plan
     changes: list[Change] = field(default_factory=list)
     store: str | None = field(default=None, repr=False)
@@ -108,7 +111,7 @@ class JobResult(Record):
 def winners_of(studies: Sequence[Study]) -> list[Answer]:
     answers = []
     for study in studies:
-        search = study.heats[0].search
+        search = study.searches[0].search
         if study.winner is not None and study.phase is Phase.CLOSED:
             answers.append(
                 exact_answer(search.kernel, search.key, search.target, study.winner, search.flops, search.bytes)
@@ -116,67 +119,114 @@ def winners_of(studies: Sequence[Study]) -> list[Answer]:
     return answers
 
 
-def cases_of(ending: JobOutcome, store: str) -> list[CaseResult]:
-    groups: dict[tuple[Case, Target], list[tuple[Study, int]]] = {}
-    for study in ending.studies:
-        for index, heat in enumerate(study.heats):
-            groups.setdefault((heat.pinned_case.case, heat.search.target), []).append((study, index))
-    wholes = {(r.case, r.target): r.finding for r in ending.reports if isinstance(r.finding, p.Confirmed)}
+def cases_of(outcome: JobOutcome, store: str) -> list[CaseResult]:
+    # For each case, the study of each of its kernels, with the id of the case's own search in that study.
+    by_case: dict[tuple[Case, Target], list[tuple[Study, int]]] = {}
+    for study in outcome.studies:
+        for case_search in study.searches:
+            by_case.setdefault((case_search.case, study.target), []).append((study, case_search.id))
+    confirmations = {
+        (report.case, report.target): report.finding
+        for report in outcome.reports
+        if isinstance(report.finding, p.Confirmed)
+    }
     results = []
-    for (case, target), members in groups.items():
-        time_us = baseline_us = None
-        study, index = members[0]
-        if (whole := wholes.get((case, target))) is not None:
-            time_us, baseline_us = (timing.time_us if timing else None for timing in (whole.tuned, whole.baseline))
-        elif len(members) == 1 and study.winner is not None:
-            for own in (times for times in study.winner.times if times.search == study.heats[index].id):
-                time_us, baseline_us = own.timing.time_us, own.baseline_us
-        searches = [study.heats[index].id for study, index in members]
-        winners = winners_of([study for study, _ in members])
-        results.append(CaseResult(case.params, target, winners, time_us, baseline_us, case.workload, searches, store))
+    for (case, target), kernels in by_case.items():
+        time_us, baseline_us = _case_times_us(kernels, confirmations.get((case, target)))
+        results.append(
+            CaseResult(
+                case=case.params,
+                target=target,
+                winners=winners_of([study for study, _ in kernels]),
+                time_us=time_us,
+                baseline_us=baseline_us,
+                _workload=case.workload,
+                _searches=[search_id for _, search_id in kernels],
+                _store=store,
+            )
+        )
     return results
 
 
-def operations_of(ending: JobOutcome) -> list[Operation]:
-    return [
-        Operation(
-            shown_name(report.case.workload),
-            report.case.params,
-            report.target,
-            found.tuned.time_us,
-            found.tuned.timer,
-            found.default.time_us if found.default else None,
-            found.baseline.time_us if found.baseline else None,
-        )
-        for report in ending.reports
-        if isinstance(found := report.finding, p.Confirmed) and found.tuned is not None
-    ]
+def _case_times_us(
+    kernels: Sequence[tuple[Study, int]], confirmed: p.Confirmed | None
+) -> tuple[float | None, float | None]:
+    """A case's tuned time and its baseline's: from its confirmation, or else from the final of its only kernel."""
+    if confirmed is not None:
+        return _time_us(confirmed.tuned), _time_us(confirmed.baseline)
+    study, search_id = kernels[0]
+    if len(kernels) == 1 and study.winner is not None:
+        for time in study.winner.times:
+            if time.search == search_id:
+                return time.timing.time_us, time.baseline_us
+    return None, None
 
 
-def findings_of(ending: JobOutcome, spec: JobSpec) -> list[Finding]:
-    found = [Finding("unavailable", "", Key(), "", message) for message in ending.unavailable]
-    mistakes = set()
-    for report in ending.reports:
-        if isinstance(mistake := report.finding, p.WorkloadError) and mistake.message not in mistakes:
-            mistakes.add(mistake.message)
-            case, device = report.case, report.target.device
-            late = "unfinished" if (device, case) in spec.answered else "unanswered"
-            kind = late if mistake.exit_code == 1 else "broken" if spec.nightly else "mistake"
-            found.append(Finding(kind, shown_name(case.workload), case.params, device, mistake.message))
-    for study in (study for study in ending.studies if study.phase is Phase.CLOSED):
+def _time_us(timing: Timing | None) -> float | None:
+    return timing.time_us if timing else None
+
+
+def operations_of(outcome: JobOutcome) -> list[Operation]:
+    operations = []
+    for report in outcome.reports:
+        confirmed = report.finding
+        if isinstance(confirmed, p.Confirmed) and confirmed.tuned is not None:
+            operations.append(
+                Operation(
+                    workload=shown_name(report.case.workload),
+                    case=report.case.params,
+                    target=report.target,
+                    time_us=confirmed.tuned.time_us,
+                    timer=confirmed.tuned.timer,
+                    default_us=_time_us(confirmed.default),
+                    baseline_us=_time_us(confirmed.baseline),
+                )
+            )
+    return operations
+
+
+def findings_of(outcome: JobOutcome, spec: JobSpec) -> list[Finding]:
+    found = [Finding("unavailable", kernel="", key=Key(), device="", message=text) for text in outcome.unavailable]
+    reported = set()  # the messages of workload errors, so that each is given once
+    for report in outcome.reports:
+        error = report.finding
+        if isinstance(error, p.WorkloadError) and error.message not in reported:
+            reported.add(error.message)
+            found.append(
+                Finding(
+                    kind=_kind_of_error(error, report, spec),
+                    kernel=shown_name(report.case.workload),
+                    key=report.case.params,
+                    device=report.target.device,
+                    message=error.message,
+                )
+            )
+    for study in outcome.studies:
+        if study.phase is not Phase.CLOSED:
+            continue
         found += study.findings
-        if study.failure not in mistakes and (shortfall := _shortfall(study)):
-            device = study.heats[0].search.target.device
-            found.append(Finding(shortfall[0], study.kernel_key.kernel, study.kernel_key.key, device, shortfall[1]))
+        shortfall = _shortfall(study)
+        if shortfall is not None and study.failure not in reported:
+            kind, message = shortfall
+            kernel_key = study.plan.kernel_key
+            found.append(Finding(kind, kernel_key.kernel, kernel_key.key, device=study.target.device, message=message))
     return found
 
 
+def _kind_of_error(error: p.WorkloadError, report: Report, spec: JobSpec) -> str:
+    if error.exit_code == NoAnswer.exit_code:  # The budget ended first.
+        has_older_answer = (report.target.device, report.case) in spec.last_answered
+        return "unfinished" if has_older_answer else "unanswered"
+    return "broken" if spec.kind is JobKind.SWEEP else "mistake"
+
+
 def _shortfall(study: Study) -> tuple[str, str] | None:
+    """The kind and message of the finding for a study that did not end with a winner from a whole search."""
     if study.winner is not None:
         return ("unfinished", "the budget ended its search") if study.cut_short else None
     if not study.cut_short:
         return "failed", study.failure or "no config is valid"
-    if study.incumbent is None:
+    if study.plan.incumbent is None:
         return "unanswered", study.failure or "the budget ended before it had a winner"
     return "unfinished", study.failure or "the budget ended before its winner was checked"
 
@@ -184,11 +234,19 @@ def _shortfall(study: Study) -> tuple[str, str] | None:
 def changes_of(studies: Sequence[Study]) -> list[Change]:
     changes = []
     for study in studies:
-        winner, before, kernel_key = study.winner, study.previous, study.kernel_key
-        if winner is not None and before is not None and study.phase is Phase.CLOSED and winner.config != before:
-            ratios = [time.previous_us / time.timing.time_us for time in winner.times if time.previous_us]
-            gain = geomean(ratios) - 1 if ratios else None
-            changes.append(
-                Change(kernel_key.kernel, kernel_key.key, study.heats[0].search.target, before, winner.config, gain)
+        winner = study.winner
+        before = study.plan.previous
+        if study.phase is not Phase.CLOSED or winner is None or before is None or winner.config == before:
+            continue
+        speedups = [time.previous_us / time.timing.time_us for time in winner.times if time.previous_us]
+        changes.append(
+            Change(
+                kernel=study.plan.kernel_key.kernel,
+                key=study.plan.kernel_key.key,
+                target=study.target,
+                before=before,
+                config=winner.config,
+                gain=geomean(speedups) - 1 if speedups else None,
             )
+        )
     return changes

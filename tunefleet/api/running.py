@@ -27,22 +27,26 @@ from tunefleet.scheduler.planner import Planner
 from tunefleet.scheduler.pools.factory import open_pool
 from tunefleet.scheduler.recorder import Recorder
 from tunefleet.scheduler.state.study import Study
-from tunefleet.workers.protocol import Setup
+from tunefleet.workers.protocol import Setup, WorkloadError
 from tunefleet.workers.sources import Sources
+
+_MOST_ERRORS_SHOWN = 20
 
 
 @dataclass
 class JobRequest:
+    """A job to run, as ``tune`` or ``sweep`` has put it together."""
+
     command: str
-    subject: str
+    subject: str  # what lists of jobs show it as: the name of its workload or sweep file
     sources: Sources
     spec: JobSpec
     options: Options
     store: str | os.PathLike[str] | None = None
     dry_run: bool = False
-    started: float = field(default_factory=time.monotonic)
-    about: Mapping[str, Any] = field(default_factory=dict)  # stored with its options
-    more_findings: Callable[[JobOutcome], Sequence[Finding]] = lambda ending: ()
+    started: float = field(default_factory=time.monotonic)  # The budget counts from here.
+    extra_options: Mapping[str, Any] = field(default_factory=dict)  # stored with its options
+    more_findings: Callable[[JobOutcome], Sequence[Finding]] = lambda outcome: ()
 
 
 def with_cluster(options: Options) -> Options:
@@ -52,54 +56,91 @@ def with_cluster(options: Options) -> Options:
 
 def run(job: JobRequest, watcher: Watcher) -> JobResult:
     options = with_cluster(job.options)
-    setup = Setup(job.sources, options.timeout, options.timer, options.verbose, options.compile_timeout or 0.0)
+    setup = Setup(
+        sources=job.sources,
+        timeout_s=options.timeout,
+        timer=options.timer,
+        verbose=options.verbose,
+        compile_timeout_s=options.compile_timeout or 0.0,
+    )
     # The pool comes first, so that its workers import torch while the store opens.
     with open_pool(setup, options) as pool, Database(job.store, writing=not job.dry_run) as database:
         database.on_outage = watcher.note
-        if database.address.path is not None and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
+        inside_ray_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+        if inside_ray_job and database.address.path is not None:
             watcher.note(_where_results_go(database))
-        recorder = Recorder(database, job.command, job.subject, options, {"paths": job.sources.paths, **job.about})
-        planner = Planner(database, options, job.spec)
-        driver = Driver(pool, job.spec, options, planner, recorder, watcher, job.dry_run, started=job.started)
-        ending = driver.run()
-        if ending.unavailable and not ending.studies:
-            raise Unavailable("\n".join(ending.unavailable))
-        findings = by_urgency([*results.findings_of(ending, job.spec), *job.more_findings(ending)])
-        if not ending.studies and (broken := [found.message for found in findings if found.kind == "broken"]):
-            lacking = all(getattr(report.finding, "exit_code", 2) == Unavailable.exit_code for report in ending.reports)
-            raise (Unavailable if lacking else BadInput)("\n".join(broken[:20]))
-        plan = plans.plan_of(ending.studies, database) if job.dry_run else []
-        _refit_rules(database, options.tag, ending.studies)
+        extra = {"paths": job.sources.paths, **job.extra_options}
+        recorder = Recorder(database, options, command=job.command, subject=job.subject, extra=extra)
+        driver = Driver(
+            pool,
+            job.spec,
+            options,
+            planner=Planner(database, options, job.spec),
+            recorder=recorder,
+            watcher=watcher,
+            dry_run=job.dry_run,
+            started=job.started,
+        )
+        outcome = driver.run()
+        findings = by_urgency([*results.findings_of(outcome, job.spec), *job.more_findings(outcome)])
+        if not outcome.studies:
+            _raise_why_nothing_ran(outcome, findings)
+        plan = plans.plan_of(outcome.studies, database) if job.dry_run else []
+        _refit_rules(database, options.tag, outcome.studies)
         result = JobResult(
-            recorder.job,
-            recorder.measured,
-            recorder.reused,
-            results.winners_of(ending.studies),
-            recorder.cache_misses,
-            time.monotonic() - job.started,
-            results.operations_of(ending),
-            findings,
-            plan,
-            plans.wall_time_s(plan, driver.machine.lanes) if job.dry_run else None,
-            results.changes_of(ending.studies),
-            database.address.with_password,
-            [heat.id for study in ending.studies for heat in study.heats],
-            results.cases_of(ending, database.address.with_password),
+            job=recorder.job,
+            measured=recorder.measured,
+            reused=recorder.reused,
+            winners=results.winners_of(outcome.studies),
+            cache_misses=recorder.cache_misses,
+            duration_s=time.monotonic() - job.started,
+            operations=results.operations_of(outcome),
+            findings=findings,
+            plan=plan,
+            estimated_s=plans.wall_time_s(plan, driver.machine.targets) if job.dry_run else None,
+            changes=results.changes_of(outcome.studies),
+            store=database.address.with_password,
+            searches=[case_search.id for study in outcome.studies for case_search in study.searches],
+            cases=results.cases_of(outcome, database.address.with_password),
         )
         recorder.finish("failed" if result.exit_code else "done", findings[0].message if findings else "", findings)
     return result
 
 
+def _raise_why_nothing_ran(outcome: JobOutcome, findings: Sequence[Finding]) -> None:
+    """Raises if there was no device, or if a workload is broken. A job that only ran out of time has a result."""
+    if outcome.unavailable:
+        raise Unavailable("\n".join(outcome.unavailable))
+    broken = [finding.message for finding in findings if finding.kind == "broken"]
+    if not broken:
+        return
+    message = "\n".join(broken[:_MOST_ERRORS_SHOWN])
+    errors = [report.finding for report in outcome.reports]
+    if all(isinstance(error, WorkloadError) and error.exit_code == Unavailable.exit_code for error in errors):
+        raise Unavailable(message)
+    raise BadInput(message)
+
+
+def _may_change_rules(study: Study) -> bool:
+    if not study.decided_now:
+        return False
+    return study.effort.measured > 0 or study.winner is None or study.winner.config != study.plan.previous
+
+
 def _refit_rules(database: Database, tag: str, studies: Sequence[Study]) -> None:
-    """Done when winners change, so that `best` need not, and so that it answers as an exported table does."""
-    news = (c for c in studies if c.decided_now and (c.measured or not c.winner or c.winner.config != c.previous))
-    changed = {(study.kernel_key.kernel, study.heats[0].search.target) for study in news}
+    """Stores the rules that choose a config for a key that was never tuned.
+
+    They are fitted when winners change, so that `best` need not fit them, and answers as an exported table does.
+    """
+    changed = {(study.plan.kernel_key.kernel, study.target) for study in studies if _may_change_rules(study)}
 
     def fit(connection: Any) -> dict[int, dict[str, Rule]]:
-        found = (
-            s for kernel, target in changed for s in sections.sections(connection, tag, kernel) if s.target == target
-        )
-        return {section.head.version: fit_rules(section) for section in found}
+        return {
+            section.head.version: fit_rules(section)
+            for kernel, target in changed
+            for section in sections.sections(connection, tag, kernel)
+            if section.target == target
+        }
 
     for version, rules in database.read(fit, {}).items():
         database.write(functools.partial(sections.save_rules, tag=tag, version=version, rules=rules))

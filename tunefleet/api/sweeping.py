@@ -15,13 +15,21 @@ from tunefleet.db import findings, jobs, locks, winners
 from tunefleet.db.database import Database
 from tunefleet.errors import BadInput, TunefleetError, Unavailable
 from tunefleet.findings import Finding
-from tunefleet.model import Key, digest
+from tunefleet.model import Key, Target, digest
 from tunefleet.reports import webhook
 from tunefleet.scheduler.driver import JobOutcome, Watcher
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.sweeps import file as sweep_file
 from tunefleet.scheduler.sweeps.job_spec import SweepSpec
 from tunefleet.workers.sources import Sources
+
+# What is kept back from a budget to start, to close the pool and to write: a fixed time and a share, up to a limit.
+_RESERVE_S = 3
+_RESERVE_SHARE = 0.002
+_LARGEST_RESERVE_SHARE = 0.2
+# Unless the user has set a timeout, one trial may take this share of the budget, and never less than the least.
+_TIMEOUT_SHARE = 1 / 8
+_LEAST_TIMEOUT_S = 3.0
 
 
 def sweep(
@@ -41,19 +49,21 @@ def sweep(
         BadInput: the file is wrong, or none of its workloads can run.
         Unavailable: this sweep is running already, or no device, the cluster or the store can be had.
     """
-    started, watcher = time.monotonic(), watcher or Watcher()
-    read = sweep_file.read(file)
-    hook = webhook.address(read.webhook)
-    settings = _within_budget({**read.options, **{name: v for name, v in options.items() if v is not None}})
+    started = time.monotonic()
+    watcher = watcher or Watcher()
+    parsed = sweep_file.read(file)
+    hook = webhook.address(parsed.webhook)
+    overrides = {name: value for name, value in options.items() if value is not None}
+    checked = _within_budget({**parsed.options, **overrides})
 
     def notify(headline: str, found: list[Finding], **fields: Any) -> None:
         if hook and not dry_run:
-            problem = webhook.post(hook, f"tunefleet sweep {read.path.name}: {headline}", found, fields)
+            problem = webhook.post(hook, f"tunefleet sweep {parsed.path.name}: {headline}", found, fields)
             if problem:
                 watcher.note(problem)
 
     try:
-        result = _run(read, settings, store or read.store, dry_run, watcher, started)
+        result = _run(parsed, checked, store=store or parsed.store, dry_run=dry_run, watcher=watcher, started=started)
     except TunefleetError as error:
         notify(f"it could not run: {error}", [], job=None, exit_code=error.exit_code)
         raise
@@ -67,64 +77,88 @@ def _within_budget(given: dict[str, Any]) -> Options:
     options = Options.of(**given)
     if options.budget is None:
         return options
-    kept_s = min(0.2 * options.budget, 3 + 0.002 * options.budget)
-    short_s = min(options.timeout, max(3.0, options.budget / 8))
-    limits = {} if "timeout" in given else dict(timeout=short_s, compile_timeout=options.timeout)
-    return Options.of(**{**given, **limits, "budget": options.budget - kept_s})
+    reserve_s = min(_LARGEST_RESERVE_SHARE * options.budget, _RESERVE_S + _RESERVE_SHARE * options.budget)
+    limits = {"budget": options.budget - reserve_s}
+    if "timeout" not in given:
+        limits["timeout"] = min(options.timeout, max(_LEAST_TIMEOUT_S, _TIMEOUT_SHARE * options.budget))
+        limits["compile_timeout"] = options.timeout
+    return Options.of(**{**given, **limits})
 
 
 def _run(
-    read: sweep_file.SweepFile, options: Options, store: Any, dry_run: bool, watcher: Watcher, started: float
+    file: sweep_file.SweepFile, options: Options, *, store: Any, dry_run: bool, watcher: Watcher, started: float
 ) -> JobResult:
-    for note in read.notes:
+    for note in file.notes:
         watcher.note(note)
-    sources, entries, found = Sources(), [], []
-    for entry in read.entries:
+    sources = Sources()
+    entries = []
+    found = []
+    for entry in file.entries:
         try:
-            entries.append((add_workload(sources, entry.workload, str(read.path.parent)), entry))
+            entries.append((add_workload(sources, entry.workload, str(file.path.parent)), entry))
         except BadInput as error:
-            found.append(Finding("broken", entry.workload, Key(), "", str(error)))
+            found.append(Finding("broken", entry.workload, Key(), device="", message=str(error)))
     if not entries:
         raise BadInput("\n".join(finding.message for finding in found))
-    # Not the file's path, which differs from one pod or Ray job to the next.
-    name = digest(
-        read.path.resolve().name, options.tag, sorted(options.arch), sorted({e.workload for e in read.entries})
-    )
-    with Database(store, writing=not dry_run) as database, _alone(database, name, read, dry_run):
-        answered = database.read(lambda connection: winners.last_answered(connection, options.tag), {})
-        spec = SweepSpec(entries, read.threshold, answered)
-        found += () if dry_run else _unreported(database, name)
 
-        def more_findings(ending: JobOutcome) -> list[Finding]:
-            return [*found, *spec.skipped, *_unmatched(spec, ending)]
-
-        subject, about = read.path.name, {"sweep": name, "threshold": read.threshold}
+    sweep_id = _sweep_id(file, options)
+    with Database(store, writing=not dry_run) as database, contextlib.ExitStack() as held:
+        if not dry_run:
+            held.enter_context(_sole_run(database, sweep_id, file.path.name))
+        last_answered = database.read(lambda connection: winners.last_answered(connection, options.tag), {})
+        spec = SweepSpec(entries, file.threshold, last_answered)
+        if not dry_run:
+            found += _unreported_regressions(database, sweep_id)
         job = running.JobRequest(
-            "sweep", subject, sources, spec, options, store, dry_run, started, about, more_findings
+            command="sweep",
+            subject=file.path.name,
+            sources=sources,
+            spec=spec,
+            options=options,
+            store=store,
+            dry_run=dry_run,
+            started=started,
+            extra_options={"sweep": sweep_id, "threshold": file.threshold},
+            more_findings=lambda outcome: [*found, *spec.skipped, *_misses_not_tuned(spec, outcome)],
         )
         return running.run(job, watcher)
 
 
+def _sweep_id(file: sweep_file.SweepFile, options: Options) -> str:
+    """The same for every run of one sweep. It leaves out the file's folder, which differs between pods or Ray jobs."""
+    workloads = sorted({entry.workload for entry in file.entries})
+    return digest(file.path.resolve().name, options.tag, sorted(options.arch), workloads)
+
+
 @contextlib.contextmanager
-def _alone(database: Database, name: str, read: sweep_file.SweepFile, dry_run: bool) -> Iterator[None]:
-    with contextlib.nullcontext(True) if dry_run else locks.locked(database, name) as had:
-        if not had:
-            others = (f" (job {j.id} on {j.host}, since {j.started_at})" for j in _unended(database, name)[-1:])
-            raise Unavailable(f"another sweep of {read.path.name} is running on this store{next(others, '')}")
+def _sole_run(database: Database, sweep_id: str, file_name: str) -> Iterator[None]:
+    """Holds the sweep's lock, or raises if another run has it."""
+    with locks.locked(database, sweep_id) as acquired:
+        if not acquired:
+            message = f"another sweep of {file_name} is running on this store"
+            if unended := _unended_jobs(database, sweep_id):
+                other = unended[-1]
+                message += f" (job {other.id} on {other.host}, since {other.started_at})"
+            raise Unavailable(message)
         yield
 
 
-def _unended(database: Database, name: str) -> list[jobs.Job]:
+def _unended_jobs(database: Database, sweep_id: str) -> list[jobs.Job]:
     """This sweep's jobs since the last one that reached its end."""
     unended: list[jobs.Job] = []
-    for job in (job for job in database.read(jobs.list_jobs, []) if job.options.get("sweep") == name):
-        unended = [] if job.status in jobs.ENDED else [*unended, job]
+    for job in database.read(jobs.list_jobs, []):
+        if job.options.get("sweep") != sweep_id:
+            continue
+        if job.status in jobs.ENDED:
+            unended.clear()
+        else:
+            unended.append(job)
     return unended
 
 
-def _unreported(database: Database, name: str) -> list[Finding]:
+def _unreported_regressions(database: Database, sweep_id: str) -> list[Finding]:
     """A regression is reported once. If the sweep that found it was killed first, the next one does that."""
-    ids = [job.id for job in _unended(database, name)]
+    ids = [job.id for job in _unended_jobs(database, sweep_id)]
     if not ids:
         return []
     database.write(lambda connection: jobs.mark_lost(connection, ids))
@@ -132,13 +166,14 @@ def _unreported(database: Database, name: str) -> list[Finding]:
     return [finding for finding in found if finding.kind == "regression"]
 
 
-def _unmatched(spec: SweepSpec, ending: JobOutcome) -> Iterator[Finding]:
-    """A miss stays one unless its case gives the very key, which a workload can't for a layout that it never builds."""
-    sites: dict[Any, set[tuple[str, Key]]] = {}
-    for study in ending.studies:
-        for heat in study.heats:
-            sites.setdefault(heat.search.target, set()).add((study.kernel_key.kernel, study.kernel_key.key))
+def _misses_not_tuned(spec: SweepSpec, outcome: JobOutcome) -> Iterator[Finding]:
+    """The misses whose cases gave another key, as when the key has a layout that the workload never builds."""
+    tuned: set[tuple[Target, str, Key]] = {
+        (study.target, study.plan.kernel_key.kernel, study.plan.kernel_key.key) for study in outcome.studies
+    }
     for (target, case), missed in spec.missed.items():
         for kernel, key in missed:
-            if (kernel, key) not in sites.get(target, ()):
-                yield Finding("skipped", kernel, key, target.device, f"this miss was not tuned by {case}")
+            if (target, kernel, key) not in tuned:
+                yield Finding(
+                    "skipped", kernel, key, device=target.device, message=f"this miss was not tuned by {case}"
+                )

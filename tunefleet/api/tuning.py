@@ -48,17 +48,32 @@ def tune(
     checked = Options.of(**options)
     sources = Sources()
     address = add_workload(sources, workload)
-    listed: list[Any] = [{}] if cases is None else [cases] if isinstance(cases, Mapping) else list(cases)
+    listed = _as_list(cases)
     if not 0 < len(listed) <= MAX_CASES:
         raise BadInput(f"a job takes 1 to {MAX_CASES:,} cases, not {len(listed):,}")
     unique = list(dict.fromkeys(make_case(address, params) for params in listed))
-    job = running.JobRequest("tune", shown_name(address), sources, JobSpec(unique), checked, store, dry_run)
+    job = running.JobRequest(
+        command="tune",
+        subject=shown_name(address),
+        sources=sources,
+        spec=JobSpec(unique),
+        options=checked,
+        store=store,
+        dry_run=dry_run,
+    )
     result = running.run(job, watcher or Watcher())
 
     def function() -> Any:
+        """Imports the workload only if the user asks for a tuned function."""
         if not isinstance(workload, str):
             return workload.function
         sys.path += [path for path in sources.paths if path not in sys.path]
         return pkgutil.resolve_name(address).function
 
     return dataclasses.replace(result, cases=[dataclasses.replace(case, _function=function) for case in result.cases])
+
+
+def _as_list(cases: Iterable[Mapping[str, Any]] | None) -> list[Any]:
+    if cases is None:
+        return [{}]
+    return [cases] if isinstance(cases, Mapping) else list(cases)

@@ -11,38 +11,55 @@ from tunefleet.cli.output import printable, say
 from tunefleet.scheduler.driver import Progress, Watcher
 from tunefleet.wording import count, duration, micros, short_key
 
-_FIRST_LINES_S, _LATER_LINES_S = 3.0, 30.0
+# Piped output gets a line every few seconds at first, and fewer later on.
+_EARLY_S = 60
+_EARLY_INTERVAL_S = 3.0
+_LATER_INTERVAL_S = 30.0
+_BAR_WIDTH = 24
+_CTRL_C_EXIT_CODE = 130
 
 
 def _status(progress: Progress) -> str:
     if not progress.studies:
         return "starting workers" if not progress.devices else "listing kernels and running the reference"
     parts = [f"{progress.done}/{progress.total} trials"]
-    parts += [f"{progress.failed} failed"] * bool(progress.failed)
-    parts += [f"{progress.reused} reused"] * bool(progress.reused)
-    parts += [f"{progress.compiling} to compile"] * bool(progress.compiling)
-    parts += [f"{progress.decided}/{progress.studies} decided", count(progress.devices, "device")]
-    parts += [] if progress.left_s is None else [f"about {duration(progress.left_s)} left"]
+    if progress.failed:
+        parts.append(f"{progress.failed} failed")
+    if progress.reused:
+        parts.append(f"{progress.reused} reused")
+    if progress.compiling:
+        parts.append(f"{progress.compiling} to compile")
+    parts.append(f"{progress.decided}/{progress.studies} decided")
+    parts.append(count(progress.devices, "device"))
+    if progress.left_s is not None:
+        parts.append(f"about {duration(progress.left_s)} left")
     return ", ".join(parts)
 
 
 class _Lines(Watcher):
+    """Prints a plain line now and then. It remembers when it last did."""
+
     def __init__(self) -> None:
-        self._said_at = 0.0
+        self._last_line_s = 0.0
 
     def progress(self, progress: Progress) -> None:
-        if progress.elapsed_s - self._said_at >= (_FIRST_LINES_S if progress.elapsed_s < 60 else _LATER_LINES_S):
-            self._said_at = progress.elapsed_s
-            best = "".join(
-                f"; best {micros(us)} at {short_key(kernel_key.key)}" for kernel_key, _, us, _ in progress.leaders[:1]
-            )
-            say(f"[{duration(progress.elapsed_s)}] {_status(progress)}{best}")
+        interval_s = _EARLY_INTERVAL_S if progress.elapsed_s < _EARLY_S else _LATER_INTERVAL_S
+        if progress.elapsed_s - self._last_line_s < interval_s:
+            return
+        self._last_line_s = progress.elapsed_s
+        line = f"[{duration(progress.elapsed_s)}] {_status(progress)}"
+        if progress.leaders:
+            kernel_key, _, time_us, _ = progress.leaders[0]
+            line += f"; best {micros(time_us)} at {short_key(kernel_key.key)}"
+        say(line)
 
     def note(self, message: str) -> None:
         say(message)
 
 
 class _Live(Watcher):
+    """Redraws a progress bar and the best configs so far, in a ``rich.live.Live`` display."""
+
     def __init__(self, live: Any) -> None:
         self._live = live
 
@@ -53,11 +70,12 @@ class _Live(Watcher):
         from rich.text import Text
 
         top = Table.grid(padding=(0, 2))
-        bar = ProgressBar(progress.total or None, progress.done, width=24)
+        bar = ProgressBar(progress.total or None, progress.done, width=_BAR_WIDTH)
         top.add_row(bar, duration(progress.elapsed_s), Text(_status(progress)))
         leaders = Table.grid(padding=(0, 2))
-        for justify in ("left", "right", "left"):
-            leaders.add_column(justify=justify, no_wrap=justify == "right")
+        leaders.add_column()
+        leaders.add_column(justify="right", no_wrap=True)
+        leaders.add_column()
         for kernel_key, _, time_us, config in progress.leaders:
             name = printable(f"{kernel_key.kernel.rpartition(':')[2]} {short_key(kernel_key.key)}")
             leaders.add_row(Text(name), Text(micros(time_us), "bold"), Text(printable(str(config)), "dim"))
@@ -69,6 +87,7 @@ class _Live(Watcher):
 
 @contextlib.contextmanager
 def watching(verbose: bool) -> Iterator[Watcher]:
+    """Gives the watcher that suits stderr, and turns an interruption of the job into a message and an exit code."""
     try:
         if verbose or not sys.stderr.isatty():
             yield _Lines()
@@ -80,4 +99,4 @@ def watching(verbose: bool) -> Iterator[Watcher]:
                 yield _Live(live)
     except KeyboardInterrupt as interrupt:
         say("Interrupted. Everything measured is kept: run the same command to go on.")
-        raise SystemExit(getattr(interrupt, "exit_code", 130)) from None
+        raise SystemExit(getattr(interrupt, "exit_code", _CTRL_C_EXIT_CODE)) from None

@@ -1,9 +1,13 @@
-"""The loop that carries the state machine's instructions to the pool and the store, and their news back."""
+"""The loop that carries the state machine's instructions to the pool and the store, and their news back.
+
+It does the I/O, and leaves every decision to the machine.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import signal
 import threading
 import time
@@ -13,7 +17,7 @@ from typing import Any
 
 from tunefleet.errors import BadInput, Unavailable
 from tunefleet.model import Config, Target
-from tunefleet.scheduler.job_spec import JobSpec
+from tunefleet.scheduler.job_spec import JobKind, JobSpec
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.planner import ALWAYS_EXHAUSTED, Planner
 from tunefleet.scheduler.pools.base import Pool
@@ -25,7 +29,10 @@ from tunefleet.workers import protocol as p
 
 _POLL_S = 0.1
 _PROGRESS_S = 0.2
-_PREFETCHED = 256
+_PACE_SAMPLES = 100
+_LEADERS_SHOWN = 8
+_LARGEST_PREFETCHED_SPACE = 256
+_LAST_WRITE_PATIENCE_S = 2.0  # how long a job that is stopping waits for a store that is down
 
 
 class Interrupted(KeyboardInterrupt):
@@ -37,17 +44,25 @@ class Interrupted(KeyboardInterrupt):
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a job has come. A study is the tuning of one kernel at one key on one target."""
+
     elapsed_s: float
     left_s: float | None = None
-    done: int = 0
+    done: int = 0  # trials, as are the next three
     total: int = 0
     failed: int = 0
     reused: int = 0
-    compiling: int = 0
+    compiling: int = 0  # builds that are queued or running
     devices: int = 0
-    decided: int = 0
+    decided: int = 0  # studies
     studies: int = 0
+    # The best time so far, in microseconds, and its config, for the first few open studies.
     leaders: Sequence[tuple[p.KernelKey, Target, float, Config]] = ()
+
+    @property
+    def contests(self) -> int:
+        """The name that release 0.1.0 gave to ``studies``, which users' watchers may read."""
+        return self.studies
 
 
 class Watcher:
@@ -60,35 +75,49 @@ class Watcher:
 
 @dataclass
 class JobOutcome:
+    """All that a job's result is made from. The driver fills it in."""
+
     studies: list[Study] = field(default_factory=list)
     reports: list[e.Report] = field(default_factory=list)
-    unavailable: list[str] = field(default_factory=list)
+    unavailable: list[str] = field(default_factory=list)  # what was left undone for lack of a device
 
 
 @contextlib.contextmanager
 def _catching_signals(caught: list[int]) -> Iterator[None]:
-    """The first signal is noted, so that the job stops between two writes. A second one stops it at once."""
+    """The first signal is only noted, so that the job stops between two writes. Ctrl-C after it stops it at once."""
 
     def handle(number: int, frame: Any) -> None:
         caught.append(number)
         if len(caught) > 1 and number == signal.SIGINT:
             raise Interrupted(number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handle) for number in numbers}
+    handlers_before = {}
+    if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
+        handlers_before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
     finally:
-        for number, handler in before.items():
+        for number, handler in handlers_before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
+def _prefetch_limit(spec: JobSpec, options: Options, dry_run: bool) -> int:
+    """The size up to which a space is compiled ahead of its trials, because all of it is likely to be tried."""
+    may_stop_early = options.trials is not None or options.budget is not None
+    if dry_run or may_stop_early or spec.kind is JobKind.SWEEP:
+        return 0
+    return _LARGEST_PREFETCHED_SPACE if options.strategy == "exhaustive" else ALWAYS_EXHAUSTED
+
+
 class Driver:
+    """Runs one job. It holds the machine, the outcome so far, and what the watcher has been told."""
+
     def __init__(
         self,
         pool: Pool,
         spec: JobSpec,
         options: Options,
+        *,
         planner: Planner,
         recorder: Recorder,
         watcher: Watcher,
@@ -96,57 +125,61 @@ class Driver:
         clock: Callable[[], float] = time.monotonic,
         started: float | None = None,
     ) -> None:
-        self._pool, self._options, self._planner, self._recorder = pool, options, planner, recorder
-        self._watcher, self._dry_run, self._clock = watcher, dry_run, clock
-        self._nightly = spec.nightly
-        # Compiles are started early where they are likely to be wanted.
-        limit = _PREFETCHED if options.strategy == "exhaustive" else ALWAYS_EXHAUSTED
-        eager = not dry_run and options.trials is None and options.budget is None and not spec.nightly
-        self.machine = Machine(spec, None if dry_run else options.budget, limit * eager)
-        self.ending = JobOutcome()
+        """``started`` is the reading of ``clock`` from which the budget counts. By default, that is now."""
+        self._pool = pool
+        self._budget_s = options.budget
+        self._planner = planner
+        self._recorder = recorder
+        self._watcher = watcher
+        self._dry_run = dry_run
+        self._clock = clock
         self._started = clock() if started is None else started
-        self._deserted_since: dict[Target, float] = {}
-        self._given_up: set[Target] = set()
-        self._told: set[str] = set()
-        self._pace: collections.deque[tuple[float, int]] = collections.deque(maxlen=100)
-        self._shown_at = -_PROGRESS_S
+        prefetch = _prefetch_limit(spec, options, dry_run)
+        self.machine = Machine(spec, options, elastic=pool.elastic, dry_run=dry_run, prefetch=prefetch)
+        self._outcome = JobOutcome()
+        self._ended = False
+        self._pool_notes_told: set[str] = set()
+        self._pace: collections.deque[tuple[float, int]] = collections.deque(maxlen=_PACE_SAMPLES)  # time, trials done
+        self._progress_shown_s = -_PROGRESS_S
 
     def run(self) -> JobOutcome:
         caught: list[int] = []
         try:
             with _catching_signals(caught):
-                while not self._is_over():
-                    self._step(self._pool.poll(FLUSH_S if self._recorder.dirty else _POLL_S))
+                self._advance([])  # A pool with no devices ends the job before the first poll.
+                while not self._ended:
+                    self._step()
                     if caught:
                         raise Interrupted(caught[0])
         except BaseException as error:
             with contextlib.suppress(Unavailable):
-                self._recorder.database.patience_s = 2.0
+                self._recorder.database.patience_s = _LAST_WRITE_PATIENCE_S
                 self._recorder.finish("interrupted" if isinstance(error, KeyboardInterrupt) else "aborted", str(error))
             raise
         self._recorder.flush(force=True)
-        return self.ending
+        return self._outcome
 
-    def _step(self, events: list[e.Event]) -> None:
+    def _step(self) -> None:
+        now_s = self._advance(self._pool.poll(FLUSH_S if self._recorder.dirty else _POLL_S))
+        self._recorder.set_cache_misses(self.machine.cache_misses)
+        self._recorder.flush()
+        if now_s - self._progress_shown_s >= _PROGRESS_S:
+            self._progress_shown_s = now_s
+            self._watcher.progress(self._progress(now_s))
+        self._pass_on_pool_notes()
+
+    def _advance(self, events: list[e.Event]) -> float:
+        """Gives the machine the time and the events, and performs all that follows. Returns that time."""
         now_s = self._clock() - self._started
         pending = collections.deque(self.machine.handle([e.Tick(now_s), *events]))
         while pending:
-            pending += self._perform(pending.popleft())
-        self._recorder.cache_misses = self.machine.cache_misses
-        self._recorder.flush()
-        if now_s - self._shown_at >= _PROGRESS_S:
-            self._shown_at = now_s
-            self._watcher.progress(self._progress(now_s))
-        pool = self._pool
-        if len(pool.problems) + len(pool.notes) > len(self._told - {"waiting"}):
-            for note in {
-                *pool.notes,
-                *(f"not using {name}: {why}" for name, why in pool.problems.items()),
-            } - self._told:
-                self._told.add(note)
-                self._watcher.note(note)
+            answer = self._perform(pending.popleft())
+            if answer is not None:
+                pending += self.machine.handle([answer])
+        return now_s
 
-    def _perform(self, instruction: e.Instruction) -> list[e.Instruction]:
+    def _perform(self, instruction: e.Instruction) -> e.Event | None:
+        """Returns the answer, if the instruction asks for one."""
         match instruction:
             case e.Save():
                 self._recorder.save(instruction)
@@ -158,94 +191,88 @@ class Driver:
                 self._pool.retire(worker, reason)
             case e.Conclude(study):
                 self._recorder.conclude(study)
-            case e.Report(finding=p.WorkloadError() as mistake) if self._ends_job(mistake):
-                raise (Unavailable if mistake.exit_code == Unavailable.exit_code else BadInput)(mistake.message)
             case e.Report():
-                self.ending.reports.append(instruction)
-            case e.Open(target, described):
-                return self.machine.handle([e.Opened(target, self._open(target, described))])
-        return []
+                self._outcome.reports.append(instruction)
+            case e.Open(target, discovered):
+                return e.Opened(target, self._plan(target, discovered))
+            case e.AskPool():
+                return self._pool_status()
+            case e.Tell(message):
+                self._watcher.note(message)
+            case e.EndJob(unavailable):
+                self._outcome.unavailable = list(unavailable)
+                self._ended = True
+            case e.AbortJob(error):
+                if error.exit_code == Unavailable.exit_code:
+                    raise Unavailable(error.message)
+                raise BadInput(error.message)
+        return None
 
-    def _ends_job(self, mistake: p.WorkloadError) -> bool:
-        # On a mixed fleet, what fails on one target may be fine on the others.
-        alone = len(self.machine.lanes) == 1 or self._recorder.job is None
-        return mistake.exit_code > 1 and alone and not self._nightly
-
-    def _open(self, target: Target, described: list[p.Discovered]) -> list[Study]:
-        if described and not self._dry_run:
+    def _plan(self, target: Target, discovered: list[p.Discovered]) -> list[Study]:
+        """The studies for the machine to run. A dry run only keeps them for its result."""
+        if not discovered:
+            return []
+        if not self._dry_run:
             self._recorder.begin()
-        studies = self._planner.plan(target, described, self._dry_run) if described else []
-        self.ending.studies += studies
+        studies = self._planner.plan(target, discovered, self._dry_run)
+        self._outcome.studies += studies
         if self._dry_run:
             return []
-        for study in studies:
-            self._recorder.reused += study.reused
-            if study.phase is Phase.CLOSED:
-                self._recorder.conclude(study)
+        self._recorder.add_planned(studies)
         return studies
 
-    def _is_over(self) -> bool:
-        """Whether every target that was asked for is done, or has been waited for long enough."""
-        now_s, pool, options = self._clock() - self._started, self._pool, self._options
-        wait_s = min(options.wait, options.budget or options.wait) if pool.elastic else 0.0
-        lanes = self.machine.lanes
-        busy = False
-        for target, lane in lanes.items():
-            if lane.devices:
-                self._deserted_since.pop(target, None)
-            if lane.finished or target in self._given_up:
-                continue
-            if lane.devices or now_s - self._deserted_since.setdefault(target, now_s) < wait_s:
-                busy = True
-            else:
-                self._given_up.add(target)
-                self.ending.unavailable.append(f"no {target.device} is left to finish the job{self._reasons()}")
-        expired = self._nightly and options.budget is not None and now_s > options.budget and not self._dry_run
-        if busy or not (pool.settled or expired):
-            return False
-        missing = [name for name in options.arch if not any(target.matches(name) for target in lanes)]
-        if (missing or not lanes) and now_s < wait_s:
-            if "waiting" not in self._told:
-                self._told.add("waiting")
-                self._watcher.note(f"waiting up to {wait_s:g} s for {', '.join(missing) or 'a device'} (see --wait)")
-            return False
-        if missing or not lanes:
-            found = sorted({f"{h.target.device} ({h.target.arch})" for h in pool.seen.values() if h.target})
-            place = "the cluster" if pool.elastic else "this host"
-            wanted = f"no device that matches {', '.join(missing)}" if missing else "no usable device"
-            has = f"; it has {', '.join(found)}" if found else ""
-            self.ending.unavailable.append(f"{place} has {wanted}{has}{self._reasons()}")
-        return True
+    def _pool_status(self) -> e.PoolStatus:
+        pool = self._pool
+        return e.PoolStatus(
+            settled=pool.settled,
+            found={hello.target for hello in pool.seen.values() if hello.target is not None},
+            unusable={**pool.waiting(), **pool.problems},
+        )
 
-    def _reasons(self) -> str:
-        reasons = {**self._pool.waiting(), **self._pool.problems}
-        return "".join(f"\n  {worker}: {reason}" for worker, reason in reasons.items())
+    def _pass_on_pool_notes(self) -> None:
+        pool = self._pool
+        if len(pool.notes) + len(pool.problems) <= len(self._pool_notes_told):
+            return
+        notes = {*pool.notes, *(f"not using {worker}: {reason}" for worker, reason in pool.problems.items())}
+        for note in notes - self._pool_notes_told:
+            self._pool_notes_told.add(note)
+            self._watcher.note(note)
 
     def _progress(self, now_s: float) -> Progress:
-        lanes, studies = self.machine.lanes.values(), self.ending.studies
-        done, total = self._recorder.measured, sum(study.expected for study in studies)
+        states = self.machine.targets.values()
+        studies = self._outcome.studies
+        done = self._recorder.measured
+        total = sum(study.expected_trials for study in studies)
         if done:
             self._pace.append((now_s, done))
-        left_s = None
-        if len(self._pace) > 2 and done > self._pace[0][1]:
-            rate = (done - self._pace[0][1]) / (now_s - self._pace[0][0])
-            left_s = (total - done) / rate + max(lane.finals_need_s() for lane in lanes)
-        if self._options.budget is not None:
-            left_s = max(0.0, min(left_s or self._options.budget, self._options.budget - now_s))
-        leading = (c for c in studies if c.best is not None and c.phase is not Phase.CLOSED)
-        leaders = [
-            (c.kernel_key, c.heats[0].search.target, *c.best) for c, _ in zip(leading, range(8), strict=False) if c.best
-        ]
-        return Progress(
-            now_s,
-            left_s,
-            done,
-            total,
-            sum(study.failed for study in studies),
-            self._recorder.reused,
-            sum(lane.builds.running + lane.builds.queued for lane in lanes),
-            sum(len(lane.devices) for lane in lanes),
-            sum(study.phase is Phase.CLOSED for study in studies),
-            len(studies),
-            leaders,
+        leaders = (
+            (study.plan.kernel_key, study.target, *study.best)
+            for study in studies
+            if study.best is not None and study.phase is not Phase.CLOSED
         )
+        return Progress(
+            elapsed_s=now_s,
+            left_s=self._time_left_s(now_s, done, total),
+            done=done,
+            total=total,
+            failed=sum(study.effort.failed for study in studies),
+            reused=self._recorder.reused,
+            compiling=sum(len(state.compiles.running) + state.compiles.queued for state in states),
+            devices=sum(len(state.devices) for state in states),
+            decided=sum(study.phase is Phase.CLOSED for study in studies),
+            studies=len(studies),
+            leaders=list(itertools.islice(leaders, _LEADERS_SHOWN)),
+        )
+
+    def _time_left_s(self, now_s: float, done: int, total: int) -> float | None:
+        """The remaining trials at the recent pace and then the finals, but no more than is left of the budget."""
+        left_s = None
+        if len(self._pace) > 2:
+            then_s, done_then = self._pace[0]
+            if done > done_then:
+                trials_per_s = (done - done_then) / (now_s - then_s)
+                finals_s = max(state.finals_need_s() for state in self.machine.targets.values())
+                left_s = (total - done) / trials_per_s + finals_s
+        if self._budget_s is None:
+            return left_s
+        return max(0.0, min(left_s or self._budget_s, self._budget_s - now_s))

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import datetime
+import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tunefleet.model import Case, Target
 from tunefleet.workers import protocol as p
+
+
+class JobKind(enum.Enum):
+    TUNE = enum.auto()
+    # It also rechecks finished cases, reports regressions, outlives broken workloads, and never overruns its budget.
+    SWEEP = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -20,27 +27,27 @@ class SearchSettings:
 
 
 class JobSpec:
-    """Cases that are the same on every target."""
+    """The cases of a ``tune`` job, which are the same on every target. A sweep has a subclass."""
 
-    # Set for a sweep, which also checks finished cases, outlives broken workloads, and never overruns its budget.
-    threshold: float | None = None
-    answered: Mapping[tuple[str, Case], datetime.datetime] = {}  # when each case last had a final, by device model
+    kind = JobKind.TUNE
+    # Only a sweep uses these two.
+    threshold = 0.0  # the least slowdown that is a regression, as a fraction
+    last_answered: Mapping[tuple[str, Case], datetime.datetime] = {}  # each case's latest final, by device model
 
     def __init__(self, cases: Sequence[Case]) -> None:
         self._cases = cases
         self.workloads = list(dict.fromkeys(case.workload for case in cases))
 
-    @property
-    def nightly(self) -> bool:
-        return self.threshold is not None
-
     def cases(
         self, target: Target, signatures: Mapping[str, p.Signature]
     ) -> tuple[Sequence[Case], list[p.WorkloadError]]:
-        """The most urgent first."""
+        """The cases, the most urgent first, and why any could not be listed.
+
+        ``signatures`` has each workload that could be imported.
+        """
         loaded = (case for case in self._cases if case.workload in signatures)
         return [each for case in loaded for each in signatures[case.workload].cases(case.params)], []
 
-    def terms(self, target: Target, case: Case) -> SearchSettings | None:
-        """None: the job's own options."""
+    def settings(self, target: Target, case: Case) -> SearchSettings | None:
+        """None means that the job's own options apply."""
         return None

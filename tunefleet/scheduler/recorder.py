@@ -1,4 +1,4 @@
-"""Writes a job's results. The driver is its job's only writer."""
+"""Writes a job's results to the store, in batches."""
 
 from __future__ import annotations
 
@@ -6,95 +6,161 @@ import dataclasses
 import functools
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tunefleet.db import bans, findings, jobs, trials, winners
 from tunefleet.db.database import Database, now
 from tunefleet.findings import Finding
-from tunefleet.model import Search, digest
+from tunefleet.model import Config, Search, digest
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.state import events as e
-from tunefleet.scheduler.state.study import Study
+from tunefleet.scheduler.state.study import Phase, Study
 
 FLUSH_S = 0.02
 
 
 class Recorder:
-    def __init__(self, database: Database, command: str, subject: str, options: Options, extra: dict[str, Any]) -> None:
-        self.database, self._options = database, options
-        shown = {name: value for name, value in dataclasses.asdict(options).items() if name != "ray"}
-        self._about = (uuid.uuid4().hex, command, subject, options.tag, {**shown, **extra}, now())
-        self.job: int | None = None
-        self.measured = self.reused = self.cache_misses = 0
+    """A job's only writer. It holds the job's counts, and whatever the driver has given it since the last write."""
+
+    def __init__(
+        self, database: Database, options: Options, *, command: str, subject: str, extra: Mapping[str, Any]
+    ) -> None:
+        """``extra`` is stored with the job's options."""
+        self.database = database
+        self._options = options
+        self._command = command
+        self._subject = subject
+        without_cluster = {name: value for name, value in dataclasses.asdict(options).items() if name != "ray"}
+        self._stored_options = {**without_cluster, **extra}
+        self._uid = uuid.uuid4().hex  # lets a write that is tried again see that it has been done
+        self._started_at = now()
+        self.job: int | None = None  # the id of its row, once it has one
+        self.measured = 0
+        self.reused = 0
+        self.cache_misses = 0
         self.device_s = 0.0
-        self._rows: list[dict[str, Any]] = []
+        self._trial_rows: list[dict[str, Any]] = []
         self._concluded: list[Study] = []
         self._findings: list[Finding] = []
-        self._checks: dict[tuple[int, str], tuple[int, Search]] = {}  # how each workload checks each version now
-        self._flushed_at = self._beat_at = time.monotonic()
+        # For each version of a kernel and each workload, a search that shows how the workload checks it in this job.
+        self._current_checks: dict[tuple[int, str], Search] = {}
+        self._written_at = time.monotonic()
 
     @property
     def dirty(self) -> bool:
-        return bool(self._rows or self._concluded)
+        return bool(self._trial_rows or self._concluded)
 
     def begin(self) -> None:
-        """Not before a case has been described, so that bad input leaves the store as it was."""
+        """Adds the job's row. Call it only once a case has been discovered, so that bad input leaves no trace."""
         if self.job is None:
-            self.job = self.database.write(lambda connection: jobs.begin(connection, *self._about))
+            self.job = self.database.write(self._write_job)
+
+    def _write_job(self, connection: Any) -> int:
+        return jobs.begin(
+            connection,
+            uid=self._uid,
+            command=self._command,
+            subject=self._subject,
+            tag=self._options.tag,
+            options=self._stored_options,
+            started_at=self._started_at,
+        )
+
+    def add_planned(self, studies: Sequence[Study]) -> None:
+        """Counts the trials that new studies take from the store, and concludes those with nothing left to do."""
+        for study in studies:
+            self.reused += study.plan.reused
+            if study.phase is Phase.CLOSED:
+                self.conclude(study)
+
+    def set_cache_misses(self, count: int) -> None:
+        self.cache_misses = count
 
     def save(self, save: e.Save) -> None:
         assert self.job is not None
-        self._rows.append(trials.trial_row(self.job, save.search, save.config, save.outcome, self._options.timeout))
-        self.measured += save.first
+        row = trials.trial_row(
+            self.job, save.search, save.config, outcome=save.outcome, timeout_s=self._options.timeout
+        )
+        self._trial_rows.append(row)
+        if save.first:
+            self.measured += 1
         self.device_s += save.outcome.device_s
 
     def conclude(self, study: Study) -> None:
         self._concluded.append(study)
-        self.device_s += study.winner.device_s if study.winner and study.decided_now else 0.0
+        if study.winner is not None and study.decided_now:
+            self.device_s += study.winner.device_s
 
-    def flush(self, force: bool = False, **job_state: str) -> None:
-        now_s = time.monotonic()
-        beat = force or now_s - self._beat_at > jobs.HEARTBEAT_S
-        if self.job is None or not (beat or (self.dirty and now_s - self._flushed_at > FLUSH_S)):
-            return
-        job = self.job
-        counts = dict(
-            measured=self.measured, reused=self.reused, cache_misses=self.cache_misses, device_s=self.device_s
-        )
-
-        def write(connection: Any) -> None:
-            if self._rows:
-                trials.save(connection, self._rows, self._options.tag)
-            banned = functools.cache(lambda kernel: bans.Banned(bans.in_force(connection, self._options.tag, kernel)))
-            for study in self._concluded:
-                self._write_conclusion(connection, job, study, banned(study.kernel_key.kernel))
-            for version, search in self._checks.values() if job_state else ():
-                winners.doubt_older(connection, self._options.tag, version, search)
-            found = [*self._findings, *(finding for study in self._concluded for finding in study.findings)]
-            findings.save(connection, self._about[0], job, found)
-            jobs.update(connection, job, **counts, **job_state)
-
-        self.database.write(write)
-        self._rows, self._concluded = [], []
-        self._flushed_at = self._beat_at = time.monotonic()
-
-    def _write_conclusion(self, connection: Any, job: int, study: Study, banned: bans.Banned) -> None:
-        search, tag, winner = study.heats[0].search, self._options.tag, study.winner
-        if winner is None and study.cut_short:
-            return  # Nothing was learnt that would outdate the answers that the store has.
-        version = winners.set_head(connection, tag, search, study.default)
-        self._checks.update({(version, heat.search.case.workload): (version, heat.search) for heat in study.heats})
-        if winner is None:
-            winners.withdraw(connection, tag, version, search.key)
-        elif banned(search.target, search.key, winner.config):
-            return  # since this job began
-        elif study.decided_now:
-            before = study.previous
-            reason = "new" if before is None else "kept" if before == winner.config else "replaced"
-            uid = digest(self._about[0], trials.search_digest(search))
-            winners.promote(connection, uid, job, tag, version, search.key, winner, reason)
+    def flush(self, force: bool = False) -> None:
+        """Writes if results have waited long enough, or if the job is due to show that it is alive."""
+        since_s = time.monotonic() - self._written_at
+        if force or since_s > jobs.HEARTBEAT_S or (self.dirty and since_s > FLUSH_S):
+            self._write(ending={})
 
     def finish(self, status: str, message: str, found: Sequence[Finding] = ()) -> None:
         self._findings = list(found)
-        self.flush(force=True, status=status, message=message)
+        self._write(ending={"status": status, "message": message})
+
+    def _write(self, ending: Mapping[str, str]) -> None:
+        """One transaction. ``ending`` has the job's last status and message, and is empty while the job goes on."""
+        job, tag = self.job, self._options.tag
+        if job is None:
+            return
+
+        def write(connection: Any) -> None:
+            if self._trial_rows:
+                trials.save(connection, self._trial_rows, tag)
+            bans_of = functools.cache(lambda kernel: bans.Banned(bans.in_force(connection, tag, kernel)))
+            for study in self._concluded:
+                self._write_conclusion(connection, study, job=job, is_banned=bans_of(study.plan.kernel_key.kernel))
+            if ending:
+                for (version, _), search in self._current_checks.items():
+                    winners.doubt_older(connection, tag, version, search)
+            found = [*self._findings, *(finding for study in self._concluded for finding in study.findings)]
+            findings.save(connection, self._uid, job, found)
+            jobs.update(
+                connection,
+                job,
+                measured=self.measured,
+                reused=self.reused,
+                cache_misses=self.cache_misses,
+                device_s=self.device_s,
+                **ending,
+            )
+
+        self.database.write(write)
+        self._trial_rows = []
+        self._concluded = []
+        self._written_at = time.monotonic()
+
+    def _write_conclusion(self, connection: Any, study: Study, *, job: int, is_banned: bans.Banned) -> None:
+        search = study.searches[0].search
+        tag = self._options.tag
+        winner = study.winner
+        if winner is None and study.cut_short:
+            return  # Nothing was learnt that would outdate the answers that the store has.
+        version = winners.set_head(connection, tag, search, study.plan.default)
+        for case_search in study.searches:
+            self._current_checks[version, case_search.search.case.workload] = case_search.search
+        if winner is None:
+            winners.withdraw(connection, tag, version, search.key)
+        elif is_banned(search.target, search.key, winner.config):
+            return  # It was banned while this job ran.
+        elif study.decided_now:
+            winners.promote(
+                connection,
+                uid=digest(self._uid, trials.search_digest(search)),
+                job=job,
+                tag=tag,
+                version=version,
+                key=search.key,
+                winner=winner,
+                reason=_promotion_reason(study.plan.previous, winner.config),
+            )
+
+
+def _promotion_reason(before: Config | None, winner: Config) -> str:
+    if before is None:
+        return "new"
+    return "kept" if before == winner else "replaced"

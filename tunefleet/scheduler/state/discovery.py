@@ -6,61 +6,100 @@ import collections
 from collections.abc import Callable
 
 from tunefleet.model import Case, Fields, Target
-from tunefleet.scheduler.job_spec import JobSpec
+from tunefleet.scheduler.job_spec import JobKind, JobSpec
+from tunefleet.workers import blame
 from tunefleet.workers import protocol as p
-
-_DEATHS = 2  # A workload that takes this many children with it, and has no case that works, is given up.
 
 
 class Discovery:
+    """The ``Inspect`` and ``Discover`` tasks of one target, and their answers until the machine passes them on.
+
+    Every workload is inspected first. From their signatures the job's spec lists the cases, and each is discovered.
+    """
+
     def __init__(self, target: Target, spec: JobSpec) -> None:
-        self._target, self._roster = target, spec
+        self._target = target
+        self._spec = spec
         self.queue: collections.deque[p.Inspect | p.Discover] = collections.deque(
-            p.Inspect(Case(workload, Fields()), spec.nightly) for workload in spec.workloads
+            p.Inspect(Case(workload, Fields()), kernels=spec.kind is JobKind.SWEEP) for workload in spec.workloads
         )
-        self.unanswered = len(self.queue)
-        self.described: list[p.Discovered] = []
-        self.mistakes: list[p.WorkloadError] = []  # not yet passed on
-        self.first_cases: dict[str, Case] = {}
+        self.running = 0  # tasks that have been taken and not answered
+        self.discovered: list[p.Discovered] = []
+        self._errors: list[p.WorkloadError] = []
         self._signatures: dict[str, p.Signature] = {}
-        self._listed = False
-        self._working: set[str] = set()
-        self._deaths: collections.Counter[str] = collections.Counter()
-        self._settle()
+        self._cases_listed = False
+        self._first_cases: dict[str, Case] = {}  # by workload
+        self._working: set[str] = set()  # the workloads of which some case has been discovered
+        self._deaths: collections.Counter[str] = collections.Counter()  # how many processes each workload has killed
+        self._list_cases_when_ready()
+
+    @property
+    def unanswered(self) -> int:
+        return len(self.queue) + self.running
+
+    def is_first_of_its_workload(self, case: Case) -> bool:
+        return self._first_cases.get(case.workload) == case
+
+    def take(self) -> p.Inspect | p.Discover:
+        self.running += 1
+        return self.queue.popleft()
+
+    def put_back(self, task: p.Inspect | p.Discover) -> None:
+        self.running -= 1
+        self.queue.appendleft(task)
 
     def answer(self, reply: p.Signature | p.Discovered | p.WorkloadError) -> None:
-        self.unanswered -= 1
+        """To be called once for each task that was taken and not put back."""
+        self.running -= 1
         if isinstance(reply, p.Signature):
             self._signatures[reply.workload] = reply
         elif isinstance(reply, p.Discovered):
-            self.described.append(reply)
+            self.discovered.append(reply)
             self._working.add(reply.pinned_case.case.workload)
         else:
-            self.mistakes.append(reply)
+            self._errors.append(reply)
             workload = reply.case.workload
-            self._deaths[workload] += reply.deadly
-            if self._deaths[workload] >= _DEATHS:
-                self.give_up(workload)
-        self._settle()
+            if reply.deadly:
+                self._deaths[workload] += 1
+            if blame.workload_is_broken(self._deaths[workload]):
+                self.drop_workload_unless_it_works(workload)
+        self._list_cases_when_ready()
 
-    def give_up(self, workload: str) -> None:
-        """Drops a workload's other cases, unless one has worked."""
+    def drop_workload(self, workload: str) -> None:
+        self._drop(lambda case: case.workload == workload)
+
+    def drop_workload_unless_it_works(self, workload: str) -> None:
         if workload not in self._working:
-            self.drop(lambda case: case.workload == workload)
+            self.drop_workload(workload)
 
-    def drop(self, unwanted: Callable[[Case], bool]) -> list[Case]:
-        """Takes cases off the queue."""
+    def fail_queued(self, error_for: Callable[[Case], p.WorkloadError]) -> None:
+        """Answers every queued task with an error."""
+        # Dropping the last inspection lists the cases, and those are then to be dropped too.
+        while dropped := self._drop(lambda case: True):
+            self._errors += map(error_for, dropped)
+
+    def take_errors(self) -> list[p.WorkloadError]:
+        errors = self._errors
+        self._errors = []
+        return errors
+
+    def take_discovered(self) -> list[p.Discovered]:
+        discovered = self.discovered
+        self.discovered = []
+        return discovered
+
+    def _drop(self, unwanted: Callable[[Case], bool]) -> list[Case]:
         dropped = [task.case for task in self.queue if unwanted(task.case)]
         self.queue = collections.deque(task for task in self.queue if not unwanted(task.case))
-        self.unanswered -= len(dropped)
-        self._settle()
+        self._list_cases_when_ready()
         return dropped
 
-    def _settle(self) -> None:
-        if not self.unanswered and not self._listed:
-            self._listed = True
-            cases, mistakes = self._roster.cases(self._target, self._signatures)
-            self.mistakes += mistakes
-            self.queue.extend(map(p.Discover, cases))
-            self.unanswered = len(self.queue)
-            self.first_cases = {case.workload: case for case in reversed(cases)}
+    def _list_cases_when_ready(self) -> None:
+        if self.unanswered or self._cases_listed:
+            return
+        self._cases_listed = True
+        cases, errors = self._spec.cases(self._target, self._signatures)
+        self._errors += errors
+        for case in cases:
+            self.queue.append(p.Discover(case))
+            self._first_cases.setdefault(case.workload, case)

@@ -1,179 +1,200 @@
-"""Chooses each idle worker's next task. Like the state machine that it serves, it does no I/O."""
+"""Chooses each idle worker's next task."""
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from typing import Any
 
-from tunefleet.model import Config
 from tunefleet.scheduler.state import events as e
-from tunefleet.scheduler.state.study import PendingTrial, Phase, Study
+from tunefleet.scheduler.state.study import Phase, Study
+from tunefleet.scheduler.state.study_plan import StudyMode
 from tunefleet.scheduler.state.target import TargetState
+from tunefleet.scheduler.state.trial_queue import TrialQueue
+from tunefleet.scheduler.state.workers import Assignment, Worker, Workers
 from tunefleet.workers import protocol as p
 
-_BATCH_S, _BATCH, _SLOW_S = 0.15, 32, 1.0
-_BACKLOG = 256  # of queued compiles, past which no new config is attempted
-
-
-@dataclass(eq=False)
-class Worker:
-    name: str
-    hello: p.Hello
-    number: int = 0
-    sent_s: float = 0.0
-    heard_s: float = 0.0
-    cancelled: bool = False
-    task: p.Task | None = None
-    lane: TargetState | None = None
-    study: Study | None = None
-    tickets: dict[Config, PendingTrial] = field(default_factory=dict)
-    attempting: bool = False
-    rehearsing: bool = False
-    answered: bool = False
-    faults: list[str | None] = field(default_factory=list)  # the workloads of its latest tasks, if they all faulted
-    faulted: bool = False
-    strikes: int = 0
+_BATCH_S = 0.15  # how long a batch of trials should keep a device busy
+_LARGEST_BATCH = 32
+_SMALL_BATCH = 2
+_FIRST_BATCH_WITH_COMPILES = 8  # Most of these trials only report what they need compiled, which is quick.
+_SLOW_TRIAL_S = 1.0
+_MOST_QUEUED_COMPILES = 256  # With this many, no new config is attempted.
 
 
 class Dispatcher:
-    def __init__(self, prefetch: int) -> None:
+    """Moves work from the targets' queues to idle workers, and numbers the tasks. The machine calls it every step."""
+
+    def __init__(self, workers: Workers, prefetch: int) -> None:
         """``prefetch``: a workload's first case has any space up to this size compiled at once."""
-        self.idle: dict[str, Worker] = {}
-        self._prefetch, self._number, self._now_s = prefetch, 0, 0.0
-        self._out: list[e.Send] = []
+        self._workers = workers
+        self._prefetch = prefetch
+        self._last_number = 0
+        self._now_s = 0.0
+        self._sends: list[e.Send] = []  # of the current step
 
-    def dispatch(self, lanes: Collection[TargetState], now_s: float) -> list[e.Send]:
+    def dispatch(self, states: Collection[TargetState], now_s: float) -> list[e.Send]:
         self._now_s = now_s
-        for lane in lanes:
-            if not lane.compilers:
-                lane.ready.add(lane.builds.give_up())
-        sent = self._feed_devices()
-        # Asking a strategy can take a while, so it waits for a moment when no instruction waits on it.
-        if not sent or any(worker.hello.target for worker in self.idle.values()):
-            for lane in lanes:
-                lane.refill()
+        self._sends = []
+        for state in states:
+            if not state.compilers:
+                state.retries.add(state.compiles.leave_to_devices())
+        self._feed_devices()
+        # Asking a strategy can take a while and would hold up the tasks just chosen, so it waits for a step that has
+        # none, unless a device would sit idle.
+        if not self._sends or any(worker.state is not None for worker in self._workers.idle.values()):
+            for state in states:
+                state.refill()
             self._feed_devices()
-        compilers = [worker for worker in self.idle.values() if worker.hello.target is None]
-        for index, worker in enumerate(compilers):
-            able = [lane for lane in lanes if lane.builds.queued and worker.name in lane.compilers]
-            for lane in sorted(able, key=lambda lane: lane.builds.running):
-                coming = lane.coming()
-                if builds := lane.builds.take(len(compilers) - index, coming, self._now_s):
-                    worker.lane = lane
-                    ship = any(count and cache != worker.hello.cache for cache, count in lane.caches.items())
-                    self._send(worker, p.Compile(builds, ship))
+        self._feed_compilers(states)
+        return self._sends
+
+    def _send(self, worker: Worker, state: TargetState, task: p.Task, **details: Any) -> None:
+        """``details`` are further fields of the ``Assignment``."""
+        self._last_number += 1
+        number = self._last_number
+        assignment = Assignment(number, task, state, sent_s=self._now_s, heard_s=self._now_s, **details)
+        self._workers.assign(worker, assignment)
+        self._sends.append(e.Send(worker.name, number, task))
+
+    # Compile workers
+
+    def _feed_compilers(self, states: Collection[TargetState]) -> None:
+        idle = [worker for worker in self._workers.idle.values() if worker.state is None]
+        for position, worker in enumerate(idle):
+            in_need = [state for state in states if state.compiles.queued and worker.name in state.compilers]
+            for state in sorted(in_need, key=lambda state: len(state.compiles.running)):
+                coming = self._compiles_coming(state)
+                builds = state.compiles.take(idle=len(idle) - position, coming=coming, now_s=self._now_s)
+                if builds:
+                    ship = any(cache != worker.hello.cache for cache in state.devices.values())
+                    self._send(worker, state, p.Compile(builds, ship))
                     break
-        out, self._out = self._out, []
-        return out
 
-    def _feed_devices(self) -> bool:
-        before = self._number
-        for worker in list(self.idle.values()):
-            if worker.hello.target is not None and worker.lane is not None and not worker.lane.finished:
-                self._feed_device(worker, worker.lane)
-        return self._number > before
+    def _compiles_coming(self, state: TargetState) -> int:
+        """How many more compiles may be asked for in the next moments."""
+        assignments = (self._workers.assignments.get(device) for device in state.devices)
+        being_attempted = sum(len(each.trials) for each in assignments if each is not None and each.first_attempt)
+        if not being_attempted:
+            return state.compiles.announced
+        return state.compiles.announced + being_attempted + state.new_trials.size
 
-    def _send(self, worker: Worker, task: p.Task, study: Study | None = None) -> None:
-        self._number += 1
-        worker.number, worker.task, worker.study = self._number, task, study
-        worker.answered = worker.faulted = worker.cancelled = False
-        worker.sent_s = worker.heard_s = self._now_s
-        del self.idle[worker.name]
-        self._out.append(e.Send(worker.name, self._number, task))
+    # Devices. Each `_send_...` method returns whether it found a task.
 
-    def _feed_device(self, worker: Worker, lane: TargetState) -> None:
-        if lane.intake.queue:
-            task = lane.intake.queue.popleft()
-            if isinstance(task, p.Discover) and lane.compilers and task.case in lane.intake.first_cases.values():
-                task = dataclasses.replace(task, prefetch=self._prefetch)
-            return self._send(worker, task)
-        if self._send_rehearsal(worker, lane):
-            return None
-        # An attempt at a new config is what finds the next compile, so it comes first while cores would sit idle.
-        hungry = lane.builds.in_use and lane.builds.queued < len(lane.compilers) * lane.builds.group_size
-        if hungry and not lane.closing and self._send_trials(worker, lane, fresh=True):
-            return None
-        if self._send_confirm(worker, lane) or self._send_final(worker, lane, lane.finals):
-            return None
-        # With too little time for everything, a case with no answer comes before a check of one that has.
-        if not lane.closing and self._send_final(worker, lane, lane.checks):
-            return None
-        if self._send_trials(worker, lane, fresh=False):
-            return None
-        if lane.builds.queued >= _BACKLOG or not self._send_trials(worker, lane, fresh=True):
-            self._send_final(worker, lane, lane.checks)
-        return None
+    def _feed_devices(self) -> None:
+        for worker in list(self._workers.idle.values()):
+            if worker.state is not None and not worker.state.finished:
+                self._send_most_urgent(worker, worker.state)
 
-    def _send_trials(self, worker: Worker, lane: TargetState, fresh: bool) -> bool:
-        queue = lane.fresh if fresh else lane.ready
-        share = math.ceil((lane.fresh.size + lane.ready.size) / len(lane.devices))
-        count = int(_BATCH_S * lane.trials / lane.trial_s) if lane.trial_s else 8 if lane.builds.in_use else 2
-
-        def batch(study: Study) -> int:
-            """A few at a time for a kernel whose trials are slow, or under a budget may yet prove so."""
-            slow = study.spent_s > _SLOW_S * study.measured > 0 or (lane.budgeted and not study.measured)
-            return max(1, min(count, 2 if slow else _BATCH, share))
-
-        tickets = queue.take(batch, worker.name if len(lane.devices) > 1 else None)
-        if not tickets:
-            return False
-        first = tickets[0]
-        worker.tickets, worker.attempting = {ticket.config: ticket for ticket in tickets}, fresh
-        lane.attempting += len(tickets) * fresh
-        needed = (build for ticket in tickets for build in ticket.builds)
-        task = p.Measure(
-            first.heat.pinned_case,
-            first.study.kernel_key,
-            tuple(worker.tickets),
-            first.heat.best_us,
-            () if first.again else tuple(first.heat.known_good),
-            first.compile_here or not lane.compilers,
-            lane.builds.artifacts_for(needed, worker.hello.cache),
-            p.TrialMode.REVALIDATE if first.again else p.TrialMode.FULL,
-        )
-        self._send(worker, task, first.study)
-        return True
-
-    def _send_final(self, worker: Worker, lane: TargetState, queue: collections.deque[Study]) -> bool:
-        while queue:
-            study = queue.popleft()
-            if study.phase is not Phase.FINAL:
-                continue
-            task = study.final_task()
-            if task is None:
-                lane.decide(study)
-                continue
-            self._hold_final(worker, lane, study, task)
+    def _send_most_urgent(self, worker: Worker, state: TargetState) -> bool:
+        if self._send_discovery(worker, state) or self._send_calibration(worker, state):
             return True
-        return self._send_confirm(worker, lane)
+        compiles = state.compiles
+        short_of_time = state.finals.urgent
+        # An attempt at a new config is what finds the next compile, so it comes first while cores would sit idle.
+        compilers_need_work = compiles.in_use and compiles.queued < len(state.compilers) * compiles.group_size
+        if compilers_need_work and not short_of_time and self._send_trials(worker, state, state.new_trials):
+            return True
+        if self._send_confirmation(worker, state) or self._send_final(worker, state, StudyMode.SEARCH):
+            return True
+        # With too little time for everything, a case with no answer comes before a recheck of one that has.
+        if not short_of_time and self._send_final(worker, state, StudyMode.RECHECK):
+            return True
+        if self._send_trials(worker, state, state.retries):
+            return True
+        if compiles.queued < _MOST_QUEUED_COMPILES and self._send_trials(worker, state, state.new_trials):
+            return True
+        return self._send_final(worker, state, StudyMode.RECHECK)
 
-    def _send_rehearsal(self, worker: Worker, lane: TargetState) -> bool:
-        study, lane.rehearsal = lane.rehearsal, None
-        if study is None or study.phase is not Phase.SEARCH or (task := study.final_task()) is None:
+    def _send_discovery(self, worker: Worker, state: TargetState) -> bool:
+        if not state.discovery.queue:
             return False
-        lane.rehearsing = worker.rehearsing = True
-        self._hold_final(worker, lane, study, task)
+        task = state.discovery.take()
+        if isinstance(task, p.Discover) and state.compilers and state.discovery.is_first_of_its_workload(task.case):
+            task = dataclasses.replace(task, prefetch=self._prefetch)
+        self._send(worker, state, task)
         return True
 
-    def _hold_final(self, worker: Worker, lane: TargetState, study: Study, task: p.Final) -> None:
-        configs = filter(None, (*task.finalists, task.default))
-        needed = (build for config in configs for build in study.builds.get(config, ()))
-        self._send(
-            worker, dataclasses.replace(task, artifacts=lane.builds.artifacts_for(needed, worker.hello.cache)), study
+    def _send_trials(self, worker: Worker, state: TargetState, queue: TrialQueue) -> bool:
+        if not queue.size:
+            return False
+        # With no other device to give a second opinion, a trial runs again on the one that failed it.
+        unless_failed_on = worker.name if len(state.devices) > 1 else None
+        usual_size = _usual_batch_size(state)
+        trials = queue.take(lambda study: _batch_size(state, study, usual_size), unless_failed_on)
+        if not trials:
+            return False
+        first = trials[0]
+        by_config = {trial.config: trial for trial in trials}
+        builds = (build for trial in trials for build in trial.builds)
+        task = p.Measure(
+            pinned_case=first.case_search.pinned_case,
+            kernel_key=first.study.plan.kernel_key,
+            configs=tuple(by_config),
+            best_us=first.case_search.best_us,
+            known_good=tuple(first.case_search.known_good) if first.mode is p.TrialMode.FULL else (),
+            compile_here=first.compile_here or not state.compilers,
+            artifacts=state.compiles.ship_to(worker.hello.cache, builds),
+            mode=first.mode,
         )
-
-    def _send_confirm(self, worker: Worker, lane: TargetState) -> bool:
-        if not lane.confirms:
-            return False
-        case = lane.confirms.popleft()
-        studies = lane.by_case[case]
-        pinned_case = next(heat.pinned_case for heat in studies[0].heats if heat.pinned_case.case == case)
-        winners = {study.kernel_key: study.winner.config for study in studies if study.winner}
-        defaults = {
-            study.kernel_key: study.default for study in studies if study.default and not study.banned(study.default)
-        }
-        self._send(worker, p.Confirm(pinned_case, winners, defaults))
+        self._send(worker, state, task, study=first.study, trials=by_config, first_attempt=queue is state.new_trials)
         return True
+
+    def _send_final(self, worker: Worker, state: TargetState, mode: StudyMode) -> bool:
+        while (study := state.finals.take(mode)) is not None:
+            task = study.final_task()
+            if task is not None:
+                self._send(worker, state, _with_artifacts(task, study, state, worker), study=study)
+                return True
+            state.end_final(study)
+        # A study that has just ended with no finalist may have been the last that its case was waiting for.
+        return self._send_confirmation(worker, state)
+
+    def _send_calibration(self, worker: Worker, state: TargetState) -> bool:
+        study = state.finals.take_calibration_request()
+        if study is None or study.phase is not Phase.SEARCH:
+            return False
+        task = study.final_task()
+        if task is None:
+            return False
+        state.finals.start_calibration()
+        self._send(worker, state, _with_artifacts(task, study, state, worker), study=study, calibration=True)
+        return True
+
+    def _send_confirmation(self, worker: Worker, state: TargetState) -> bool:
+        case = state.confirmations.take()
+        if case is None:
+            return False
+        studies = state.studies.by_case[case]
+        pinned_case = next(each.pinned_case for each in studies[0].searches if each.case == case)
+        winners = {study.plan.kernel_key: study.winner.config for study in studies if study.winner}
+        plans = (study.plan for study in studies)
+        defaults = {
+            plan.kernel_key: plan.default for plan in plans if plan.default and not plan.is_banned(plan.default)
+        }
+        self._send(worker, state, p.Confirm(pinned_case, winners, defaults))
+        return True
+
+
+def _usual_batch_size(state: TargetState) -> int:
+    """Enough trials to be worth a round trip, and no more than one device's share of those that are queued."""
+    if state.costs.trials_s:
+        size = int(_BATCH_S * state.costs.trials / state.costs.trials_s)
+    elif state.compiles.in_use:
+        size = _FIRST_BATCH_WITH_COMPILES
+    else:
+        size = _SMALL_BATCH
+    share = math.ceil((state.new_trials.size + state.retries.size) / len(state.devices))
+    return max(1, min(size, share, _LARGEST_BATCH))
+
+
+def _batch_size(state: TargetState, study: Study, usual_size: int) -> int:
+    """A few at a time for a kernel whose trials are slow, or under a budget may yet prove so."""
+    effort = study.effort
+    may_be_slow = effort.spent_s > _SLOW_TRIAL_S * effort.measured if effort.measured else state.budgeted
+    return min(usual_size, _SMALL_BATCH) if may_be_slow else usual_size
+
+
+def _with_artifacts(task: p.Final, study: Study, state: TargetState, worker: Worker) -> p.Final:
+    return dataclasses.replace(task, artifacts=state.compiles.ship_to(worker.hello.cache, study.builds_for(task)))

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 from tunefleet.model import Case, Config, Outcome, Target
+from tunefleet.scheduler.state.study import Study
 from tunefleet.workers import protocol as p
 
-if TYPE_CHECKING:
-    from tunefleet.scheduler.state.study import Study
+# Events, from the driver to the machine
 
 
 @dataclass(frozen=True)
 class Joined:
+    """A worker is ready for tasks."""
+
     worker: str
     hello: p.Hello
 
 
 @dataclass(frozen=True)
 class Lost:
+    """A worker has gone. Replies that still arrive from it are ignored."""
+
     worker: str
     reason: str
 
@@ -27,54 +31,76 @@ class Lost:
 @dataclass(frozen=True)
 class Replied:
     worker: str
-    number: int
+    number: int  # of the task that it answers
     reply: p.Reply
 
 
 @dataclass(frozen=True)
 class Opened:
-    """Answers ``Open``, with the store's history in the studies."""
+    """Answers ``Open``, with studies that hold what the store already knows."""
 
     target: Target
     studies: list[Study]
 
 
 @dataclass(frozen=True)
+class PoolStatus:
+    """Answers ``AskPool``."""
+
+    settled: bool  # Every device that the pool knows of has answered.
+    found: Collection[Target] = ()  # of every device that has answered, whether or not the job uses it
+    unusable: Mapping[str, str] = field(default_factory=dict)  # why, for each worker that is not in use
+
+
+@dataclass(frozen=True)
 class Tick:
+    """The machine's only source of time."""
+
     now_s: float  # since the job began
 
 
-Event = Joined | Lost | Replied | Opened | Tick
+Event = Joined | Lost | Replied | Opened | PoolStatus | Tick
+
+
+# Instructions, from the machine to the driver
 
 
 @dataclass(frozen=True)
 class Send:
     worker: str
-    number: int
+    number: int  # unique in the job, so that a late reply to an earlier task can be recognised
     task: p.Task
 
 
 @dataclass(frozen=True)
 class Cancel:
+    """Kill a task. The worker stays, and is busy until it replies ``Done``."""
+
     worker: str
     number: int
 
 
 @dataclass(frozen=True)
 class Retire:
+    """Take a worker out of the job."""
+
     worker: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Open:
+    """Plan a target's studies from its cases, and answer with ``Opened``."""
+
     target: Target
-    described: list[p.Discovered]
+    discovered: list[p.Discovered]
 
 
 @dataclass(frozen=True)
 class Save:
-    search: int
+    """Store a trial."""
+
+    search: int  # the id of the search's row
     config: Config
     outcome: Outcome
     first: bool = True  # False: a trial that had passed has now failed
@@ -82,16 +108,44 @@ class Save:
 
 @dataclass(frozen=True)
 class Conclude:
+    """Store the result of a study that has closed."""
+
     study: Study
 
 
 @dataclass(frozen=True)
 class Report:
-    """A case's mistake, or the result of checking its winners together."""
+    """Keep for the job's result: why a case can't be tuned, or how its winners did together."""
 
     target: Target
     case: Case
     finding: p.WorkloadError | p.Confirmed
 
 
-Instruction = Send | Cancel | Retire | Open | Save | Conclude | Report
+@dataclass(frozen=True)
+class AskPool:
+    """Answer with ``PoolStatus``, once the instructions before this one have been performed."""
+
+
+@dataclass(frozen=True)
+class Tell:
+    """Show the user a note."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class EndJob:
+    """The job has done all that it can."""
+
+    unavailable: tuple[str, ...] = ()  # a message for each part that was left undone for lack of a device
+
+
+@dataclass(frozen=True)
+class AbortJob:
+    """Stop at once, and raise this error to the user."""
+
+    error: p.WorkloadError
+
+
+Instruction = Send | Cancel | Retire | Open | Save | Conclude | Report | AskPool | Tell | EndJob | AbortJob

@@ -2,279 +2,302 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterable
 
+from tunefleet.errors import Unavailable
 from tunefleet.model import Case, Fields, Outcome, Status, Target
 from tunefleet.scheduler.job_spec import JobSpec
+from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.state import events as e
+from tunefleet.scheduler.state import invariants
 from tunefleet.scheduler.state.budget import Budget
-from tunefleet.scheduler.state.dispatch import Dispatcher, Worker
+from tunefleet.scheduler.state.compile_queue import BuildState
+from tunefleet.scheduler.state.dispatch import Dispatcher
+from tunefleet.scheduler.state.ending import Ending
 from tunefleet.scheduler.state.study import PendingTrial
+from tunefleet.scheduler.state.study_plan import StudyMode
 from tunefleet.scheduler.state.target import TargetState
+from tunefleet.scheduler.state.workers import Assignment, Worker, Workers, can_compile_for
+from tunefleet.workers import blame
 from tunefleet.workers import protocol as p
-
-_FAULTS_IN_A_ROW = 3
-_STRIKES = 2
-
-
-def can_compile_for(hello: p.Hello, target: Target) -> bool:
-    """A compile needs the target's compilers, though not its build of torch. Code for a CPU needs that very model."""
-    same = all(hello.toolchain.get(name) == v for name, v in target.toolchain.items() if not name.startswith("torch"))
-    return same and (target.arch != "cpu" or hello.cpu == target.device)
 
 
 class Machine:
-    def __init__(self, spec: JobSpec, budget_s: float | None = None, prefetch: int = 0) -> None:
-        self._roster, self._budget_s = spec, budget_s
+    """All the scheduling state of one job. Only ``handle`` changes it; the driver reads it to show progress."""
+
+    def __init__(
+        self, spec: JobSpec, options: Options, *, elastic: bool = False, dry_run: bool = False, prefetch: int = 0
+    ) -> None:
+        """``elastic``: workers may join at any time. ``prefetch``: see ``Dispatcher``."""
+        self.targets: dict[Target, TargetState] = {}
+        self.workers = Workers()
+        self.cache_misses = 0  # compiles that devices' own processes had to do
+        self._spec = spec
+        self._budget_s = None if dry_run else options.budget
         self._budgets: dict[TargetState, Budget] = {}
-        self.lanes: dict[Target, TargetState] = {}
-        self._workers: dict[str, Worker] = {}
-        self._dispatcher = Dispatcher(prefetch)
-        self._out: list[e.Instruction] = []
-        self.now_s = 0.0
-        self.cache_misses = 0
+        self._dispatcher = Dispatcher(self.workers, prefetch)
+        self._ending = Ending(spec.kind, options, elastic=elastic, dry_run=dry_run)
+        # For a target and a workload, the workers that have had a streak of errors while running only that workload.
+        self._victims: dict[tuple[Target, str | None], set[str]] = collections.defaultdict(set)
+        self._now_s = 0.0
+        self._instructions: list[e.Instruction] = []  # of the current step
 
     def handle(self, events: Iterable[e.Event]) -> list[e.Instruction]:
+        """One step. The instructions are to be performed in order."""
+        self._instructions = []
+        pool_status = None
         for event in events:
             match event:
-                case e.Replied(name, number, reply):
-                    worker = self._workers.get(name)
-                    if worker is not None and worker.task is not None and worker.number == number:
-                        self._on_reply(worker, reply)
-                        worker.heard_s = self.now_s
+                case e.Replied():
+                    self._on_reply(event)
                 case e.Tick():
                     self._on_tick(event.now_s)
-                case e.Joined() if event.worker not in self._workers:
-                    self._on_join(Worker(event.worker, event.hello))
-                case e.Lost() if event.worker in self._workers:
-                    self._remove(self._workers[event.worker])
+                case e.Joined() if event.worker not in self.workers.by_name:
+                    self._on_joined(event.worker, event.hello)
+                case e.Lost() if event.worker in self.workers.by_name:
+                    self._remove(self.workers.by_name[event.worker])
                 case e.Opened():
-                    self.lanes[event.target].open(event.studies)
-        self._out += self._dispatcher.dispatch(self.lanes.values(), self.now_s)
-        for lane in self.lanes.values():
-            intake = lane.intake
-            self._out += (e.Report(lane.target, mistake.case, mistake) for mistake in intake.mistakes)
-            self._out += map(e.Conclude, lane.concluded)
-            intake.mistakes, lane.concluded = [], []
-            if not intake.unanswered and not lane.opening:
-                self._out.append(e.Open(lane.target, intake.described))
-                lane.opening, intake.described = True, []
-        out, self._out = self._out, []
-        return out
+                    self.targets[event.target].open(event.studies)
+                case e.PoolStatus():
+                    pool_status = event
+        states = self.targets.values()
+        self._instructions += self._dispatcher.dispatch(states, self._now_s)
+        for state in states:
+            self._instructions += state.take_instructions()
+        self._ending.abort_on_fatal_errors(self._instructions, len(states))
+        self._instructions += self._ending.decide(states, self._now_s, pool_status)
+        return self._instructions
+
+    def check_invariants(self) -> None:
+        """Raises ``BrokenInvariant`` if the parts of the state disagree. It reads all of it, so it is for tests."""
+        invariants.check(self.workers, self.targets.values())
 
     # Workers
 
-    def _on_join(self, worker: Worker) -> None:
-        self._workers[worker.name] = self._dispatcher.idle[worker.name] = worker
-        target = worker.hello.target
-        if target is not None:
-            if target not in self.lanes:
-                lane = self.lanes[target] = TargetState(target, self._roster, self._budget_s is not None)
-                if self._budget_s is not None:
-                    self._budgets[lane] = Budget(lane, self._budget_s, self._roster.nightly)
-            worker.lane = self.lanes[target]
-            worker.lane.devices.add(worker.name)
-            worker.lane.caches[worker.hello.cache] += 1
-        for lane in self.lanes.values() if target is None else [self.lanes[target]]:
-            for other in [worker] if target is None else self._workers.values():
-                if other.hello.target is None and can_compile_for(other.hello, lane.target):
-                    lane.compilers.add(other.name)
+    def _on_joined(self, name: str, hello: p.Hello) -> None:
+        if hello.target is None:
+            self.workers.add(Worker(name, hello, state=None))
+            for state in self.targets.values():
+                if can_compile_for(hello, state.target):
+                    state.add_compiler(name)
+        else:
+            state = self.targets.get(hello.target) or self._add_target(hello.target)
+            self.workers.add(Worker(name, hello, state))
+            state.add_device(name, hello.cache)
 
-    def _remove(self, worker: Worker, reason: str | None = None) -> None:
+    def _add_target(self, target: Target) -> TargetState:
+        state = self.targets[target] = TargetState(target, self._spec, budgeted=self._budget_s is not None)
+        if self._budget_s is not None:
+            self._budgets[state] = Budget(state, self._spec, self._budget_s)
+        for worker in self.workers:
+            if worker.state is None and can_compile_for(worker.hello, target):
+                state.add_compiler(worker.name)
+        return state
+
+    def _retire(self, worker: Worker, reason: str) -> None:
+        self._remove(worker)
+        self._instructions.append(e.Retire(worker.name, reason))
+
+    def _remove(self, worker: Worker) -> None:
         self._release(worker)
-        del self._workers[worker.name]
-        self._dispatcher.idle.pop(worker.name, None)
-        for lane in self.lanes.values():
-            lane.compilers.discard(worker.name)
-            if worker.name in lane.devices:
-                lane.devices.remove(worker.name)
-                lane.caches.subtract([worker.hello.cache])
-        if reason is not None:
-            self._out.append(e.Retire(worker.name, reason))
+        self.workers.remove(worker)
+        for state in self.targets.values():
+            state.remove_worker(worker.name)
 
     def _release(self, worker: Worker) -> None:
         """Ends the worker's task, and puts back whatever it left unanswered."""
-        task, lane = worker.task, worker.lane
-        worker.task = None
-        self._dispatcher.idle[worker.name] = worker
-        if task is None or lane is None:
+        assignment = self.workers.release(worker)
+        if assignment is None:
             return
+        task, state, study = assignment.task, assignment.state, assignment.study
+        took_s = self._now_s - assignment.sent_s
         if isinstance(task, p.Compile):
-            lane.builds.put_back(task.builds)
+            state.compiles.put_back(task.builds)
         elif isinstance(task, p.Measure):
-            lane.attempting -= len(worker.tickets) * worker.attempting
-            lane.ready.add(worker.tickets.values())
-            worker.tickets = {}
-            assert worker.study is not None
-            worker.study.spent_s += self.now_s - worker.sent_s
-        elif worker.rehearsing:
-            lane.final_times_s.append(self.now_s - worker.sent_s)
-            lane.rehearsing = worker.rehearsing = False
-        elif not worker.answered:
+            assert study is not None
+            state.retries.add(assignment.trials.values())
+            study.add_device_time(took_s)
+        elif assignment.calibration:
+            state.costs.add_final(StudyMode.SEARCH, took_s)
+            state.finals.end_calibration()
+        elif not assignment.answered:
             if isinstance(task, p.Inspect | p.Discover):
-                lane.intake.queue.appendleft(task)
+                state.discovery.put_back(task)
             elif isinstance(task, p.Confirm):
-                lane.confirms.appendleft(task.pinned_case.case)
-            elif worker.study is not None:
-                lane.queue_final(worker.study, first=True)
+                state.confirmations.put_back(task.pinned_case.case)
+            elif study is not None:
+                state.finals.put_back(study)
 
     # Replies
 
-    def _on_reply(self, worker: Worker, reply: p.Reply) -> None:
-        lane, task = worker.lane, worker.task
-        assert lane is not None
+    def _on_reply(self, event: e.Replied) -> None:
+        assignment = self.workers.assignments.get(event.worker)
+        if assignment is None or assignment.number != event.number:
+            return  # Its task has ended, or its worker has left the job.
+        worker = self.workers.by_name[event.worker]
+        reply, task = event.reply, assignment.task
         match reply:
+            case p.Measured() if isinstance(task, p.Final):
+                assert assignment.study is not None
+                self._instructions += assignment.state.reject_finalist(assignment.study, reply)
+            case p.Measured():
+                self._on_measured(worker, assignment, reply)
+            case p.CompileNeeded():
+                self._on_compile_needed(worker, assignment, reply)
+            case p.Built() if isinstance(task, p.Compile):
+                self._on_built(worker, assignment.state, reply, group=len(task.builds))
             case p.Done():
-                worker.faults *= worker.faulted
+                if not assignment.had_worker_error:
+                    worker.clear_errors()
                 self._release(worker)
             case p.WorkerError():
-                self._on_fault(worker, lane, reply)
-            case p.Measured() if isinstance(task, p.Final):
-                self._on_rejected(worker, lane, reply)
-            case p.Measured() | p.CompileNeeded():
-                ticket = worker.tickets.pop(reply.config, None)
-                lane.attempting -= ticket is not None and worker.attempting
-                ticket = None if ticket is None or ticket.void else ticket
-                if isinstance(reply, p.CompileNeeded):
-                    self._on_needs(worker, lane, reply, ticket)
-                elif ticket is not None:
-                    self._on_measured(worker, lane, reply, ticket)
-            case p.Built() if isinstance(task, p.Compile):
-                for ticket in lane.builds.finish(reply, worker.hello.cache, self.now_s, len(task.builds)):
-                    self._settle(lane, ticket, reply.failure)
-            case _ if worker.answered:
-                pass
+                self._on_worker_error(worker, assignment, reply)
+            case _ if not assignment.answered:
+                self._on_answer(assignment, reply)
+        assignment.mark_heard(self._now_s)
+
+    def _on_answer(self, assignment: Assignment, reply: p.Reply) -> None:
+        """Handles the replies of which a task has only one."""
+        task, state, study = assignment.task, assignment.state, assignment.study
+        match reply:
             case p.Signature() | p.Discovered():
-                self._on_intake(worker, lane, reply)
+                self._answer_discovery(assignment, reply)
             case p.WorkloadError():
-                self._on_mistake(worker, lane, reply)
-            case p.Decided() if isinstance(task, p.Final) and worker.study is not None and not worker.rehearsing:
-                worker.answered = True
-                lane.on_decided(worker.study, task, reply, max(reply.device_s, self.now_s - worker.sent_s))
+                self._on_workload_error(assignment, reply)
+            case p.Decided() if isinstance(task, p.Final) and study is not None and not assignment.calibration:
+                assignment.mark_answered()
+                state.on_decided(study, task, reply, took_s=max(reply.device_s, self._now_s - assignment.sent_s))
             case p.Confirmed() if isinstance(task, p.Confirm):
-                worker.answered = True
-                self._out.append(e.Report(lane.target, task.pinned_case.case, reply))
-                lane.on_confirmed(task.pinned_case.case, reply.failure)
+                assignment.mark_answered()
+                self._instructions.append(e.Report(state.target, task.pinned_case.case, reply))
+                state.on_confirmed(task.pinned_case.case, reply.failure)
 
-    def _on_intake(
-        self, worker: Worker, lane: TargetState, reply: p.Signature | p.Discovered | p.WorkloadError
-    ) -> None:
-        worker.answered, lane.foreseen = True, 0
-        lane.intake.answer(reply)
+    def _answer_discovery(self, assignment: Assignment, reply: p.Signature | p.Discovered | p.WorkloadError) -> None:
+        assignment.mark_answered()
+        assignment.state.compiles.clear_announced()
+        assignment.state.discovery.answer(reply)
 
-    def _on_fault(self, worker: Worker, lane: TargetState, fault: p.WorkerError) -> None:
-        workload = p.workload_of(worker.task)
-        worker.faults.append(workload)
-        worker.faulted = True
-        if not fault.fatal and len(worker.faults) < _FAULTS_IN_A_ROW:
-            return
-        if not fault.fatal and lane.several_workloads and workload is not None and set(worker.faults) == {workload}:
-            # Once it has stopped a second worker, or would stop the last, the workload is the likelier cause.
-            lane.faults[workload].add(worker.name)
-            if len(lane.faults[workload]) > 1 or len(lane.devices) == 1:
-                worker.faults = []
-                self._on_mistake(
-                    worker, lane, p.WorkloadError(Case(workload, Fields()), f"{workload}: {fault.message}", 3)
-                )
-                lane.intake.drop(lambda case: case.workload == workload)
-                for study in (c for case, cs in lane.by_case.items() if case.workload == workload for c in cs):
-                    lane.abandon(study, f"{workload}: {fault.message}")
-                return
-        self._remove(worker, fault.message)
+    # Trials and their compiles
 
-    def _on_needs(self, worker: Worker, lane: TargetState, needs: p.CompileNeeded, ticket: PendingTrial | None) -> None:
-        if ticket is not None or not needs.wanted:
-            lane.foreseen = needs.more
-            verdict = lane.builds.need(needs, ticket, worker.hello.cache, self._budget_s is not None)
-            if verdict and ticket is not None:
-                self._settle(lane, ticket, verdict if isinstance(verdict, Outcome) else None)
+    def _on_compile_needed(self, worker: Worker, assignment: Assignment, request: p.CompileNeeded) -> None:
+        state = assignment.state
+        trial = assignment.take_trial(request.config)
+        if trial is None:
+            if not request.wanted:
+                state.compiles.prefetch(request)
+        elif state.compiles.need(request, trial, worker.hello.cache) is not BuildState.PENDING:
+            self._after_compile(state, trial, state.compiles.failure_of(request.build.id))
 
-    def _settle(self, lane: TargetState, ticket: PendingTrial, failure: Outcome | None) -> None:
-        """A ticket's compile is over."""
+    def _on_built(self, worker: Worker, state: TargetState, built: p.Built, *, group: int) -> None:
+        for trial in state.compiles.finish(built, cache=worker.hello.cache, now_s=self._now_s, group=group):
+            self._after_compile(state, trial, built.failure)
+
+    def _after_compile(self, state: TargetState, trial: PendingTrial, failure: Outcome | None) -> None:
         if failure is None:
-            lane.ready.add([ticket])
-        elif not ticket.void:
-            self._record(lane, ticket, failure)
+            state.retries.add([trial])
+        elif trial.wanted:  # The same failure, recorded for another trial, may just have closed its study.
+            self._instructions += state.record(trial, failure)
 
-    def _on_measured(self, worker: Worker, lane: TargetState, reply: p.Measured, ticket: PendingTrial) -> None:
-        outcome = reply.outcome
+    def _on_measured(self, worker: Worker, assignment: Assignment, reply: p.Measured) -> None:
+        trial = assignment.take_trial(reply.config)
+        if trial is None:
+            return
+        task, state, outcome = assignment.task, assignment.state, reply.outcome
         self.cache_misses += reply.local_compiles
         if outcome is None:
-            ticket.study.refuse(ticket)
-            return lane.wake(ticket.study)
-        lane.trials += not ticket.again
-        lane.trial_s += outcome.device_s
-        lane.recent_trials_s += [outcome.device_s] * (outcome.timing is not None)
-        assert isinstance(worker.task, p.Measure)
-        at_run_time = outcome.status not in (Status.OK, Status.COMPILE_ERROR)
-        if at_run_time and len(worker.task.known_good) < 2 and len(lane.devices) > 1 and ticket.doubter is None:
-            # Nothing yet shows that this device is sound, so another gives a second opinion.
-            ticket.doubter = worker.name
-            return lane.ready.add([ticket])
-        doubter = self._workers.get(ticket.doubter or "")
-        if doubter is not None and doubter is not worker and outcome.status is Status.OK:
-            doubter.strikes += 1
-            if doubter.strikes >= _STRIKES:
-                self._remove(doubter, "the device fails configs that pass on another")
-        self._record(lane, ticket, outcome)
-        if outcome.status is not Status.OK and lane in self._budgets:
-            self._budgets[lane].note_failure(ticket.study, self.now_s - worker.heard_s, outcome.status)
-        return None
+            state.refuse(trial)
+            return
+        state.costs.add_trial(trial.mode, outcome)
+        if outcome.status is Status.OK:
+            if trial.failed_on is not None and trial.failed_on != worker.name:
+                self._on_disagreement(trial.failed_on)
+            self._instructions += state.record(trial, outcome)
+            return
 
-    def _record(self, lane: TargetState, ticket: PendingTrial, outcome: Outcome) -> None:
-        study = ticket.study
-        if not ticket.again:
-            study.tell(ticket, outcome)
-        if not ticket.again or study.tell_rerun(ticket, outcome):
-            self._out.append(e.Save(ticket.heat.id, ticket.config, outcome, first=not ticket.again))
-        if study.failure is not None:
-            lane.abandon(study, study.failure)
-        lane.wake(study)
+        assert isinstance(task, p.Measure)
+        if trial.failed_on is None and blame.needs_second_opinion(
+            outcome.status, known_good=len(task.known_good), devices=len(state.devices)
+        ):
+            trial.seek_second_opinion(failed_on=worker.name)
+            state.retries.add([trial])
+            return
+        self._instructions += state.record(trial, outcome)
+        if state in self._budgets:
+            self._budgets[state].on_failed_trial(trial.study, self._now_s - assignment.heard_s, outcome.status)
 
-    def _on_rejected(self, worker: Worker, lane: TargetState, reply: p.Measured) -> None:
-        study, outcome = worker.study, reply.outcome
-        assert study is not None and outcome is not None
-        for heat in study.heats:
-            known = heat.known.get(reply.config)
-            passed = heat.pinned_case.case == reply.case and known and known.status is Status.OK
-            if passed and study.overturn(heat, reply.config, outcome):
-                self._out.append(e.Save(heat.id, reply.config, outcome, first=False))
-        if study.failure is not None:
-            lane.abandon(study, study.failure)
+    # Failures that are not a config's
 
-    def _on_mistake(self, worker: Worker, lane: TargetState, mistake: p.WorkloadError) -> None:
-        if isinstance(worker.task, p.Inspect | p.Discover):
-            return self._on_intake(worker, lane, mistake)
-        worker.answered = True
-        self._out.append(e.Report(lane.target, mistake.case, mistake))
-        for study in lane.by_case.get(mistake.case, ()):
-            lane.abandon(study, mistake.message)
-        return None
+    def _on_disagreement(self, name: str) -> None:
+        """A config that failed on the named device has passed on another."""
+        worker = self.workers.by_name.get(name)
+        if worker is None:
+            return
+        worker.add_disagreement()
+        if blame.device_is_unreliable(worker.disagreements):
+            self._retire(worker, "the device fails configs that pass on another")
+
+    def _on_worker_error(self, worker: Worker, assignment: Assignment, error: p.WorkerError) -> None:
+        state = assignment.state
+        workload = p.workload_of(assignment.task)
+        workloads = len(self._spec.workloads)
+        assignment.mark_worker_error()
+        worker.add_error(workload)
+        victims = self._victims[state.target, workload]
+        culprit = blame.for_worker_errors(
+            worker.error_streak,
+            fatal=error.fatal,
+            other_victims=victims - {worker.name},
+            devices=len(state.devices),
+            workloads=workloads,
+        )
+        if culprit is None:
+            return
+        if not error.fatal and blame.is_one_workloads_streak(worker.error_streak, workloads):
+            victims.add(worker.name)
+        if culprit is blame.Culprit.WORKER:
+            self._retire(worker, error.message)
+        else:
+            assert workload is not None
+            worker.clear_errors()
+            self._give_up_workload(assignment, workload, f"{workload}: {error.message}")
+
+    def _give_up_workload(self, assignment: Assignment, workload: str, message: str) -> None:
+        state = assignment.state
+        self._on_workload_error(assignment, p.WorkloadError(Case(workload, Fields()), message, Unavailable.exit_code))
+        state.discovery.drop_workload(workload)
+        for study in state.studies.of_workload(workload):
+            state.abandon(study, message)
+
+    def _on_workload_error(self, assignment: Assignment, error: p.WorkloadError) -> None:
+        if isinstance(assignment.task, p.Inspect | p.Discover):
+            self._answer_discovery(assignment, error)
+            return
+        state = assignment.state
+        assignment.mark_answered()
+        self._instructions.append(e.Report(state.target, error.case, error))
+        for study in state.studies.by_case.get(error.case, ()):
+            state.abandon(study, error.message)
 
     # Time
 
     def _on_tick(self, now_s: float) -> None:
-        self.now_s = now_s
-        for lane in self.lanes.values():
-            if lane in self._budgets and not lane.finished:
-                self._keep_budget(lane, self._budgets[lane])
-            late = lane.builds.stragglers(now_s)
-            for ticket in late:
-                study = ticket.study
-                only_late = {other.config for other in late if other.study is study} >= study.tickets.keys()
-                hasty = study.best and study.strategy and not study.strategy.patient
-                if only_late and hasty and not ticket.void and not ticket.again:
-                    study.drop(ticket.config, counts=True)
-                    lane.wake(study)
+        self._now_s = now_s
+        for state in self.targets.values():
+            if state in self._budgets and not state.finished:
+                self._budgets[state].enforce(now_s)
+                self._cancel_overdue_tasks(state)
+            state.drop_stragglers(now_s)
 
-    def _keep_budget(self, lane: TargetState, budget: Budget) -> None:
-        budget.keep(self.now_s)
-        for worker in self._workers.values():
-            if worker.lane is lane and worker.task is not None and not (worker.cancelled or worker.answered):
-                given_up = bool(worker.tickets) and all(ticket.void for ticket in worker.tickets.values())
-                verdict = budget.overdue(worker.task, self.now_s - worker.sent_s, self.now_s, given_up)
-                if isinstance(verdict, p.WorkloadError):
-                    self._on_intake(worker, lane, verdict)
-                if verdict:
-                    worker.cancelled = True
-                    self._out.append(e.Cancel(worker.name, worker.number))
+    def _cancel_overdue_tasks(self, state: TargetState) -> None:
+        for worker in self.workers:
+            assignment = self.workers.assignments.get(worker.name)
+            if assignment is None or assignment.state is not state or assignment.cancelled or assignment.answered:
+                continue
+            overdue = self._budgets[state].overdue(assignment, self._now_s)
+            if overdue is None:
+                continue
+            if overdue.error is not None:
+                self._answer_discovery(assignment, overdue.error)
+            assignment.mark_cancelled()
+            self._instructions.append(e.Cancel(worker.name, assignment.number))

@@ -1,0 +1,54 @@
+"""The trial results of one kernel and key on one case."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tunefleet.model import Case, Config, Search, TrialSummary, geomean
+from tunefleet.workers import protocol as p
+
+_MOST_KNOWN_GOOD = 3
+
+
+@dataclass(eq=False)
+class CaseSearch:
+    """One case's results within a study, from this job and from earlier ones. Its study changes it."""
+
+    id: int  # of the search's row in the store
+    search: Search
+    pinned_case: p.PinnedCase
+    results: dict[Config, TrialSummary]
+    best_us: float | None = None
+    known_good: list[Config] = field(default_factory=list)  # a few configs that passed, to test a suspect device with
+
+    def __post_init__(self) -> None:
+        for config, result in self.results.items():
+            self.record(config, result)
+
+    @property
+    def case(self) -> Case:
+        return self.pinned_case.case
+
+    def record(self, config: Config, result: TrialSummary) -> None:
+        self.results[config] = result
+        if result.time_us is not None:
+            self.best_us = min(self.best_us or result.time_us, result.time_us)
+            if len(self.known_good) < _MOST_KNOWN_GOOD:
+                self.known_good.append(config)
+        elif config in self.known_good:
+            self.known_good.remove(config)
+
+    def forget_results(self) -> None:
+        self.results = {}
+
+
+def mean_time_us(searches: Sequence[CaseSearch], config: Config) -> float | None:
+    """The config's geometric mean time over the cases. None unless it has run and passed on every one."""
+    times_us = []
+    for case_search in searches:
+        result = case_search.results.get(config)
+        if result is None or result.time_us is None:
+            return None
+        times_us.append(result.time_us)
+    return geomean(times_us)
