@@ -270,7 +270,8 @@ class Machine:
             state.abandon(study, message)
 
     def _on_workload_error(self, assignment: Assignment, error: p.WorkloadError) -> None:
-        if isinstance(assignment.task, p.Inspect | p.Discover):
+        # Worker errors can condemn a workload after its task has been answered, and discovery must count that once.
+        if isinstance(assignment.task, p.Inspect | p.Discover) and not assignment.answered:
             self._answer_discovery(assignment, error)
             return
         state = assignment.state
