@@ -246,7 +246,7 @@ def test_a_few_configs_cover_all_shapes(cli):
     landscape = replay.read(ROOT / "benchmarks/landscapes/gemm_h100.csv.gz")
     whole = replay.section_of(landscape, list(landscape.times))
     for count, limit in ((1, 1.28), (6, 1.01)):
-        few, cover = trimming.covered(whole, count)
+        few, cover = trimming.limit_configs(whole, count)
         entries = few.entries(few.sorted_keys())
         assert len({text for entry in entries for text in entry.slowdowns}) == len(cover.configs) == count
         assert cover.mean_slowdown == pytest.approx(

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from tunefleet.backends.hooks import Build
+from tunefleet.backends.base import Build
 from tunefleet.model import (
     Basis,
     Case,

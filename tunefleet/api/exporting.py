@@ -65,7 +65,7 @@ def _render(
     sections: list[Section] = list(stored)
     covers = []
     if max_configs:
-        reduced = [trimming.covered(section, max_configs) for section in stored]
+        reduced = [trimming.limit_configs(section, max_configs) for section in stored]
         sections = [section for section, _ in reduced]
         covers = [cover for _, cover in reduced]
     content: _Content

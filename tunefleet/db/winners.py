@@ -160,7 +160,7 @@ def _is_current(tag: str, version: int) -> sa.ColumnElement[bool]:
     return sa.and_(t.winners.c.version_id == version, t.winners.c.tag == clean(tag), t.winners.c.current)
 
 
-def doubt_older(connection: sa.Connection, tag: str, version: int, search: Search) -> None:
+def unverify_outdated(connection: sa.Connection, tag: str, version: int, search: Search) -> None:
     """Marks as unverified the winners that ``search``'s workload checked with other inputs, code or tolerances.
 
     They stay current, but lose their signatures, so that the next job to cover their keys searches them again.

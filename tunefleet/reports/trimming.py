@@ -52,7 +52,7 @@ def _keeping(entry: Entry, texts: set[str]) -> Entry:
     return dataclasses.replace(entry, slowdowns={text: v for text, v in entry.slowdowns.items() if text in texts})
 
 
-def covered(section: Section, count: int) -> tuple[Section, Cover]:
+def limit_configs(section: Section, count: int) -> tuple[Section, Cover]:
     """The section with at most ``count`` configs for all its keys, and what that costs."""
     families = [section.entries(keys) for keys in section.families()]
     entries = [entry for family in families for entry in family]

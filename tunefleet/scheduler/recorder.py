@@ -116,7 +116,7 @@ class Recorder:
                 self._write_conclusion(connection, study, job=job, is_banned=bans_of(study.plan.kernel_key.kernel))
             if ending:
                 for (version, _), search in self._current_checks.items():
-                    winners.doubt_older(connection, tag, version, search)
+                    winners.unverify_outdated(connection, tag, version, search)
             found = [*self._findings, *(finding for study in self._concluded for finding in study.findings)]
             findings.save(connection, self._uid, job, found)
             jobs.update(

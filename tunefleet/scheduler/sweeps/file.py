@@ -52,7 +52,7 @@ class SweepEntry:
     """One ``[[sweep]]`` table: a workload, how to search it, and where its cases come from."""
 
     workload: str
-    terms: SearchSettings
+    settings: SearchSettings
     cases: Sequence[Mapping[str, Any]]
     grid: Mapping[str, Sequence[Any]]  # Each case is tuned with every combination of these values.
     shapes: shapes.Sheet | None

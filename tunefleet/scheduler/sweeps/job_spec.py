@@ -63,8 +63,8 @@ class SweepSpec(JobSpec):
                 continue
             for rank, (case, weight) in enumerate(sorted(weighted, key=lambda pair: -pair[1])):
                 # A case that is listed more than once keeps its first settings, and its weights add up.
-                so_far = settings.get(case, dataclasses.replace(entry.terms, weight=0.0))
-                settings[case] = dataclasses.replace(so_far, weight=so_far.weight + weight * entry.terms.weight)
+                so_far = settings.get(case, dataclasses.replace(entry.settings, weight=0.0))
+                settings[case] = dataclasses.replace(so_far, weight=so_far.weight + weight * entry.settings.weight)
                 rank_in_entry.setdefault(case, rank)
 
         def urgency(case: Case) -> tuple[datetime.datetime, int]:
