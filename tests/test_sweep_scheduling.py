@@ -84,7 +84,8 @@ def test_a_kernel_that_always_hangs_costs_no_other_its_answer():
     assert [study.winner is not None for study in studies] == [False] + [True] * 7
 
 
-def sweep_findings(slowdown=1.0, control=1.0, card="one", toolchain=None, status=None):
+def changed(slowdown=1.0, control=1.0, card="one", toolchain=None, status=None):
+    """What one night's sweep finds, with these things changed."""
     """Sweeps one case under these conditions. Returns each finding's kind, and what it says has changed."""
 
     class Pool(SimulatedPool):
@@ -119,21 +120,21 @@ def sweep_findings(slowdown=1.0, control=1.0, card="one", toolchain=None, status
     ],
 )
 def test_a_regression_says_what_changed(tonight, found):
-    assert sweep_findings() == []
-    assert sweep_findings(**tonight) == found
+    assert changed() == []
+    assert changed(**tonight) == found
 
 
 def test_a_slow_drift_is_caught_and_a_lucky_night_raises_no_alarm():
-    assert [sweep_findings(slowdown) for slowdown in (1, 1, 0.93, 1)] == [[]] * 4
-    assert [bool(sweep_findings(slowdown)) for slowdown in (1.02, 1.04, 1.06, 1.06)] == [False, False, True, False]
+    assert [changed(slowdown) for slowdown in (1, 1, 0.93, 1)] == [[]] * 4
+    assert [bool(changed(slowdown)) for slowdown in (1.02, 1.04, 1.06, 1.06)] == [False, False, True, False]
 
 
 def test_a_busy_card_is_reported_but_overturns_no_winner():
-    sweep_findings()
+    changed()
     before = best("kernel")
-    assert sweep_findings(status=Status.OUT_OF_RESOURCES) == [("regression",)]
+    assert changed(status=Status.OUT_OF_RESOURCES) == [("regression",)]
     assert best("kernel") == before
-    assert sweep_findings() == []
+    assert changed() == []
 
 
 @pytest.mark.parametrize(
@@ -161,7 +162,7 @@ def test_a_final_on_a_busy_card_overturns_no_earlier_pass():
                 (0, p.Decided(None)),
             ]
 
-    sweep_findings()
+    changed()
     before = best("kernel"), trials()
     assert night(1, pool=Busy, configs=4)[2][0].findings[0].kind == "regression"
     assert (best("kernel"), trials()) == before
@@ -200,4 +201,4 @@ def test_a_ban_holds_on_a_key_that_the_current_version_lacks_and_hides_no_regres
     (section,) = table.loads(tunefleet.export().text.encode(), "exported")
     assert next(lookup([section], [], Fields(N=32))).config == borrowed.config
     tunefleet.ban("kernel", dict(N=16))
-    assert sweep_findings(slowdown=2) == [("regression", "toolchain")]
+    assert changed(slowdown=2) == [("regression", "toolchain")]

@@ -24,9 +24,7 @@ class Phase(enum.Enum):
 
     SEARCH = enum.auto()  # Its trials are running.
     FINAL = enum.auto()  # Its final is queued or running.
-    DECIDED = (
-        enum.auto()
-    )  # It has a winner, which has yet to be checked together with those of its cases' other kernels.
+    DECIDED = enum.auto()  # It has a winner, which has yet to be checked with those of its cases' other kernels.
     CLOSED = enum.auto()
 
 
