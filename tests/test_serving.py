@@ -211,7 +211,7 @@ def test_best_and_a_table_answer_alike_and_neighbours_have_timed_each_others_win
     _, _, studies = simulate(None, 8, options=Options(strategy="guided"), configs=500)
     tried = {(trial.key["N"], trial.config) for trial in trials()}
     assert len(tried) < 8 * 250 and all(
-        (study.kernel_key.key["N"] + 16, study.winner.config) in tried for study in studies[:-1]
+        (study.plan.kernel_key.key["N"] + 16, study.winner.config) in tried for study in studies[:-1]
     )
     (loaded,) = table.loads(tunefleet.export().text.encode(), "exported")
     for size in (5, 40, 100, 999):

@@ -44,7 +44,10 @@ def test_defaults_and_a_file_from_windows(tmp_path):
     text = 'strategy = "random"\n' + ENTRY + ENTRY + 'strategy = "guided"\nweight = 3'
     (tmp_path / "nightly.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     read = file.read("nightly.toml")
-    assert [(entry.settings.strategy, entry.terms.weight) for entry in read.entries] == [("random", 1), ("guided", 3)]
+    assert [(entry.settings.strategy, entry.settings.weight) for entry in read.entries] == [
+        ("random", 1),
+        ("guided", 3),
+    ]
     assert (read.options["margin"], read.threshold) == (0.02, 0.05)
 
 

@@ -85,7 +85,6 @@ def test_a_kernel_that_always_hangs_costs_no_other_its_answer():
 
 
 def changed(slowdown=1.0, control=1.0, card="one", toolchain=None, status=None):
-    """What one night's sweep finds, with these things changed."""
     """Sweeps one case under these conditions. Returns each finding's kind, and what it says has changed."""
 
     class Pool(SimulatedPool):

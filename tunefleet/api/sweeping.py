@@ -149,7 +149,7 @@ def _unended_jobs(database: Database, sweep_id: str) -> list[jobs.Job]:
     for job in database.read(jobs.list_jobs, []):
         if job.options.get("sweep") != sweep_id:
             continue
-        if job.status in jobs.ENDED:
+        if job.status in jobs.RAN_TO_COMPLETION:
             unended.clear()
         else:
             unended.append(job)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tunefleet.cli import fleet, nightly, queries, tuning
+from tunefleet.cli import nightly, queries, stores, submit, tuning
 from tunefleet.errors import TunefleetError
 from tunefleet.model import VERSION
 
@@ -39,8 +39,8 @@ for _command in (
     tuning.devices,
 ):
     app.command()(_command)
-app.command(context_settings={"ignore_unknown_options": True})(fleet.submit)
-app.add_typer(fleet.db, name="db")
+app.command(context_settings={"ignore_unknown_options": True})(submit.submit)
+app.add_typer(stores.db, name="db")
 
 
 def _show_version(wanted: bool) -> None:

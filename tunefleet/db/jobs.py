@@ -16,7 +16,7 @@ from tunefleet.db.database import clean, find_or_add, now, shown_time
 from tunefleet.model import Record, canonical
 
 HEARTBEAT_S = 5.0  # A running job updates its row this often.
-ENDED = ("done", "failed")  # the statuses of a job that ran to its end and stored its findings
+RAN_TO_COMPLETION = ("done", "failed")  # the statuses of a job that ran to its end and stored its findings
 _LOST_AFTER = datetime.timedelta(seconds=60)  # without a heartbeat
 
 

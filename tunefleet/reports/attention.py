@@ -15,7 +15,10 @@ _MAX_AGE = {"sweep": datetime.timedelta(days=8), "tune": datetime.timedelta(days
 
 
 def latest_runs(listed: Sequence[jobs.Job]) -> list[jobs.Job]:
-    """The latest run of each sweep file and each workload for each ``--arch``, unless it is too old to matter."""
+    """The latest run of each sweep file and each workload for each ``--arch``, unless it is too old to matter.
+
+    ``listed`` must have the oldest job first.
+    """
     runs = [job for job in listed if job.command in _MAX_AGE]
     latest = {(job.command, job.subject, str(job.options.get("arch"))): job for job in runs}
     starts = {job.id: datetime.datetime.fromisoformat(job.started_at) for job in latest.values()}
@@ -24,7 +27,7 @@ def latest_runs(listed: Sequence[jobs.Job]) -> list[jobs.Job]:
 
 
 def gather(connection: Any, runs: Sequence[jobs.Job]) -> list[Finding]:
-    """What these jobs found, the configs that turned wrong in them, and those of the jobs that did not finish."""
+    """These jobs' own findings, one for each config that turned wrong, and one for each job that has not finished."""
     ids = [job.id for job in runs]
     found = findings.of_jobs(connection, ids)
     for trial in summaries.newly_wrong(connection, ids):
@@ -33,7 +36,7 @@ def gather(connection: Any, runs: Sequence[jobs.Job]) -> list[Finding]:
             Finding("newly_wrong", kernel=trial.kernel, key=trial.key, device=trial.target.device, message=message)
         )
     for job in runs:
-        if job.status in jobs.ENDED:
+        if job.status in jobs.RAN_TO_COMPLETION:
             continue
         state = "is still running" if job.status == "running" else f"did not finish: it was {job.status}"
         message = f"job {job.id}, {job.command} {job.subject} of {job.started_at}, {state}. {job.message}".strip()

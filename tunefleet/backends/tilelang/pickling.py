@@ -29,17 +29,23 @@ def restore_layouts(function: Any) -> Any | None:
 
 
 def _has_foreign_variables(function: Any) -> bool:
-    """Serialises the function beside this process's variables. Any further variable of those names is foreign."""
+    """Whether the function has unpickled duplicates of this process's layout variables.
+
+    Serialising lists each variable once. So the function is serialised together with our own variables, and any more
+    of those names are duplicates. A false alarm, as for a layout of over eight dimensions, only moves the compile to
+    the device's process.
+    """
     own = list(Layout([2] * 8, lambda *indices: list(indices)).get_forward_vars())
     nodes = json.loads(tvm.ir.save_json(tvm.runtime.convert([function, own])))["nodes"]
     names = (nodes[node["data"]["name"]].get("data") for node in nodes if node.get("type") == "tirx.Var")
     tilelang_nodes = (node["data"] for node in nodes if node.get("type", "").startswith("tl."))
+    # Before TileLang 0.1.16, a layout has no `forward_vars` of its own.
     uses_globals = any("forward_index" in fields and "forward_vars" not in fields for fields in tilelang_nodes)
     return uses_globals and sum(bool(_PLACEHOLDER.fullmatch(name or "")) for name in names) > len(own)
 
 
 def _restore_block(block: Any) -> Any:
-    """The block with its layouts rebuilt. None leaves it as it is, as for a Fragment, which can't be rebuilt."""
+    """The block with its layouts rebuilt. None, which keeps the block, if it has none or one is a Fragment."""
     layouts = block.annotations.get("layout_map")
     if not layouts or any(type(layout) is not Layout for layout in layouts.values()):
         return None

@@ -1,4 +1,7 @@
-"""The trial results of one kernel and key on one case."""
+"""The trial results of one kernel and key on one case.
+
+A case is one set of inputs. Several can have the same key, as when a library's key leaves out the sequence length.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,10 @@ _MOST_KNOWN_GOOD = 3
 
 @dataclass(eq=False)
 class CaseSearch:
-    """One case's results within a study, from this job and from earlier ones. Its study changes it."""
+    """One case's results within a study, from this job and from earlier ones. Only that study adds to them."""
 
-    id: int  # of the search's row in the store
-    search: Search
+    id: int  # of its row in the store's `searches` table
+    search: Search  # what that row holds: the kernel, key, target and case
     pinned_case: p.PinnedCase
     results: dict[Config, TrialSummary]
     best_us: float | None = None
@@ -40,6 +43,7 @@ class CaseSearch:
             self.known_good.remove(config)
 
     def forget_results(self) -> None:
+        """Frees their memory, once the study has closed."""
         self.results = {}
 
 

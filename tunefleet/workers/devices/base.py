@@ -13,8 +13,8 @@ from typing import Any
 from tunefleet.errors import Unavailable
 
 _CONTROL_MATRIX_SIDE = 2048
-_CONTROL_COPY_WORDS = 16 << 20  # of 32 bits, for the source and the destination together
-_CHECKED_ROW_STEP = 64  # The host is slow, so it checks one row in this many of the control product.
+_CONTROL_COPY_WORDS = 16 << 20  # int32 elements: half are the source, and half the destination
+_CHECKED_ROW_STEP = 64  # The host is slow, so it checks one row in this many of the test's matrix product.
 _CALIBRATION_RUNS = 3
 
 
@@ -35,7 +35,8 @@ class Device(abc.ABC):
     # Generous upper bounds. A time that implies more than these can't be true.
     peak_flops: float | None = None
     peak_bytes_per_s: float | None = None
-    foreign_tools: tuple[str, ...] = ()  # tools that the host may have, but that don't affect this device's kernels
+    # Left out of its target's toolchain, as nvcc is for a CPU, so that upgrading them does not outdate its results.
+    foreign_tools: tuple[str, ...] = ()
 
     @abc.abstractmethod
     def synchronize(self) -> None:
@@ -51,11 +52,11 @@ class Device(abc.ABC):
 
     @property
     def card(self) -> str:
-        """A name for this physical device and its present set-up, which differs from others of its model."""
+        """Names this physical device. A subclass may add what else affects its speed, such as the driver's version."""
         return f"{socket.gethostname()} {self.id}"
 
     def controls(self) -> list[Callable[[], Any]]:
-        """Fixed work to time beside kernels, so that a slow device can be told from a slow kernel."""
+        """Fixed work to time beside kernels, as an experiment's control. If it slows too, the device is the cause."""
         return [lambda: sum(range(20_000))]
 
     def is_sound(self) -> bool:
@@ -70,7 +71,7 @@ class Accelerator(Device):
     flush_bytes: int  # Writing this much evicts everything from the last-level cache.
 
     def _hide_other_devices(self, variable: str, index: int) -> None:
-        """Sets a variable such as CUDA_VISIBLE_DEVICES so that the visible device ``index`` becomes the only one, 0.
+        """Sets a variable such as CUDA_VISIBLE_DEVICES to expose only device ``index``, renumbered as 0.
 
         This must come before the process first uses a device.
         """

@@ -1,4 +1,4 @@
-"""The commands ``submit``, ``db upgrade`` and ``db copy``."""
+"""The command ``submit``."""
 
 import re
 import sys
@@ -9,12 +9,9 @@ import typer
 
 from tunefleet.cli import arguments as a
 from tunefleet.cli import output
-from tunefleet.wording import count
 
 # A JSON document as `output.show_json` prints it: only its outermost brackets begin a line.
 _JSON_DOCUMENT = re.compile(r"^(?:\[\]|\[\n.*?^\]|\{\n.*?^\})$", re.MULTILINE | re.DOTALL)
-
-db = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Upgrade and merge stores.")
 
 
 def submit(
@@ -45,33 +42,3 @@ def submit(
     if as_json and documents and code not in output.EXIT_CODES_WITHOUT_JSON:
         print(documents[-1])
     raise typer.Exit(code)
-
-
-@db.command()
-def upgrade(store: a.Store = None, as_json: a.Json = False) -> None:
-    """Create a store's tables, or bring them up to date."""
-    from tunefleet.api import stores
-
-    done = stores.upgrade(store)
-    if as_json:
-        output.show_json(done)
-    else:
-        change = "was already" if done["from"] == done["to"] else "is now"
-        output.show(f"{done['store']} {change} at schema {done['to']}.")
-
-
-@db.command()
-def copy(
-    source: Annotated[str, typer.Argument(metavar="FROM")],
-    destination: Annotated[str | None, typer.Argument(metavar="[TO]", help="Default: TUNEFLEET_STORE.")] = None,
-    as_json: a.Json = False,
-) -> None:
-    """Merge one store into another. Of two winners for one key, the later stays current."""
-    from tunefleet.api import stores
-
-    gained = stores.copy(source, destination)
-    if as_json:
-        output.show_json(gained)
-    else:
-        counts = [count(number, table.removesuffix("s")) for table, number in gained.items()]
-        output.show(f"Added {', '.join(counts)}.")
