@@ -66,6 +66,7 @@ class PinnedCase:
     scope: Scope = Scope.DIRECT
     reference: Reference = Reference.WORKLOAD
     tolerance: tuple[float | None, float | None] = (None, None)  # the rtol and atol of the kernels' own references
+    sources: Sources | None = None  # for an earlier job's case, if this job's `Setup` lacks its workload
 
     @property
     def direct(self) -> bool:
@@ -99,6 +100,7 @@ class Discover:
     case: Case
     prefetch: int = 0  # Ask at once for the compiles of any space that is no larger than this.
     skip: int = 0  # how many of each kernel's first configs to pass over when looking for one that runs
+    sources: Sources | None = None  # as in `PinnedCase`, to which it is passed on
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,7 @@ class Final:
     finalists: tuple[Config, ...]
     incumbent: Config | None = None  # It stays the winner unless another is faster by `margin`.
     margin: float = 0.01
-    default: Config | None = None  # timed for comparison, whether or not it is a finalist
+    default: Config | None = None  # It is always timed, and wins if it is the fastest, even if it is not a finalist.
     elsewhere: Mapping[Config, tuple[float, ...]] = field(default_factory=dict)  # slowdowns on earlier jobs' cases
     peers: tuple[Config, ...] = ()  # other valid configs, which show how the function is meant to behave
     alarms_us: Mapping[Case, float] = field(default_factory=dict)  # A winner slower than this is timed again.
@@ -226,6 +228,7 @@ class Discovered:
     basis: Basis
     flops: float | None = None
     bytes: float | None = None
+    skipped: Mapping[KernelKey, str] = field(default_factory=dict)  # why, for each kernel that can't be tuned
 
     def pinned_for(self, kernel: KernelInfo) -> PinnedCase:
         """The case as the trials of one of its kernels run it."""
@@ -252,6 +255,9 @@ class Measured:
     config: Config
     outcome: Outcome | None  # None: `where` refuses the config
     local_compiles: int = 0  # cache misses that the device's own process had to compile
+    # The config raised this in a fresh child too, but it reads like a fault of the host, such as a missing compiler.
+    # Only the scheduler can tell which it is, by how other configs fare.
+    may_be_workers_fault: bool = False
 
 
 @dataclass(frozen=True)
@@ -283,6 +289,7 @@ class Confirmed:
     tuned: Timing | None = None
     default: Timing | None = None
     baseline: Timing | None = None
+    defaults_are_faster: bool = False  # beyond noise, and the operation is right with them
 
 
 @dataclass(frozen=True)
