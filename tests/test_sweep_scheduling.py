@@ -18,7 +18,7 @@ from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.sweeps.file import SweepEntry
 from tunefleet.scheduler.sweeps.job_spec import SweepSpec
 from tunefleet.workers import protocol as p
-from tunefleet.workers.tasks.select_winner import choose
+from tunefleet.workers.select_winner import choose
 
 
 def night(shapes, budget=None, pool=SimulatedPool, weights=None, **fleet):

@@ -4,7 +4,7 @@ import pytest
 
 from tunefleet.model import Config, Timing
 from tunefleet.workers.devices.base import Accelerator
-from tunefleet.workers.tasks.select_winner import choose
+from tunefleet.workers.select_winner import choose
 from tunefleet.workers.timing.sampling import interleave, race
 from tunefleet.workers.timing.timers import Stopwatch
 

@@ -30,6 +30,7 @@ class Binary:
 
     resources: Callable[[], Resources]
     sources: Callable[[], dict[str, str]]  # generated source and IR, by file name
+    uses_tensor_cores: Callable[[], bool]  # If so, its float32 products are no more precise than TF32.
 
 
 class CompileFailure(Exception):

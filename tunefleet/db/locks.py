@@ -58,7 +58,11 @@ def _on_server(database: Database, lock_key: int) -> Iterator[bool]:
         return connection, bool(connection.scalar(sa.select(sa.func.pg_try_advisory_lock(lock_key))))
 
     def renew() -> None:
-        """Keeps taking the lock again, because a restart of the server drops it."""
+        """A restart of the server drops the lock, so its holder keeps taking it again.
+
+        If another sweep took it in between, both go on: they then repeat some work, but the store stays right. A
+        caller that never got the lock leaves at once, before the first renewal.
+        """
         nonlocal connection
         while not released.wait(_RENEW_S):
             try:

@@ -24,7 +24,7 @@ class Workload:
     baseline: Callable[..., Any] | None
     rtol: float | None
     atol: float | None
-    check: Callable[[Any, Any], Any] | None
+    check: Callable[..., Any] | None
     backward: bool
     flops: Callable[..., float] | None
     bytes: Callable[..., float] | None
@@ -48,7 +48,7 @@ def workload(
     baseline: Callable[..., Any] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
-    check: Callable[[Any, Any], Any] | None = None,
+    check: Callable[..., Any] | None = None,
     backward: bool = False,
     flops: Callable[..., float] | None = None,
     bytes: Callable[..., float] | None = None,
@@ -61,7 +61,8 @@ def workload(
         reference: computes the right result from copies of the arguments.
         baseline: is timed beside the winner, and not checked.
         rtol: with ``atol``, replaces the default comparison by ``|got - want| <= atol + rtol * |want|``.
-        check: ``check(got, want)`` replaces the comparison, and raises to reject.
+        check: ``check(got, want)`` replaces the comparison, and raises to reject. Further parameters that are
+            named like the function's get its inputs, which lets a check accept either of two tied answers.
         backward: also checks and tunes the gradients of the arguments that require them.
         flops: the work of one call, as a function of the case's parameters. ``bytes`` is its memory traffic.
         grid: values for some parameters. A case that leaves one out is tuned with each.

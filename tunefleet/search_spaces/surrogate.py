@@ -25,13 +25,14 @@ Array = Any
 # Encoding
 _FULL_RANGE_STEPS = 3  # An axis with this many steps between its values spans 0 to 1.
 _ONE_HOT_VALUE = 0.35  # Two values that are not numbers are then about 0.5 apart.
-_UNKNOWN_COORDINATE = 0.5  # for a value that is not in the space, as a neighbour's may not be
+_UNKNOWN_COORDINATE = 0.5  # A config from another shape's search may have a value that this space lacks.
 _MAX_CACHED_ROWS = 200_000
 
 # Scores, which come from the logarithms of slowdowns
-_CAP_QUANTILE = 0.8  # Configs that are slower than this share of the others all score the same,
-_MIN_CAP = 0.3  # but the log slowdown at which that starts is at least this
-_MAX_CAP = 1.5  # and at most this, which scores 1.
+# Log slowdowns are capped at this quantile, so that all poor configs score alike. The cap stays between the next two.
+_CAP_QUANTILE = 0.8
+_MIN_CAP = 0.3
+_MAX_CAP = 1.5  # This scores 1.
 _LINEAR_RANGE = 0.15  # Scores grow in proportion to log slowdowns up to about this, and more slowly after it.
 
 # Covariance
@@ -43,7 +44,9 @@ _NOISE_VARIANCE = 0.01
 _MIN_AMPLITUDE = 0.05  # keeps the search exploring when all scores so far are alike
 
 # Fitting
-_SHAPE_LOG_RATE = -2.3  # Until it is fitted, doubling a size is a tenth as far as crossing a parameter's whole range.
+# Shapes are log2 sizes, and exp(-2.3) is 0.1. So until this is fitted, doubling a size counts a tenth as much as
+# crossing a parameter's whole range.
+_SHAPE_LOG_RATE = -2.3
 _PRIOR_PRECISION = 2  # how strongly each log rate is drawn back to where it started
 _FIT_STEPS = 12
 _FIRST_STEP_SIZE = 0.25
@@ -183,7 +186,7 @@ class Surrogate:
     def _trend(self, one: Array, other: Array) -> Array:
         """The covariance of a quadratic function of the config.
 
-        It suits kernels because sizes are encoded as logarithms, in which a ratio such as tile size to warps is linear.
+        It suits GPU configs: sizes are encoded as logarithms, in which a ratio such as tile size to warps is linear.
         """
         return (_TREND_BIAS + self._centred_configs(one) @ self._centred_configs(other).T) ** 2
 

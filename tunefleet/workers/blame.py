@@ -8,7 +8,7 @@ The answer decides what happens next:
   keeps failing is taken out of the job.
 
 The evidence comes from three places, which are the three parts of this file: an exception in the child, the child's
-death as its supervisor sees it, and the pattern of failures that the scheduler sees across workers.
+failures and death as its supervisor sees them, and the pattern of failures that the scheduler sees across workers.
 """
 
 from __future__ import annotations
@@ -42,13 +42,13 @@ _MACHINE = re.compile(
 )
 # The numbers in these patterns are error codes of Ascend's runtime.
 _DEVICE_BROKEN = re.compile(
-    r"uncorrectable (ECC|NVLink)|fallen off the bus|UCE ERROR|MULTI BIT ECC|\b(507033|507899)\b"
+    r"uncorrectable (ECC|NVLink)|fallen off the bus|UCE ERROR|MULTI BIT ECC|error code is (507033|507899)\b"
 )
 _CONTEXT_LOST = re.compile(
     r"illegal (memory access|instruction)|misaligned address|device-side assert|unspecified launch failure"
     r"|ILLEGAL_(ADDRESS|INSTRUCTION)|error code is 5070(14|15|17|18|34|35|46)|The process exits for this inner error"
 )
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|\b207001\b", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|error code is 207001\b", re.IGNORECASE)
 _TOO_LARGE = re.compile(
     r"out of resource|too much shared|allowed dynamic shared memory|too many resources requested|OUT_OF_RESOURCES"
     r"|Insufficient registers|Register allocation failed|overflow, requires|Z3 loop scheduling failed|coreDim"
@@ -57,6 +57,7 @@ _TOO_LARGE = re.compile(
 _COMPILER_ERRORS = {"CompilationError", "MLIRCompilationError", "PTXASError"}
 _LONGEST_CHAIN = 8
 _MESSAGE_CHARACTERS = 2000
+_READ_CHARACTERS = 200_000  # of an error's text: half from its start, and half from its end
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -68,8 +69,19 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
+def text_of(error: object) -> str:
+    """``str(error)``, cut to a bounded length. It never raises."""
+    try:
+        text = str(error)
+    except Exception:
+        return "(its message can't be shown)"
+    if len(text) <= _READ_CHARACTERS:
+        return text
+    return f"{text[: _READ_CHARACTERS // 2]}\n...\n{text[-_READ_CHARACTERS // 2 :]}"
+
+
 def _text(error: BaseException) -> str:
-    return "\n".join(f"{type(link).__name__}: {link}" for link in _chain(error))
+    return "\n".join(f"{type(link).__name__}: {text_of(link)}" for link in _chain(error))
 
 
 def device_broken(error: BaseException) -> bool:
@@ -78,7 +90,11 @@ def device_broken(error: BaseException) -> bool:
 
 
 def machine_fault(error: BaseException) -> bool:
-    """Whether the error is the worker's: a broken device, a full disk or a missing compiler."""
+    """Whether the error reads like the worker's: a broken device, a full disk or a missing compiler.
+
+    A config can raise such an error too. So one from a config's run is only suspected, until the host fails a test of
+    its own or the scheduler sees other configs fail alike.
+    """
     has_errno = any(isinstance(link, OSError) and link.errno in _MACHINE_ERRNOS for link in _chain(error))
     return has_errno or device_broken(error) or bool(_MACHINE.search(_text(error)))
 
@@ -110,18 +126,19 @@ def status_of(error: BaseException, compiling: bool) -> Status:
 def message_of(error: BaseException) -> str:
     """The cause on the first line, and then what fits of the rest. Compilers put theirs after pages of source."""
     *_, root = _chain(error)
-    text = str(getattr(root, "error_message", None) or root).strip()
+    short_message = vars(root).get("error_message")  # Triton keeps the cause there, without the source around it.
+    text = text_of(short_message or root).strip()
     diagnosis = re.search(r"^.*\b(error|fatal)\s*:.*$", text, re.MULTILINE) if text.count("\n") > 8 else None
     if diagnosis:
         text = text[diagnosis.start() :]
     if not isinstance(root, CompileFailure):
         text = f"{type(root).__name__}: {text}" if text else type(root).__name__
-    if root is not error or getattr(root, "error_message", None):
-        text += f"\n{error}"
+    if root is not error or short_message:
+        text += f"\n{text_of(error)}"
     return text[:_MESSAGE_CHARACTERS]
 
 
-# The child's death
+# The child, as its supervisor sees it
 
 # The stages in which only the workload's own set-up runs, and how messages name them.
 WORKLOAD_STAGES = {"import": "importing the workload", "inputs": "building the inputs", "reference": "the reference"}
@@ -166,6 +183,38 @@ def outcome_of(death: Death) -> Outcome:
     if death.stage.name == "compile":
         return Outcome(Status.COMPILE_ERROR, death.cause)
     return Outcome(Status.CRASHED, death.cause)
+
+
+TRIALS_REPLAYED = 8  # of those before a failure, to see whether they cause it
+
+
+class ChildState(enum.IntEnum):
+    """How far a child can be trusted. A config can leave a library's cached workspace dirty for those after it."""
+
+    FRESH = enum.auto()  # No config has run in it.
+    USED = enum.auto()
+    SPOILT = enum.auto()  # A config has failed while running in it. No final is held in such a child.
+
+
+def _kernel_ran(status: Status) -> bool:
+    return status not in (Status.COMPILE_ERROR, Status.OUT_OF_RESOURCES)
+
+
+def state_after(failure: Status) -> ChildState:
+    return ChildState.SPOILT if _kernel_ran(failure) else ChildState.USED
+
+
+def earlier_config_could_cause(failure: Status, child_was: ChildState, *, ended: bool) -> bool:
+    """Whether a failure must be confirmed in a fresh child. ``ended``: it cost the child its life, device or memory."""
+    return child_was is not ChildState.FRESH and (ended or _kernel_ran(failure))
+
+
+def may_be_a_race(failure: Status, child_was: ChildState) -> bool:
+    """Whether a pass in a fresh child is too little to clear a config: a race is wrong in some runs only.
+
+    After another config's failure, that is explanation enough.
+    """
+    return failure is Status.WRONG and child_was is not ChildState.SPOILT
 
 
 def device_could_cause(status: Status) -> bool:

@@ -7,6 +7,7 @@ import functools
 import os
 import platform
 import socket
+import tempfile
 import threading
 import uuid
 from pathlib import Path
@@ -20,6 +21,7 @@ from tunefleet.workers.protocol import Hello
 
 DEVICE_VARIABLE = "TUNEFLEET_DEVICE"  # names a Device class of the user's own
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd", "/dev/davinci_manager")  # NVIDIA, WSL, AMD and Ascend
+_TEST_FILE_BYTES = 16 << 20  # more than a compile writes
 _hello_lock = threading.Lock()
 
 
@@ -49,6 +51,19 @@ def memory_limit_bytes() -> int:
         with contextlib.suppress(OSError, ValueError), open(path) as file:
             limits.append(int(file.read()))
     return int(min(limits))
+
+
+def disks_are_sound() -> bool:
+    """Whether a file can be written wherever the compilers write theirs."""
+    folders = [Path(tempfile.gettempdir()), *(Path(each.cache_folder()).expanduser() for each in BACKENDS.values())]
+    try:
+        for folder in folders:
+            if folder.is_dir():
+                with tempfile.TemporaryFile(dir=folder) as file:
+                    file.write(bytes(_TEST_FILE_BYTES))
+    except OSError:
+        return False
+    return True
 
 
 def toolchain() -> Fields:

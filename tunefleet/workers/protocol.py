@@ -131,7 +131,15 @@ class Final:
     peers: tuple[Config, ...] = ()  # other valid configs, which show how the function is meant to behave
     alarms_us: Mapping[Case, float] = field(default_factory=dict)  # A winner slower than this is timed again.
     with_baseline: bool = True
+    allow_threads: bool = False  # Go on even if a config leaves a thread running.
     artifacts: tuple[Artifact, ...] = ()
+
+    @property
+    def configs(self) -> list[Config]:
+        """All that it times: the finalists, and then the default if it is not among them."""
+        if self.default is None or self.default in self.finalists:
+            return list(self.finalists)
+        return [*self.finalists, self.default]
 
 
 @dataclass(frozen=True)
@@ -279,6 +287,7 @@ class Decided:
     flags: tuple[str, ...] = ()
     device_s: float = 0.0
     card: str = ""  # the physical device
+    candidates: tuple[Config, ...] = ()  # the configs that might have won, the winner among them
 
 
 @dataclass(frozen=True)
@@ -389,6 +398,27 @@ class Healthy:
 
 
 @dataclass(frozen=True)
+class FinalistFailed:
+    """Ends a final. Another finalist may be the cause, so the supervisor looks into it."""
+
+    reply: Measured
+
+
+@dataclass(frozen=True)
+class LeftThreadRunning:
+    """Ends a final, whose times would be skewed."""
+
+    config: Config
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Another child is about to use the device, so this one is to hold no more than this share of its memory."""
+
+    memory_share: float
+
+
+@dataclass(frozen=True)
 class Stage:
     """What the child is doing now. It restarts the deadline, and says what to blame if the child dies."""
 
@@ -401,4 +431,4 @@ class Stage:
 class Finished:
     """The child has ended its task."""
 
-    needs_restart: bool = False  # It has lost its device, or has leaked too much memory.
+    needs_restart: bool = False  # It has lost its device, leaked too much memory, or left a thread running.

@@ -9,6 +9,7 @@ import functools
 import importlib
 import os
 import pickle
+import re
 import shutil
 import tempfile
 import threading
@@ -83,7 +84,13 @@ def _observed_call(self: Any, *args: Any, **kwargs: Any) -> Any:
     if interception.observer is not None:
         if interception.observer.stop_at_launch:
             raise LaunchReached
-        interception.observer.launched(Binary(functools.partial(_resources, self), functools.partial(_sources, self)))
+        interception.observer.launched(
+            Binary(
+                resources=functools.partial(_resources, self),
+                sources=functools.partial(_sources, self),
+                uses_tensor_cores=functools.partial(_uses_tensor_cores, self),
+            )
+        )
     return _call(self, *args, **kwargs)
 
 
@@ -96,6 +103,10 @@ def _sources(kernel: Any) -> dict[str, str]:
     name = str(kernel.prim_func.attrs["global_symbol"])
     suffix = "cu" if kernel.target.kind.name == "cuda" else "cpp"
     return {f"{name}.tir.py": kernel.prim_func.script(), f"{name}.{suffix}": kernel.get_kernel_source()}
+
+
+def _uses_tensor_cores(kernel: Any) -> bool:
+    return re.search(r"tl::\w*(gemm|mma)|mma\.sync|mfma|wmma", kernel.get_kernel_source()) is not None
 
 
 def _folder(key: str) -> Path:

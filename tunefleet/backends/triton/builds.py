@@ -8,6 +8,7 @@ import functools
 import hashlib
 import os
 import pickle
+import re
 import subprocess
 import sys
 import time
@@ -74,7 +75,13 @@ def _observed_run(self: Any, *args: Any, **kwargs: Any) -> Any:
         raise LaunchReached
     kernel = _stock_run(self, *args, **kwargs)
     if kernel is not None:
-        observer.launched(Binary(functools.partial(resources, kernel), functools.partial(_sources, kernel)))
+        observer.launched(
+            Binary(
+                resources=functools.partial(resources, kernel),
+                sources=functools.partial(_sources, kernel),
+                uses_tensor_cores=functools.partial(_uses_tensor_cores, kernel),
+            )
+        )
     return kernel
 
 
@@ -94,6 +101,12 @@ def resources(kernel: Any) -> Resources:
 
 def _sources(kernel: Any) -> dict[str, str]:
     return {f"{kernel.name}.{stage}": text for stage, text in kernel.asm.items() if isinstance(text, str)}
+
+
+@functools.lru_cache(maxsize=4096)
+def _uses_tensor_cores(kernel: Any) -> bool:
+    assembly = kernel.asm.get("ptx") or kernel.asm.get("amdgcn") or ""
+    return re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma|v_wmma", assembly) is not None
 
 
 def _cache_key(source: Any, target: Any, options: dict[str, Any]) -> str:

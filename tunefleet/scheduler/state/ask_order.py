@@ -12,7 +12,8 @@ from tunefleet.scheduler.state.study_plan import StudyMode
 STUDIES_AT_ONCE = 32  # few enough for a device's process to keep the inputs of them all
 _FAILURES_AT_TOP_PRIORITY = 64  # A study with no valid config goes before all others until this many have failed.
 _LEAST_TRIAL_S = 0.02
-# The classes of study under a budget, the most urgent first.
+# The classes of study under a budget, the most urgent first. The second has stored results to check again: either just
+# its winner (a recheck), or the finalists of an unfinished search (its revalidations).
 _NO_ANSWER_YET, _TO_RECHECK, _IMPROVING, _KEEPS_FAILING = range(4)
 
 
@@ -22,7 +23,7 @@ class _Family:
 
     members: list[Study] = field(default_factory=list)
     active: set[Study] = field(default_factory=set)  # those that are to be asked, or that wait for trials
-    asked_when_last_idle: int | None = None  # how many configs they had proposed when last none was active
+    asked_when_last_idle: int | None = None  # how many configs they had proposed when the whole family was last idle
 
 
 class AskOrder:
@@ -60,7 +61,7 @@ class AskOrder:
     def priority(self, study: Study) -> tuple[float, ...]:
         """The lowest goes first."""
         effort = study.effort
-        if not self._budgeted:
+        if not self._budgeted:  # In groups, in the job's order; within a group, the least asked first.
             return self._position[study] // STUDIES_AT_ONCE, effort.asked
         if study.plan.mode is StudyMode.RECHECK:
             return (_TO_RECHECK,)
@@ -69,7 +70,7 @@ class AskOrder:
         if study in self._to_revalidate:
             return (_TO_RECHECK,)
         # The expected gain for a second of device time. The chance that a trial is a new best falls as one over the
-        # trials so far, and so does the size of the gain. Both fall faster when there has been no new best of late.
+        # trials so far, and so does the size of the gain. The trials since the last new best count twice.
         tried = study.configs_tried + effort.measured - effort.measured_at_best
         cost_s = max(effort.spent_s / max(effort.measured, 1), _LEAST_TRIAL_S)
         best_us, _ = study.best

@@ -1,4 +1,4 @@
-"""A case's arguments, and clean copies of them with their layout and aliasing kept."""
+"""A case's arguments, and clean copies of them with their classes, attributes, layout and aliasing kept."""
 
 from __future__ import annotations
 
@@ -22,13 +22,16 @@ class Arguments:
         self.original = call
         self._blocks = {where: memory.Block.guarded_copy(raw) for where, raw in memory.blocks_of(call).items()}
         self._arrays: list[tuple[Any, memory.Block]] = []
-        self._not_copied: dict[int, Any] = {}  # functions and kernels, by id
+        self._not_copied: dict[int, Any] = {}  # by id
         for _, leaf in pytree.leaves(call):
             raw = memory.raw_bytes(leaf)
             if raw is not None and len(raw):
                 self._arrays.append((leaf, self._blocks[memory.address(raw)]))
-            elif callable(leaf):
+            elif _must_be_shared(leaf):
                 self._not_copied[id(leaf)] = leaf
+        for array, _ in self._arrays:
+            inside = (leaf for _, leaf in pytree.leaves(pytree.attributes(array)))
+            self._not_copied.update({id(leaf): leaf for leaf in inside if _must_be_shared(leaf)})
         # A change to a list, a dict or another object can't be seen cheaply, so every run is assumed to change them.
         args, kwargs = call
         self.has_objects = not all(map(_is_array_or_constant, (*args, *kwargs.values())))
@@ -43,7 +46,10 @@ class Arguments:
         views = {id(array): memory.view_like(array, block.clean, block.live) for array, block in self._arrays}
         try:
             # deepcopy takes whatever it finds in its memo, by id, to be copied already.
-            return copy.deepcopy(self.original, memo={**self._not_copied, **views})
+            memo = {**self._not_copied, **views}
+            for array, _ in self._arrays:
+                _copy_attributes(array, views[id(array)], memo)
+            return copy.deepcopy(self.original, memo)
         except (TypeError, RuntimeError, copy.Error) as error:
             raise BadInput(f"the workload's arguments can't be copied: {error}") from None
 
@@ -90,8 +96,28 @@ def _is_array_or_constant(value: Any) -> bool:
         return all(map(_is_array_or_constant, value))
     if isinstance(value, _IMMUTABLE) or "dtype" in type(value).__name__.lower():
         return True
-    is_function = callable(value) and pytree.children(value) is None
-    return is_function or memory.raw_bytes(value) is not None
+    return pytree.is_code(value) or memory.raw_bytes(value) is not None
+
+
+def _must_be_shared(leaf: Any) -> bool:
+    """Code, a sentinel that is told by its identity, or a handle such as a lock or a stream, which has no copy."""
+    if pytree.is_code(leaf) or type(leaf) is object:
+        return True
+    if pytree.is_torch(leaf) or pytree.is_numpy(leaf):
+        return False
+    try:
+        copy.deepcopy(leaf)
+    except Exception:
+        return True
+    return False
+
+
+def _copy_attributes(array: Any, view: Any, memo: dict[int, Any]) -> None:
+    """Libraries note a tensor's format in its attributes, and choose their code by them."""
+    for name, value in pytree.attributes(array).items():
+        object.__setattr__(view, name, copy.deepcopy(value, memo))
+    if pytree.is_torch(array) and array.is_leaf and array.grad is not None:
+        view.grad = array.grad.clone()
 
 
 def _differs(before: Any, after: Any) -> bool:

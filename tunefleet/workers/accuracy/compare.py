@@ -5,6 +5,7 @@ It works on torch tensors and on NumPy arrays. ``xp`` is whichever of the two li
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import sys
 from typing import Any
@@ -13,9 +14,14 @@ from tunefleet.workers.accuracy import pytree
 from tunefleet.workers.accuracy.tolerance import Tolerance, precision_of
 
 # Stored with every verdict. Raise it when the default comparison changes, so that stored verdicts are not reused.
-COMPARISON_VERSION = 1
+COMPARISON_VERSION = 2
 
 _SHORTEST_ROW = 8  # Fewer values than this say too little about their typical size.
+# Among very many rounded values, a few land a little past any bound that is tight enough to be of use.
+_VALUES_PER_OUTLIER = 100_000
+_OUTLIER_EXCESS = 2.0  # times its bound
+_OUTLIERS_SHARE_OF_ERROR = 0.5
+_EXACT_INTEGERS_FROM = 2**53  # Larger ones are hashes or addresses, and a float can't hold their difference.
 
 
 def _library(array: Any) -> Any:
@@ -25,7 +31,9 @@ def _library(array: Any) -> Any:
 def _is_numeric(value: Any) -> bool:
     """Whether it can be compared as an array."""
     is_list_of_numbers = isinstance(value, list) and pytree.children(value) is None
-    is_numpy_or_scalar = isinstance(value, int | float | complex) or type(value).__module__ == "numpy"
+    is_numpy_or_scalar = (
+        isinstance(value, int | float | complex) or pytree.is_numpy(value) or type(value).__module__ == "numpy"
+    )
     return is_list_of_numbers or is_numpy_or_scalar or pytree.is_torch(value)
 
 
@@ -35,6 +43,8 @@ def _as_array(value: Any, like: Any = None) -> Any:
 
     if pytree.is_torch(value):
         value = value.detach()
+        if pytree.has_own_memory(value):  # A subclass may change what arithmetic does.
+            value = value.as_subclass(sys.modules["torch"].Tensor)
         if value.layout is not sys.modules["torch"].strided:
             value = value.to_dense()
         return value.to(like.device) if pytree.is_torch(like) else value
@@ -74,10 +84,14 @@ class Expected:
     def __init__(self, want: dict[str, Any], tolerance: Tolerance) -> None:
         self.want = want
         self._tolerance = tolerance
-        self._bounds: dict[tuple[str, str], _Bounds] = {}  # by label, and by the dtype that a candidate gave
+        self._bounds: dict[tuple[str, str, bool], _Bounds] = {}  # by label, by the candidate's dtype, and by TF32
+        self._has_floats = any(
+            isinstance(leaf, float) or precision_of(getattr(leaf, "dtype", "")) for _, leaf in pytree.leaves(want)
+        )
 
-    def mismatch(self, got: dict[str, Any]) -> str | None:
-        """The first thing that is wrong with these outputs, if anything is."""
+    def mismatch(self, got: dict[str, Any], *, tf32: bool = False) -> str | None:
+        """The first thing that is wrong with these outputs, if anything is. ``tf32``: either side has used TF32."""
+        self._tolerance = dataclasses.replace(self._tolerance, tf32=tf32)
         for label, want in self.want.items():
             if found := self._tree_mismatch(label, got[label], want):
                 return found
@@ -101,28 +115,35 @@ class Expected:
         return None
 
     def _leaf_mismatch(self, label: str, got: Any, want: Any) -> str | None:
-        both_integers = type(want) in (int, bool) and type(got) in (int, bool)  # These may be too large for an array.
-        if both_integers or not (_is_numeric(want) and _is_numeric(got)):
+        too_large_for_an_array = any(type(value) is int and abs(value) >= _EXACT_INTEGERS_FROM for value in (got, want))
+        if too_large_for_an_array or not (_is_numeric(want) and _is_numeric(got)):
             if _is_numeric(want) == _is_numeric(got) and got == want:
                 return None
             return f"{label}: got {_outline(got)}, want {_outline(want)}"
         got = _as_array(got, like=want)
-        which = (label, str(got.dtype))
+        which = (label, str(got.dtype), self._tolerance.tf32)
         if which not in self._bounds:
-            self._bounds[which] = _bounds_for(_as_array(want, like=got), got.dtype, self._tolerance)
+            self._bounds[which] = self._bounds_for(_as_array(want, like=got), got.dtype)
         bounds = self._bounds[which]
         if tuple(got.shape) != tuple(bounds.want.shape):
             return f"{label}: got shape {tuple(got.shape)}, want {tuple(bounds.want.shape)}"
         found = bounds.mismatch(got)
         return None if found is None else f"{label}: {found}"
 
-
-def _bounds_for(want: Any, got_dtype: Any, tolerance: Tolerance) -> _Bounds:
-    is_empty = math.prod(want.shape) == 0
-    has_rounding = precision_of(want.dtype) and (precision_of(got_dtype) or tolerance.explicit)
-    if is_empty or not has_rounding:
-        return _Exact(want)
-    return _Approximate(want, got_dtype, tolerance)
+    def _bounds_for(self, want: Any, got_dtype: Any) -> _Bounds:
+        tolerance = self._tolerance
+        if math.prod(want.shape) == 0:
+            return _Exact(want)
+        if precision_of(want.dtype) and (precision_of(got_dtype) or tolerance.explicit):
+            return _Approximate(want, got_dtype, tolerance)
+        if not tolerance.explicit or "int" not in str(want.dtype):
+            return _Exact(want)
+        if self._has_floats:  # Then rtol is meant for those. It would excuse a wrong index for being large.
+            tolerance = dataclasses.replace(tolerance, rtol=0.0)
+        wide = _cast(want, _library(want).float64)
+        if not (tolerance.rtol or tolerance.atol) or float(abs(wide).max()) >= _EXACT_INTEGERS_FROM:
+            return _Exact(want)
+        return _Approximate(wide, wide.dtype, tolerance)
 
 
 def _index_of_largest(array: Any) -> tuple[int, ...]:
@@ -207,7 +228,7 @@ class _Approximate:
             overflowed = xp.isinf(got) & (abs(want) > self._largest) & (xp.sign(got.real) == xp.sign(want.real))
             error = xp.where(overflowed, xp.zeros_like(error), error)
             wrong = ~(error <= self._allowed)  # Written this way, a NaN error is wrong.
-            if wrong.any():
+            if wrong.any() and not self._are_rounding_outliers(error, wrong):
                 excess = xp.nan_to_num(error / (self._allowed + 1e-37), nan=1e37)
                 return f"{_count_wrong(wrong)}; worst {self._describe(got, _index_of_largest(excess * wrong))}"
         if self._rms_limit is None:
@@ -217,6 +238,17 @@ class _Approximate:
             rms = f"relative RMS error {error_norm / (self._want_norm or 1):.3g}, allowed {self._rms_limit:g}"
             return f"{rms}; worst {self._describe(got, _index_of_largest(error))}"
         return None
+
+    def _are_rounding_outliers(self, error: Any, wrong: Any) -> bool:
+        """Whether the values past their bounds are the tail of the rounding error that the whole output has.
+
+        They must be rare and close, and the output's error must be about the same without them.
+        """
+        if self._rms_limit is None or int(wrong.sum()) * _VALUES_PER_OUTLIER > math.prod(wrong.shape):
+            return False
+        if not (error <= _OUTLIER_EXCESS * self._allowed).all():
+            return False
+        return self._norm(error * wrong) <= _OUTLIERS_SHARE_OF_ERROR * self._norm(error)
 
     def _describe(self, got: Any, at: tuple[int, ...]) -> str:
         value, want = got[at].item(), self.want[at].item()

@@ -18,13 +18,14 @@ def raw_bytes(array: Any) -> Any:
     """All of the memory that a tensor or array is a view of, as bytes. None if it isn't one plain block."""
     if pytree.is_torch(array):
         torch = sys.modules["torch"]
-        if array.layout is not torch.strided or type(array) not in (torch.Tensor, torch.nn.Parameter):
+        if not pytree.has_own_memory(array):
             return None
         return torch.empty(0, dtype=torch.uint8, device=array.device).set_(array.untyped_storage())
     if not pytree.is_numpy(array) or array.dtype.hasobject:
         return None
     while pytree.is_numpy(array.base):
         array = array.base
+    array = sys.modules["numpy"].asarray(array)  # A subclass may change what the methods below do.
     return array.ravel(order="K").view("uint8") if array.flags.c_contiguous or array.flags.f_contiguous else None
 
 
@@ -37,17 +38,22 @@ def any_on_device(addresses: Iterable[Address]) -> bool:
 
 
 def view_like(array: Any, old: Any, new: Any) -> Any:
-    """A view of the bytes ``new`` that is laid out as ``array`` is in the bytes ``old``."""
+    """A view of the bytes ``new`` that has the class of ``array``, and is laid out as it is in the bytes ``old``."""
     if pytree.is_numpy(array):
         offset = array.ctypes.data - old.ctypes.data if array.size else 0
-        return sys.modules["numpy"].ndarray(array.shape, array.dtype, new, offset, array.strides)
+        view = sys.modules["numpy"].ndarray(array.shape, array.dtype, new, offset, array.strides).view(type(array))
+        view.flags.writeable = array.flags.writeable
+        return view
     torch = sys.modules["torch"]
     view = torch.empty(0, dtype=array.dtype, device=array.device)
     view.set_(new.untyped_storage(), array.storage_offset(), array.shape, array.stride())
-    view = view.conj() if array.is_conj() else view
-    if isinstance(array, torch.nn.Parameter):
-        return torch.nn.Parameter(view, array.requires_grad)
-    return view.requires_grad_(array.requires_grad)
+    if array.is_conj():
+        view = view.conj()
+    if array.is_neg():
+        view = view._neg_view()
+    if type(array) is torch.Tensor:
+        return view.requires_grad_(array.requires_grad)
+    return torch.Tensor._make_subclass(type(array), view, array.requires_grad)  # Its constructor is not run.
 
 
 def _words(raw: Any) -> Any:
@@ -105,6 +111,8 @@ class Block:
     def guarded_copy(cls, raw: Any) -> Block:
         """Keeps ``raw`` as the clean bytes. The live ones are new, and are filled by the first ``restore``."""
         whole = filled(raw, len(raw) + GUARD_BYTES, GUARD_FILL)
+        if pytree.is_torch(raw) and raw.is_cpu and raw.is_pinned():  # Kernels can read such memory directly.
+            whole = whole.pin_memory()
         return cls(clean=raw, live=whole[: len(raw)], guard=whole[len(raw) :])
 
     @classmethod

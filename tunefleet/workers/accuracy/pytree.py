@@ -1,15 +1,24 @@
-"""Walks nested arguments and results: dicts, lists, tuples and objects with attributes."""
+"""Walks nested arguments and results: dicts, lists, tuples and objects with attributes or slots."""
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import enum
+import functools
+import inspect
 import sys
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tunefleet.backends.registry import BACKENDS
+
 Path = tuple[Any, ...]  # the indices, keys and attribute names that lead to a leaf
 
 _NUMBERS = (bool, int, float, complex)
+# Callables from these packages are kernels and operators. What they hold is not data.
+_PACKAGES_OF_CODE = ("tunefleet", "torch", "numpy", "tvm_ffi", *BACKENDS)
 
 
 def is_torch(value: object) -> bool:
@@ -21,32 +30,76 @@ def is_numpy(value: object) -> bool:
     return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray)
 
 
+def has_own_memory(tensor: Any) -> bool:
+    """Whether a tensor is a view of one block, and not sparse, quantized, or a wrapper around other tensors."""
+    torch = sys.modules["torch"]
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return not is_wrapper and tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_nested
+
+
+def is_code(value: Any) -> bool:
+    """Whether it is a function, a class, a module or a kernel, as against a callable object that holds data."""
+    if isinstance(value, type | types.ModuleType | functools.partial) or inspect.isroutine(value):
+        return True
+    if not callable(value) or hasattr(value, "parameters"):  # A torch module has those.
+        return False
+    is_wrapper = hasattr(value, "__wrapped__")
+    return is_wrapper or any(base.__module__.partition(".")[0] in _PACKAGES_OF_CODE for base in type(value).__mro__)
+
+
+@functools.cache
+def _slots(kind: type) -> dict[str, Any]:
+    members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
+    return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """What an object holds in its ``__dict__`` and in its slots."""
+    kind: Any = type(value)
+    found = dict(getattr(value, "__dict__", ()))
+    for name, slot in _slots(kind).items():
+        with contextlib.suppress(AttributeError):  # The slot is not set.
+            found[name] = slot.__get__(value)
+    return found
+
+
 def children(value: Any) -> Mapping[Any, Any] | None:
     """A container's items by position, key or attribute. None for a leaf."""
+    if is_torch(value) or is_numpy(value):
+        return None
     if isinstance(value, Mapping):
         return value
     if isinstance(value, list) and value and all(type(item) in _NUMBERS for item in value):
         return None  # A list of numbers is compared as one array.
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | collections.deque):
         return dict(enumerate(value))
-    is_function = callable(value) and not hasattr(value, "parameters")  # A torch module is callable, but holds tensors.
-    if is_function or is_torch(value) or is_numpy(value) or isinstance(value, types.ModuleType | type):
+    if isinstance(value, enum.Enum) or is_code(value):
         return None
-    return getattr(value, "__dict__", None) or None
+    return attributes(value) or None
 
 
 def leaves(value: Any, path: Path = (), ancestors: tuple[int, ...] = ()) -> Iterator[tuple[Path, Any]]:
-    """``ancestors`` holds the ids of the containers above, so that one which holds itself is entered once."""
+    """An array is a leaf, and so is each array among its attributes, such as a weight's scales.
+
+    ``ancestors`` holds the ids of the containers above, so that one which holds itself is entered once.
+    """
+    if id(value) in ancestors:
+        return
     items = children(value)
-    if items is None:
-        yield path, value
-    elif id(value) not in ancestors:
+    if items is not None:
         for name, item in items.items():
             yield from leaves(item, (*path, name), (*ancestors, id(value)))
+        return
+    yield path, value
+    if is_torch(value) or is_numpy(value):
+        for name, item in attributes(value).items():
+            inner = leaves(item, (*path, name), (*ancestors, id(value)))
+            yield from ((where, leaf) for where, leaf in inner if is_torch(leaf) or is_numpy(leaf))
 
 
 def at(value: Any, path: Path) -> Any:
     """None if the path leads nowhere."""
     for name in path:
-        value = (children(value) or {}).get(name)
+        items = children(value)
+        value = (attributes(value) if items is None else items).get(name)
     return value

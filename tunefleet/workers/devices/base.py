@@ -21,7 +21,7 @@ _CALIBRATION_RUNS = 3
 class Device(abc.ABC):
     """One device, as the process that runs kernels on it sees it.
 
-    A subclass takes the device's index, and sets these attributes when it opens it. They don't change afterwards.
+    A subclass takes the device's index, and sets these attributes when it opens it. Only the last changes afterwards.
     """
 
     name: str  # the model, such as "NVIDIA H100 80GB HBM3"
@@ -38,6 +38,8 @@ class Device(abc.ABC):
     # Left out of its target's toolchain, as nvcc is for a CPU, so that upgrading them does not outdate its results.
     foreign_tools: tuple[str, ...] = ()
 
+    own_processes = 1  # This one, and its worker's other children, which are idle. The worker keeps it up to date.
+
     @abc.abstractmethod
     def synchronize(self) -> None:
         """Waits for all queued work. Raises if the device has faulted."""
@@ -49,6 +51,9 @@ class Device(abc.ABC):
     def allocated_bytes(self) -> int:
         """The device memory that this process holds, which shows a leak."""
         return 0
+
+    def release_memory(self, keep_bytes: float) -> None:  # noqa: B027
+        """Gives unused memory back to the device, if this process has reserved more than this."""
 
     @property
     def card(self) -> str:
@@ -86,6 +91,10 @@ class Accelerator(Device):
 
     def allocated_bytes(self) -> int:
         return int(self.api.memory_allocated())
+
+    def release_memory(self, keep_bytes: float) -> None:
+        if self.api.memory_reserved() > keep_bytes:
+            self.api.empty_cache()
 
     @functools.cached_property
     def _flush_buffer(self) -> Any:

@@ -97,6 +97,6 @@ class CudaDevice(Accelerator):
             found += sorted({f"throttled by {why}" for bit, why in _THROTTLE_REASONS.items() if reasons & bit})
         with contextlib.suppress(nvml.NVMLError):
             # Processes are counted rather than identified, because NVML's process ids are not those of a container.
-            if len(nvml.nvmlDeviceGetComputeRunningProcesses(handle)) > 1:
+            if len(nvml.nvmlDeviceGetComputeRunningProcesses(handle)) > self.own_processes:
                 found.append("another process was on the device")
         return found

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,7 +20,9 @@ from tunefleet.workers import blame, host_info
 from tunefleet.workers import protocol as p
 from tunefleet.workers.devices import Device
 from tunefleet.workers.devices.lock import device_lock
+from tunefleet.workers.execution.settings import Settings
 from tunefleet.workers.host_info import memory_limit_bytes
+from tunefleet.workers.timing.background import BackgroundWatch
 
 _LEAK_SHARE = 0.2  # of the host's or the device's memory, past which the child is replaced
 _LEAK_CHECK_INTERVAL_S = 0.05
@@ -51,7 +54,10 @@ class Context:
     def __init__(self, setup: p.Setup, device: Device, send: Callable[[Any], None]) -> None:
         self.setup = setup
         self.device = device
-        self.send = send
+        self._send = send
+        self._pid = os.getpid()
+        self.settings = Settings()
+        self.background = BackgroundWatch()
         self.max_shared_bytes = device.max_shared_bytes
         self.needs_restart = False
 
@@ -69,7 +75,7 @@ class Context:
         # What the compilers have reported. Tasks reset these.
         self.local_compiles = 0
         self.compile_failed = False
-        self._launches: list[Binary] | None = None
+        self._launch_lists: list[list[Binary]] = []
 
         self._leaks_checked_at = 0.0
         self._first_bytes = psutil.Process().memory_info().rss
@@ -80,6 +86,15 @@ class Context:
         tools = {name: version for name, version in host.toolchain.items() if name not in self.device.foreign_tools}
         target = Target(self.device.name, self.device.arch, Fields(tools))
         return dataclasses.replace(host, target=target, device_id=self.device.id)
+
+    def send(self, message: Any) -> None:
+        self.exit_if_forked()
+        self._send(message)
+
+    def exit_if_forked(self) -> None:
+        """A process that the user's code has forked may return into ours. It must not speak for the child."""
+        if os.getpid() != self._pid:
+            os._exit(0)
 
     # Stages
 
@@ -131,14 +146,13 @@ class Context:
             self.stop_at_launch = False
 
     @contextlib.contextmanager
-    def collecting_launches(self, launches: list[Binary] | None) -> Iterator[None]:
-        """Within the block, each launched kernel is added to the list. With None, launches are not collected."""
-        outer = self._launches
-        self._launches = launches
+    def collecting_launches(self, launches: list[Binary]) -> Iterator[None]:
+        """Within the block, each launched kernel is added to the list."""
+        self._launch_lists.append(launches)
         try:
             yield
         finally:
-            self._launches = outer
+            self._launch_lists.pop()
 
     def exclusive(self) -> contextlib.AbstractContextManager[None]:
         """Keeps other jobs off the device. The wait for it has no deadline."""
@@ -189,8 +203,8 @@ class Context:
             raise Unavailable(reason)
 
     def launched(self, binary: Binary) -> None:
-        if self._launches is not None:
-            self._launches.append(binary)
+        for launches in self._launch_lists:
+            launches.append(binary)
 
     def note(self, message: str) -> None:
         self.send(p.Note(message))

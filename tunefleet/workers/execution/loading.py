@@ -8,7 +8,6 @@ import gc
 import importlib
 import inspect
 import os
-import random
 import sys
 import traceback
 import types
@@ -24,9 +23,11 @@ from tunefleet.workers import script_guard
 from tunefleet.workers.accuracy.arguments import Call
 from tunefleet.workers.accuracy.poison import Poison
 from tunefleet.workers.blame import machine_fault
+from tunefleet.workers.execution.settings import seed_everything
 
 _OUR_FOLDER = str(Path(__file__).parents[2]) + os.sep
 _FRAMES_SHOWN = 3
+_HEADLINE_CHARACTERS = 2000
 
 
 def users_traceback(error: BaseException) -> str:
@@ -39,7 +40,7 @@ def users_traceback(error: BaseException) -> str:
     if isinstance(error, TunefleetError):
         return f"{error} ({frames[-1].filename}, line {frames[-1].lineno})" if frames else str(error)
     *detail, headline = traceback.format_exception_only(error)
-    return (headline + "".join(traceback.format_list(frames[-_FRAMES_SHOWN:]) + detail)).rstrip()
+    return (headline[:_HEADLINE_CHARACTERS] + "".join(traceback.format_list(frames[-_FRAMES_SHOWN:]) + detail)).rstrip()
 
 
 @contextlib.contextmanager
@@ -137,17 +138,9 @@ def call_with(function: Callable[..., Any], params: Mapping[str, Any]) -> Any:
     return function(**{name: value for name, value in params.items() if takes_all or name in parameters})
 
 
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    if "numpy" in sys.modules:
-        sys.modules["numpy"].random.seed(seed)
-    if "torch" in sys.modules:
-        sys.modules["torch"].manual_seed(seed)
-
-
 def build_inputs(workload: Workload, params: Mapping[str, Any], *, seed: int, device: str) -> Call:
     """Runs the input builder with ``device`` as torch's default."""
-    seed_everything(seed)
+    seed_everything(seed, device)
     on_device = sys.modules["torch"].device(device) if "torch" in sys.modules else contextlib.nullcontext()
     # An output parameter made with torch.empty is poisoned too.
     with blaming(f"the input builder {workload.name} failed"), on_device, Poison().active():

@@ -13,11 +13,11 @@ from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.errors import BadInput, Unavailable
 from tunefleet.model import Case, Config, Outcome, Resources, Status, Timing
 from tunefleet.runtime.tunable import Tunable, TunableCall
-from tunefleet.workers import blame
+from tunefleet.workers import blame, host_info
 from tunefleet.workers.accuracy import memory
 from tunefleet.workers.execution.context import Context
-from tunefleet.workers.execution.pinning import Operation, Pins, Spaces
-from tunefleet.workers.execution.prepared_case import PreparedCase
+from tunefleet.workers.execution.pinning import Operation, Pins, Spaces, Visit
+from tunefleet.workers.execution.prepared_case import PreparedCase, Verdict
 from tunefleet.workers.protocol import KernelKey, PinnedCase, Reference, Scope
 from tunefleet.workers.timing.timers import Stopwatch
 
@@ -58,6 +58,7 @@ class TrialRunner:
         self._on_device: dict[Case, bool] = {}  # whether each case was seen to use the accelerator
         self.last_precision = "float64"  # of the outputs in the latest check
         self.last_launches: list[Binary] = []  # the subject's, in the latest check
+        self.last_error_may_be_workers = False  # The latest failure read like a fault of the host.
         self.on_error: Callable[[BaseException], None] = lambda error: None  # `repro` prints the traceback with this
 
     # Prepared cases
@@ -71,10 +72,14 @@ class TrialRunner:
 
         def substitute(prepared: PreparedCase) -> Operation:
             if pinned_case.reference is Reference.KERNELS:
-                return Operation(prepared.workload.function, _run_own_reference)
+                run_pinned = self.spaces.pinned(pinned_case.pins)
+                return Operation(prepared.workload.function, functools.partial(_run_own_reference, run_pinned))
             return self.operation(prepared, pinned_case, pinned_case.pins)
 
-        return PreparedCase(self.context, pinned_case, seed=seed, substitute=substitute)
+        prepared = PreparedCase(self.context, pinned_case, seed=seed, substitute=substitute)
+        if not self._prepared:  # No config has run yet, as a rule.
+            self.context.background.accept_present_threads()
+        return prepared
 
     def prepared(self, pinned_case: PinnedCase) -> PreparedCase:
         """The kept inputs of a case, which becomes the one that is being run."""
@@ -83,6 +88,7 @@ class TrialRunner:
         if case not in self._prepared:
             self.keep(case, self.prepare(pinned_case))
         self._prepared.move_to_end(case)
+        self._prepared[case].apply_settings()
         return self._prepared[case]
 
     def keep(self, case: Case, prepared: PreparedCase) -> None:
@@ -90,6 +96,13 @@ class TrialRunner:
         while self._prepared and (len(self._prepared) >= _KEPT_CASES or self.held_bytes > room):
             self._prepared.popitem(last=False)
         self._prepared[case] = prepared
+
+    def shrink_to(self, share: float) -> None:
+        """Drops cases until this process holds no more than this share of the device's memory."""
+        keep_bytes = share * self.context.device.memory_bytes
+        while self._prepared and self.held_bytes > keep_bytes:
+            self._prepared.popitem(last=False)
+        self.context.device.release_memory(keep_bytes)
 
     def forget(self, case: Case) -> None:
         self._prepared.pop(case, None)
@@ -107,57 +120,86 @@ class TrialRunner:
 
     def check(self, prepared: PreparedCase, subject: Subject, config: Config, *, poison_variant: int = 0) -> Outcome:
         """Validates one config. Raises ``Refused``, ``CacheMiss``, and errors that are not the config's fault."""
-        context, pinned_case, kernel_key = self.context, subject.pinned_case, subject.kernel_key
-        run_pinned = self.spaces.pinned(subject.pins_with(config))
-        launches = self.last_launches = []
-        was_called = pinned_case.direct
-
-        def require_allowed(call: KernelCall) -> None:
-            if not call.allows(self.spaces.live(call, kernel_key, config), context.hello.target):
-                raise Refused
-
-        def visit(call: KernelCall, called: KernelKey) -> Any:
-            nonlocal was_called
-            if called != kernel_key:
-                return run_pinned(call, called)
-            require_allowed(call)
-            was_called = True
-            with context.collecting_launches(launches):
-                return run_pinned(call, called)
-
+        context = self.context
         prepared.expected()
+        prepared.apply_settings()
         context.config = config
         context.compile_failed = False
         context.stage("validate")
+        self.last_launches = []
+        run = self._check_direct if subject.pinned_case.direct else self._check_within_operation
         try:
-            if pinned_case.direct:
-                require_allowed(direct_call(prepared))
-                operation = self.operation(prepared, pinned_case, subject.pins_with(config))
-            else:
-                operation = Operation(prepared.workload.function, visit)
-            with context.collecting_launches(None if pinned_case.scope is Scope.CALLS else launches):
-                verdict = prepared.check(operation, poison_variant)
+            verdict = run(prepared, subject, config, poison_variant=poison_variant)
+            if verdict is None:  # An operation's first run in a process may take another path than the later ones.
+                verdict = run(prepared, subject, config, poison_variant=poison_variant)
         except USER_ERRORS as error:
             return self.failure(error)
-        if not was_called:
+        if verdict is None:
             if prepared.seed != 0:
                 raise Refused  # Inputs from another seed may lead to another key.
+            kernel_key = subject.kernel_key
             raise BadInput(
-                f"{pinned_case.case} called {kernel_key.kernel} with {kernel_key.key} once, but not when it was run "
-                "again. If it keeps the compiled kernel, have it ask for the kernel on every call."
+                f"{subject.pinned_case.case} called {kernel_key.kernel} with {kernel_key.key} at first, but not when "
+                "it was run again. Its inputs and its calls must be the same in every run and every process."
             )
-        self._on_device[pinned_case.case] = verdict.on_device
+        self._on_device[subject.pinned_case.case] = verdict.on_device
         self.last_precision = verdict.precision
         status = Status.WRONG if verdict.problem else Status.OK
-        return Outcome(status, verdict.problem or "", resources=_combined_resources(launches))
+        return Outcome(status, verdict.problem or "", resources=_combined_resources(self.last_launches))
+
+    def _require_allowed(self, call: KernelCall, subject: Subject, config: Config) -> None:
+        if not call.allows(self.spaces.live(call, subject.kernel_key, config), self.context.hello.target):
+            raise Refused
+
+    def _check_direct(
+        self, prepared: PreparedCase, subject: Subject, config: Config, *, poison_variant: int
+    ) -> Verdict | None:
+        """None if the call does not have the subject's key, under which its result would be stored."""
+        call = direct_call(prepared)
+        if KernelKey(call.kernel, call.key) != subject.kernel_key:
+            return None
+        self._require_allowed(call, subject, config)
+        operation = self.operation(prepared, subject.pinned_case, subject.pins_with(config))
+        with self.context.collecting_launches(self.last_launches):
+            return prepared.check(operation, poison_variant)
+
+    def _check_within_operation(
+        self, prepared: PreparedCase, subject: Subject, config: Config, *, poison_variant: int
+    ) -> Verdict | None:
+        """None if the operation made no call with the subject's key."""
+        run_pinned = self.spaces.pinned(subject.pins_with(config))
+        was_called = False
+        in_its_calls: list[Binary] = []
+        in_the_whole: list[Binary] = []
+
+        def visit(call: KernelCall, called: KernelKey) -> Any:
+            nonlocal was_called
+            if called != subject.kernel_key:
+                return run_pinned(call, called)
+            self._require_allowed(call, subject, config)
+            was_called = True
+            with self.context.collecting_launches(in_its_calls):
+                return run_pinned(call, called)
+
+        self.last_launches = in_its_calls if subject.pinned_case.scope is Scope.CALLS else in_the_whole
+        with self.context.collecting_launches(in_the_whole):
+            verdict = prepared.check(Operation(prepared.workload.function, visit), poison_variant)
+        return verdict if was_called else None
 
     def failure(self, error: BaseException) -> Outcome:
-        """The outcome for an exception from a config's run. Raises it again if it is not the config's fault."""
+        """The outcome for an exception from a config's run. Raises it again if it is surely not the config's fault."""
         context = self.context
-        if isinstance(error, Unavailable) or blame.machine_fault(error):
+        reads_like_host = blame.machine_fault(error)
+        if isinstance(error, Unavailable) or (reads_like_host and not host_info.disks_are_sound()):
             raise error
         self.on_error(error)
-        status = Status.CRASHED if context.device_lost() else blame.status_of(error, compiling=context.compile_failed)
+        if context.device_lost():
+            status = Status.CRASHED
+        elif reads_like_host:
+            status = Status.ERROR
+        else:
+            status = blame.status_of(error, compiling=context.compile_failed)
+        self.last_error_may_be_workers = reads_like_host and status is Status.ERROR
         if status is Status.CRASHED or blame.out_of_memory(error):
             context.needs_restart = True
         return Outcome(status, blame.message_of(error))
@@ -255,10 +297,10 @@ def direct_call(prepared: PreparedCase) -> TunableCall:
     return TunableCall(tunable, *prepared.arguments.original)
 
 
-def _run_own_reference(call: KernelCall, kernel_key: KernelKey) -> Any:
+def _run_own_reference(run_pinned: Visit, call: KernelCall, kernel_key: KernelKey) -> Any:
+    """Only a kernel that is skipped, because it runs once, can lack a reference."""
     reference = call.reference()
-    assert reference is not None
-    return reference.run()
+    return run_pinned(call, kernel_key) if reference is None else reference.run()
 
 
 def _total(timings: list[Timing]) -> Timing:

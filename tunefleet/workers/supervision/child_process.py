@@ -4,29 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
+import multiprocessing.connection
 import os
 import signal
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import psutil
 
-from tunefleet.workers.blame import Death
+from tunefleet.workers.blame import ChildState, Death
 from tunefleet.workers.host_info import memory_limit_bytes
-from tunefleet.workers.protocol import Finished, Setup, Stage
+from tunefleet.workers.protocol import Finished, Measure, Setup, Stage
 from tunefleet.workers.supervision.forkserver import ForkServer
 
 # Stages that are not a config's doing get at least this long, however short the timeout.
 _LEAST_LIMIT_S = {"start": 300.0, "import": 300.0, "inputs": 30.0, "reference": 30.0, "queue": float("inf")}
 _POLL_S = 0.2
 _MEMORY_SHARE = 0.8  # of the host's, past which a child is killed
-_LOG_TAIL_BYTES = 4000
+_KEPT_OUTPUT_BYTES = 4000  # the end of what it has printed in its current task
+_READ_BYTES = 1 << 20  # no less than a pipe holds
 
 
 class Child:
-    """Holds a child's pid, its pipe and the file that takes its output. One supervisor owns it."""
+    """Holds a child's pid, its pipe, the end of its output and what has run in it. One supervisor owns it."""
 
     def __init__(self, server: ForkServer, setup: Setup, device: int | None, *, preload: Sequence[str] = ()) -> None:
         self._server = server
@@ -34,35 +35,46 @@ class Child:
         self._connection, childs_end = multiprocessing.Pipe()
         # The child dies when this pipe closes, which it does however this process ends.
         childs_lifeline, self._lifeline = os.pipe()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._output_pipe, childs_output = os.pipe()
+        os.set_blocking(self._output_pipe, False)
+        self._output = b""
         self._max_bytes = _MEMORY_SHARE * memory_limit_bytes()
         self.alive = True
-        self.used = False  # Some config has run in it. The supervisor sets this.
+        self.state = ChildState.FRESH
+        self.passed: tuple[Measure, ...] = ()  # its latest trials that passed, each as a task
         try:
-            self.pid = server.fork([childs_end.fileno(), childs_lifeline, self._log.fileno()], preload)
+            self.pid = server.fork([childs_end.fileno(), childs_lifeline, childs_output], preload)
         except OSError:
             self._close_files()
             raise
         finally:
             childs_end.close()
             os.close(childs_lifeline)
+            os.close(childs_output)
         with contextlib.suppress(OSError):  # If it has died already, `run` will find that out.
             self._connection.send((setup, device))
 
-    def run(self, task: Any, hear: Callable[[Any], None], *, timeouts: int = 1) -> Death | None:
+    def run(self, task: Any, hear: Callable[[Any], None], *, timeouts: int = 1, siblings: int = 0) -> Death | None:
         """Passes the task's replies to ``hear``. Each stage may take ``timeouts`` times the job's timeout.
 
+        ``siblings`` is how many of the worker's other children are waiting on the same device.
         After a death, and when the child asks for a restart, nothing of the child is left running.
         """
         stage = Stage("start")
         stage_began = time.monotonic()
+        limits_checked_at = stage_began
+        self._output = b""
         try:
-            self._connection.send(task)
+            self._connection.send((task, siblings))
             while True:
-                if not self._connection.poll(_POLL_S):
-                    death = self._enforce_limits(stage, time.monotonic() - stage_began, timeouts)
-                    if death is not None:
-                        return death
+                ready = multiprocessing.connection.wait([self._connection, self._output_pipe], _POLL_S)
+                if self._output_pipe in ready:
+                    self._read_output()
+                if self._connection not in ready:
+                    if time.monotonic() - limits_checked_at >= _POLL_S:
+                        limits_checked_at = time.monotonic()
+                        if death := self._enforce_limits(stage, limits_checked_at - stage_began, timeouts):
+                            return death
                     continue
                 message = self._connection.recv()
                 if isinstance(message, Finished):
@@ -97,11 +109,14 @@ class Child:
             return Death(stage, "it took nearly all of the host's memory", external=True)
         return None
 
+    def _read_output(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._output = (self._output + os.read(self._output_pipe, _READ_BYTES))[-_KEPT_OUTPUT_BYTES:]
+
     def _last_output(self) -> str:
         """The last lines that the child printed, and the innermost of the user's frames in its crash report."""
-        size = os.fstat(self._log.fileno()).st_size
-        tail = os.pread(self._log.fileno(), _LOG_TAIL_BYTES, max(0, size - _LOG_TAIL_BYTES))
-        lines = tail.decode(errors="replace").splitlines()
+        self._read_output()
+        lines = self._output.decode(errors="replace").splitlines()
         frames = [line for line in lines if line.startswith("  File") and "/tunefleet/workers/" not in line]
         printed = [line for line in lines if line.strip() and not line.startswith(("  File", "Extension", "Current"))]
         return "".join(f"\n{line.strip()}" for line in printed[-4:] + frames[:2])
@@ -125,7 +140,7 @@ class Child:
 
     def _close_files(self) -> None:
         self._connection.close()
-        self._log.close()
+        os.close(self._output_pipe)
         os.close(self._lifeline)
 
 

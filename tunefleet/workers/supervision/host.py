@@ -107,7 +107,7 @@ class Host:
         worker = self._workers[name]
         with self._lock:
             worker.task_number = number
-            worker.supervisor.cancelled = worker.cancelled_number == number
+            worker.supervisor.expect_task(cancelled=worker.cancelled_number == number)
         worker.tasks.put(task)
 
     def cancel(self, name: str, number: int) -> None:

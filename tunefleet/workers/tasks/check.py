@@ -28,11 +28,13 @@ def _run_once(runner: TrialRunner, task: p.Check) -> Iterator[p.Checked]:
     discovered = discover(runner, p.Discover(task.case))
     pinned_case = discovered.pinned_case
     prepared = runner.prepared(pinned_case)
+    for kernel_key, reason in discovered.skipped.items():
+        runner.context.note(f"{kernel_key.kernel} is skipped: {reason}")
     for kernel in discovered.kernels:
         config = pinned_case.pins.get(kernel.kernel_key)
         if config is None:  # A tunable that has a reference is discovered without being run, so it has no pin.
             config = next(runner.spaces.first_configs(direct_call(prepared), kernel.kernel_key))
-        outcome = runner.check(prepared, Subject(pinned_case, kernel.kernel_key), config)
+        outcome = runner.check(prepared, Subject(discovered.pinned_for(kernel), kernel.kernel_key), config)
         yield p.Checked(
             kernel.kernel_key,
             configs=kernel.space.size,

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from tunefleet.model import Timing
 from tunefleet.workers import protocol as p
 from tunefleet.workers.execution.pinning import Operation
 from tunefleet.workers.execution.prepared_case import PreparedCase
 from tunefleet.workers.execution.runner import TrialRunner
+from tunefleet.workers.select_winner import clearly_slower
 from tunefleet.workers.timing.sampling import interleave
 
 _CHECKS = 8
@@ -54,5 +56,25 @@ def confirm(runner: TrialRunner, task: p.Confirm) -> p.Confirmed:
         for name, operation in comparisons.items():
             if _runs(runner, prepared, operation):
                 watches[name] = runner.operation_watch(prepared, operation)
-        timings = interleave(watches, runner.timer_for(pinned_case), lambda name: context.stage("time"))
-    return p.Confirmed(None, tuned=timings["tuned"], default=timings.get("default"), baseline=timings.get("baseline"))
+
+        def round_() -> dict[str, Timing]:
+            return interleave(watches, runner.timer_for(pinned_case), lambda name: context.stage("time"))
+
+        timings = round_()
+        # Each winner was no slower than its default with the other kernels pinned, but together they may be.
+        defaults_are_faster = (
+            "default" in timings
+            and any(
+                winners[kernel_key] != default for kernel_key, default in task.defaults.items() if kernel_key in winners
+            )
+            and clearly_slower("tuned", "default", [timings])
+            and clearly_slower("tuned", "default", [round_()])
+            and _problem_with(runner, prepared, comparisons["default"]) is None
+        )
+    return p.Confirmed(
+        None,
+        tuned=timings["tuned"],
+        default=timings.get("default"),
+        baseline=timings.get("baseline"),
+        defaults_are_faster=defaults_are_faster,
+    )

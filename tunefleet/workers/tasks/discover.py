@@ -23,6 +23,11 @@ from tunefleet.workers.execution.prepared_case import PreparedCase
 from tunefleet.workers.execution.runner import TrialRunner, direct_call
 from tunefleet.workers.tasks.find_kernels import KernelFinder, kernel_info, prefetch
 
+_CALLED_ONCE = (
+    "it runs on the first call only, so its result or its compiled kernel is cached. "
+    "To tune it, write a workload that calls it every time."
+)
+
 
 def _kernel_name(wrapper: Any) -> str | None:
     if isinstance(wrapper, Tunable):
@@ -88,7 +93,7 @@ def discover(runner: TrialRunner, task: p.Discover) -> p.Discovered:
         workload = loading.load_workload(task.case.workload)
     basis = _basis_of(workload)
     direct = _looks_direct(workload)
-    pinned_case = p.PinnedCase(task.case, scope=p.Scope.DIRECT if direct else p.Scope.OPERATION)
+    pinned_case = p.PinnedCase(task.case, scope=p.Scope.DIRECT if direct else p.Scope.OPERATION, sources=task.sources)
     prepared = runner.prepare(pinned_case)
     basis = dataclasses.replace(basis, params=Fields(plain(prepared.params)))
 
@@ -127,15 +132,22 @@ def _by_running(finder: KernelFinder, so_far: p.Discovered) -> p.Discovered:
     if not finder.pins:
         hint = "Decorate a function with @tunefleet.tunable, or name a Triton kernel in tunefleet.override."
         raise BadInput(f"{case} calls no kernel that has a config. {hint}")
+    skipped = dict.fromkeys(finder.called_once, _CALLED_ONCE)
+    if len(skipped) == len(finder.pins):
+        raise BadInput(f"{case} can't be tuned: {next(iter(skipped)).kernel} {_CALLED_ONCE.removeprefix('it ')}")
     direct = so_far.pinned_case.direct and len(finder.pins) == 1
     pins = {kernel_key: Config(plain(config)) for kernel_key, config in finder.pins.items()}
-    pinned_case = p.PinnedCase(case, pins, scope=p.Scope.DIRECT if direct else p.Scope.OPERATION)
+    pinned_case = dataclasses.replace(
+        so_far.pinned_case, pins=pins, scope=p.Scope.DIRECT if direct else p.Scope.OPERATION
+    )
     kernels = []
     for kernel_key in pins:
+        if kernel_key in skipped:
+            continue
         timed_alone = not direct and not finder.calls[kernel_key].affects_other_code()
         scope = p.Scope.CALLS if timed_alone else pinned_case.scope
         kernels.append(dataclasses.replace(finder.infos[kernel_key], scope=scope))
-    discovered = dataclasses.replace(so_far, pinned_case=pinned_case, kernels=tuple(kernels))
+    discovered = dataclasses.replace(so_far, pinned_case=pinned_case, kernels=tuple(kernels), skipped=skipped)
     if so_far.basis.reference is None:
         return _with_substitute_reference(discovered, finder)
     return discovered
@@ -144,16 +156,18 @@ def _by_running(finder: KernelFinder, so_far: p.Discovered) -> p.Discovered:
 def _with_substitute_reference(discovered: p.Discovered, finder: KernelFinder) -> p.Discovered:
     """A workload with no reference is compared with its kernels' own, if all have one, and else with its pins."""
     pinned_case, basis = discovered.pinned_case, discovered.basis
-    found = (finder.calls[kernel_key].reference() for kernel_key in pinned_case.pins)
+    # Whether a skipped kernel was met depends on what ran earlier in this process, so those are left out.
+    tuned = [kernel.kernel_key for kernel in discovered.kernels]
+    found = (finder.calls[kernel_key].reference() for kernel_key in tuned)
     references = [reference for reference in found if reference is not None]
-    if len(references) == len(pinned_case.pins):
+    if len(references) == len(tuned):
         limits = (_loosest(each.rtol for each in references), _loosest(each.atol for each in references))
         pinned_case = dataclasses.replace(pinned_case, reference=p.Reference.KERNELS, tolerance=limits)
         fingerprint = first_fingerprint(*(each.function for each in references))
         basis = dataclasses.replace(basis, reference=fingerprint, tolerance=Fields(basis.tolerance, own=list(limits)))
     else:
         pinned_case = dataclasses.replace(pinned_case, reference=p.Reference.PINS)
-        against = digest(sorted(config.text for config in pinned_case.pins.values()))
+        against = digest(sorted(pinned_case.pins[kernel_key].text for kernel_key in tuned))
         basis = dataclasses.replace(basis, tolerance=Fields(basis.tolerance, against=against))
     return dataclasses.replace(discovered, pinned_case=pinned_case, basis=basis)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from tunefleet.model import Case, Config, Outcome, Status, Timing
+from tunefleet.model import Config, Outcome, Status, Timing
 from tunefleet.workers import blame
 from tunefleet.workers import protocol as p
 from tunefleet.workers.accuracy import tolerance
@@ -16,9 +17,9 @@ from tunefleet.workers.devices import Device
 from tunefleet.workers.execution import loading
 from tunefleet.workers.execution.pinning import Operation
 from tunefleet.workers.execution.prepared_case import PreparedCase
-from tunefleet.workers.execution.runner import USER_ERRORS, MakeWatch, Refused, Subject, TrialRunner
+from tunefleet.workers.execution.runner import USER_ERRORS, MakeWatch, Refused, Subject, TakeTimes, TrialRunner
+from tunefleet.workers.select_winner import choose, clearly_slower
 from tunefleet.workers.tasks.measure import STRAY_WRITE, validate
-from tunefleet.workers.tasks.select_winner import choose
 from tunefleet.workers.timing.sampling import interleave
 from tunefleet.workers.timing.timers import Stopwatch
 
@@ -29,6 +30,7 @@ _BASELINE = "baseline"
 Schedule = tuple[tuple[int, float], ...]
 _RECHECKS: Schedule = ((8, math.inf), (32, 2.0), (256, 0.03))
 _FRESH_INPUTS: Schedule = ((1, math.inf), (3, 0.02))
+_WHOLE_ROUNDS = 2  # An operation must be slower in each of this many, since a kernel may be a small part of its time.
 _EARLIER_CHECKS = 2  # A finalist was checked in its trial, and again as the final began.
 _PAUSES_S = (0.05, 0.2)  # before each repeat of a round that was slow, so that a brief disturbance can end
 
@@ -54,11 +56,15 @@ class _Behaviour(NamedTuple):
 
 
 class _Rejected(Exception):
-    """A finalist has failed."""
+    """A finalist has failed, and may have spoilt this process for the others."""
 
     def __init__(self, subject: Subject, config: Config, outcome: Outcome) -> None:
-        self.status = outcome.status
         self.reply = p.Measured(subject.pinned_case.case, config, outcome)
+
+
+class _LeftThreadRunning(Exception):
+    def __init__(self, config: Config) -> None:
+        self.config = config
 
 
 def _require_ok(subject: Subject, config: Config, outcome: Outcome, *, when: str = "") -> None:
@@ -74,43 +80,33 @@ class _Final:
         self._context = runner.context
         self._task = task
         self._subjects = [Subject(pinned_case, task.kernel_key) for pinned_case in task.pinned_cases]
-        self._timed = list(task.finalists)  # the finalists that have not failed, and the default
-        if task.default and task.default not in self._timed:
-            self._timed.append(task.default)
+        self._timed = task.configs
         self._flags = [] if task.with_baseline else ["the baseline crashed or hung"]
-        self._behaviours: dict[Case, dict[Config, _Behaviour]] = {}
 
-    def run(self) -> p.Decided | None:
-        """Each finalist that fails is reported and dropped, and the rest go on. None if one has lost the device."""
+    def run(self) -> p.Decided:
         task = self._task
         started = time.perf_counter()
-        rounds: list[p.Round] | None = None
-        unchecked = [(subject, config) for subject in self._subjects for config in self._timed]
-        while finalists := [config for config in task.finalists if config in self._timed]:
-            try:
-                while unchecked:
-                    subject, config = unchecked.pop(0)
-                    if config in self._timed:
-                        _require_ok(subject, config, validate(self._runner, subject, config))
-                if rounds is None:
-                    for subject in self._subjects:
-                        self._require_usual_behaviour(subject, finalists)
-                    rounds = [self._round(subject) for subject in self._subjects]
-                winner = choose(
-                    finalists, [each.timings for each in rounds], task.incumbent, task.margin, task.elsewhere
-                )
-                for subject in self._subjects:
-                    self._recheck(subject, winner)
-                pairs = zip(self._subjects, rounds, strict=True)
-                rounds = [self._repeat_if_slow(subject, round_, winner) for subject, round_ in pairs]
-            except _Rejected as rejected:
-                self._context.send(rejected.reply)
-                self._timed.remove(rejected.reply.config)
-                if self._context.needs_restart and rejected.status is Status.CRASHED:
-                    return None
-                continue
-            return self._decided(winner, rounds, took_s=time.perf_counter() - started)
-        return p.Decided(None)
+        for subject in self._subjects:
+            self._check_all(subject)
+        if not any(config in self._timed for config in task.finalists):
+            return p.Decided(None)
+        rounds = [self._round(subject) for subject in self._subjects]
+        # The default had no say in the timing method, and may have needed another.
+        first = self._timed[0]
+        candidates = [c for c in self._timed if all(r.timings[c].timer == r.timings[first].timer for r in rounds)]
+        while True:
+            winner = choose(candidates, [each.timings for each in rounds], task.incumbent, task.margin, task.elsewhere)
+            replaced = [c for c in candidates if c != winner and c in (task.incumbent, task.default)]
+            if not self._slows_the_operation(winner, replaced):
+                break
+            self._flags.append(f"{winner} is faster alone, but makes the whole operation slower")
+            candidates.remove(winner)
+        for subject in self._subjects:
+            self._recheck(subject, winner)
+        pairs = zip(self._subjects, rounds, strict=True)
+        rounds = [self._repeat_if_slow(subject, round_, winner) for subject, round_ in pairs]
+        decided = self._decided(winner, rounds, took_s=time.perf_counter() - started)
+        return dataclasses.replace(decided, candidates=tuple(candidates))
 
     def _decided(self, winner: Config, rounds: list[p.Round], took_s: float) -> p.Decided:
         for subject, round_ in zip(self._subjects, rounds, strict=True):
@@ -123,21 +119,23 @@ class _Final:
 
     # Checks
 
-    def _require_usual_behaviour(self, subject: Subject, finalists: list[Config]) -> None:
-        """No config may win by giving a coarser dtype than others do, or by overwriting an input that others keep."""
+    def _check_all(self, subject: Subject) -> None:
+        """Validates each config, and drops any that would win by a shortcut which the others do without."""
         runner, pinned_case = self._runner, subject.pinned_case
-        if not pinned_case.direct:
-            return
-        seen = self._behaviours.setdefault(pinned_case.case, {})
-        for config in dict.fromkeys([*self._timed, *self._task.peers]):
-            if config not in seen and validate(runner, subject, config).status is Status.OK:
+        peers = self._task.peers if pinned_case.direct else ()
+        seen: dict[Config, _Behaviour] = {}
+        for config in dict.fromkeys([*self._timed, *peers]):
+            outcome = validate(runner, subject, config)
+            if self._context.background.left_running() and not self._task.allow_threads:
+                raise _LeftThreadRunning(config)
+            _require_ok(subject, config, outcome)
+            if pinned_case.direct:
                 seen[config] = _Behaviour(runner.last_precision, runner.prepared(pinned_case).overwritten_inputs())
-        for config in finalists:
-            if config not in seen:
-                continue
-            for peer, theirs in seen.items():
-                if shortcut := _unfair_shortcut(seen[config], theirs, peer):
-                    raise _Rejected(subject, config, Outcome(Status.WRONG, shortcut))
+        for config in [config for config in self._timed if config in seen]:
+            shortcuts = (_unfair_shortcut(seen[config], theirs, peer) for peer, theirs in seen.items())
+            if shortcut := next((each for each in shortcuts if each), None):
+                self._context.send(p.Measured(pinned_case.case, config, Outcome(Status.WRONG, shortcut)))
+                self._timed.remove(config)
 
     def _recheck(self, subject: Subject, config: Config) -> None:
         """A race shows in some runs only, and a config can be right by luck on one set of inputs."""
@@ -193,6 +191,34 @@ class _Final:
             timings, baseline, controls_us=tuple(controls_us), disturbances=tuple(dict.fromkeys(disturbances))
         )
 
+    def _slows_the_operation(self, winner: Config, replaced: list[Config]) -> bool:
+        """A kernel that was timed alone may leave work to others, as by returning a layout that they must convert."""
+        subjects = [subject for subject in self._subjects if subject.pinned_case.scope is p.Scope.CALLS]
+        if not subjects or not replaced:
+            return False
+        for _ in range(_WHOLE_ROUNDS):
+            rounds = [self._time_whole(subject, [winner, *replaced]) for subject in subjects]
+            if not any(clearly_slower(winner, other, rounds) for other in replaced):
+                return False
+        return True
+
+    def _time_whole(self, subject: Subject, configs: list[Config]) -> dict[Any, Timing]:
+        whole = Subject(dataclasses.replace(subject.pinned_case, scope=p.Scope.OPERATION), subject.kernel_key)
+        timer = self._runner.timer_for(subject.pinned_case)
+        return self._take_times(whole, configs, lambda watches: interleave(watches, timer, self._begin_turn))
+
+    def _begin_turn(self, name: Any) -> None:
+        self._context.config = name if isinstance(name, Config) else None
+        self._context.stage("baseline" if name == _BASELINE else "time")
+
+    def _take_times(self, subject: Subject, configs: list[Config], take: TakeTimes) -> dict[Any, Timing]:
+        try:
+            return self._runner.time(subject, configs, take)
+        except USER_ERRORS as error:
+            if self._context.config is None:
+                raise
+            raise _Rejected(subject, self._context.config, self._runner.failure(error)) from None
+
     def _repeat_if_slow(self, subject: Subject, round_: p.Round, winner: Config) -> p.Round:
         """A winner that is slow enough to be a regression must be so in several rounds. Its best one is kept."""
         alarm_us = self._task.alarms_us.get(subject.pinned_case.case, math.inf)
@@ -205,7 +231,7 @@ class _Final:
 
     def _time(self, subject: Subject) -> dict[Any, Timing]:
         """Times the configs in turns with the device's controls and the workload's baseline."""
-        runner, context, device = self._runner, self._context, self._context.device
+        runner, device = self._runner, self._context.device
         prepared = runner.prepared(subject.pinned_case)
         extras: dict[Any, MakeWatch] = {
             number: functools.partial(_control_watch, device, control)
@@ -216,20 +242,13 @@ class _Final:
             if self._baseline_runs(prepared, baseline):
                 extras[_BASELINE] = runner.operation_watch(prepared, baseline)
 
-        def begin_turn(name: Any) -> None:
-            context.config = name if isinstance(name, Config) else None
-            context.stage("baseline" if name == _BASELINE else "time")
-
         def take(watches: dict[Any, MakeWatch]) -> dict[Any, Timing]:
             not_competing = (*extras, *(config for config in self._timed if config not in self._task.finalists))
-            return interleave({**watches, **extras}, runner.timer_for(subject.pinned_case), begin_turn, not_competing)
+            return interleave(
+                {**watches, **extras}, runner.timer_for(subject.pinned_case), self._begin_turn, not_competing
+            )
 
-        try:
-            return runner.time(subject, tuple(self._timed), take)
-        except USER_ERRORS as error:
-            if context.config is None:
-                raise
-            raise _Rejected(subject, context.config, runner.failure(error)) from None
+        return self._take_times(subject, self._timed, take)
 
     def _baseline_runs(self, prepared: PreparedCase, baseline: Operation) -> bool:
         context = self._context
@@ -256,8 +275,17 @@ def _unfair_shortcut(own: _Behaviour, theirs: _Behaviour, peer: Config) -> str |
     return None
 
 
-def final(runner: TrialRunner, task: p.Final) -> None:
-    with runner.context.exclusive():
-        decided = _Final(runner, task).run()
-    if decided is not None:
-        runner.context.send(decided)
+def final(runner: TrialRunner, task: p.Final) -> p.Decided | p.FinalistFailed | p.LeftThreadRunning:
+    context = runner.context
+    try:
+        with context.exclusive():
+            return _Final(runner, task).run()
+    except _Rejected as rejected:
+        context.needs_restart = True
+        return p.FinalistFailed(rejected.reply)
+    except _LeftThreadRunning as left:
+        context.needs_restart = True
+        return p.LeftThreadRunning(left.config)
+    finally:
+        if task.allow_threads:
+            context.needs_restart = True

@@ -13,9 +13,10 @@ from tunefleet.backends.base import LaunchReached
 from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.errors import BadInput
 from tunefleet.model import Config, Status
-from tunefleet.runtime.fingerprint import first_fingerprint
+from tunefleet.runtime.fingerprint import fingerprint, first_fingerprint
 from tunefleet.runtime.tunable import TunableCall
-from tunefleet.search_spaces.space import Listed, Space, compile_effort
+from tunefleet.search_spaces.space import Listed, Space, as_space, compile_effort
+from tunefleet.workers import blame
 from tunefleet.workers import protocol as p
 from tunefleet.workers.execution import loading
 from tunefleet.workers.execution.context import CacheMiss
@@ -51,9 +52,22 @@ def kernel_info(runner: TrialRunner, call: KernelCall, kernel_key: p.KernelKey) 
     space = allowed_configs(runner, call, kernel_key)
     with loading.blaming(f"listing the hints of {kernel_key.kernel} failed"):
         hints = tuple(config for config in call.hints(target) if call.allows(config, target))
-    if hints and isinstance(space, Listed):
-        space = Listed([*space, *hints])
-    return p.KernelInfo(kernel_key, first_fingerprint(*call.code), space, default=call.default(), hints=hints)
+    default = call.default()
+    if isinstance(space, Listed):
+        extras = list(hints)
+        if default is not None and _competes(runner, call, default):
+            extras.append(default)
+        if any(space.find(config) is None for config in extras):
+            space = Listed([*space, *extras])
+    return p.KernelInfo(kernel_key, first_fingerprint(*call.code), space, default=default, hints=hints)
+
+
+def _competes(runner: TrialRunner, call: KernelCall, default: Config) -> bool:
+    """A default from outside the space may lack a parameter that ``where`` reads. Its trial will report that."""
+    try:
+        return call.allows(default, runner.context.hello.target)
+    except Exception:
+        return True
 
 
 def prefetch(runner: TrialRunner, call: KernelCall, configs: list[Config]) -> None:
@@ -75,7 +89,8 @@ def prefetch(runner: TrialRunner, call: KernelCall, configs: list[Config]) -> No
 class KernelFinder:
     """Runs a workload until it has, for each kernel that it calls, a config with which the whole is right.
 
-    After ``run``, ``pins`` holds those configs, and ``infos`` and ``calls`` describe the kernels.
+    After ``run``, ``pins`` holds those configs, and ``infos`` and ``calls`` describe the kernels. ``called_once`` has
+    those that a second run does not call, such as one that fills a cached table.
     """
 
     def __init__(self, runner: TrialRunner, task: p.Discover, prepared: PreparedCase) -> None:
@@ -85,16 +100,29 @@ class KernelFinder:
         self._has_reference = prepared.workload.reference is not None
         self._skipped: dict[p.KernelKey, int] = defaultdict(lambda: task.skip)  # of each kernel's first configs
         self._failed_in: p.KernelKey | None = None  # the kernel that raised in the latest run
-        self._bad_space: BadInput | None = None  # kept, in case the user's code catches or wraps it
+        self._bad_input: BadInput | None = None  # kept, in case the user's code catches or wraps it
         self.infos: dict[p.KernelKey, p.KernelInfo] = {}
         self.calls: dict[p.KernelKey, KernelCall] = {}
         self.pins: dict[p.KernelKey, Config] = {}
+        self.called_once: list[p.KernelKey] = []
 
     def run(self) -> None:
+        self._find_working_configs()
+        first_pins = self.pins
+        try:
+            self._run_once(check=False)
+        except (Exception, SystemExit) as error:
+            if self._runner.failure(error).status is Status.CRASHED:
+                raise SystemExit(f"the device was lost: {error}") from None
+        else:
+            self.called_once = [kernel_key for kernel_key in first_pins if kernel_key not in self.pins]
+        self.pins = {**first_pins, **self.pins}
+
+    def _find_working_configs(self) -> None:
         wrong_runs = 0
         for _ in range(_MAX_RUNS):
             try:
-                problem = self._run_once()
+                problem = self._run_once(check=self._has_reference)
             except (Exception, SystemExit) as error:
                 failed = self._kernel_to_blame(error)
                 problem = loading.users_traceback(error)
@@ -103,6 +131,8 @@ class KernelFinder:
                     continue
                 if len(self.infos) == 1 and self._has_reference:
                     return  # Every config of the only kernel raises. Its trials will record how.
+                if blame.machine_fault(error):
+                    raise  # No config has got past it.
                 break
             # A kernel on its own needs no right config yet. With several, the others must be right while one is varied.
             if problem is None or len(self.pins) <= 1:
@@ -113,14 +143,14 @@ class KernelFinder:
             self._vary_one_kernel(wrong_runs)
         raise BadInput(f"{self._task.case} is not right with any of its kernels' first configs: {problem}")
 
-    def _run_once(self) -> str | None:
+    def _run_once(self, check: bool) -> str | None:
         """Returns how the result is wrong, if it is."""
         context, prepared = self._runner.context, self._prepared
         operation = Operation(prepared.workload.function, self._visit)
         self.pins = {}
         self._failed_in = None
         context.stage("validate")
-        if self._has_reference:
+        if check:
             return prepared.check(operation).problem
         prepared.run(operation, prepared.arguments.fresh())
         context.device.synchronize()
@@ -128,11 +158,13 @@ class KernelFinder:
 
     def _kernel_to_blame(self, error: BaseException) -> p.KernelKey:
         """The kernel that raised. If trying its next config can't help, this raises instead."""
-        if self._bad_space is not None:
-            raise self._bad_space from None
+        if self._bad_input is not None:
+            raise self._bad_input from None
         if self._runner.failure(error).status is Status.CRASHED:
             raise SystemExit(f"the device was lost: {error}") from None  # The next child skips these configs.
         if self._failed_in is None:
+            if blame.machine_fault(error):
+                raise error
             name = self._prepared.workload.name
             raise BadInput(f"the function of {name} failed: {loading.users_traceback(error)}") from None
         return self._failed_in
@@ -154,6 +186,8 @@ class KernelFinder:
     def _visit(self, call: KernelCall, kernel_key: p.KernelKey) -> Any:
         if kernel_key not in self.infos:
             self._add_kernel(call, kernel_key)
+        elif call.owner is not self.calls[kernel_key].owner:
+            self._require_same_kernel(call, kernel_key)
         if kernel_key not in self.pins:
             reached = list(itertools.islice(self._first_configs(call, kernel_key), self._skipped[kernel_key] + 1))
             self.pins[kernel_key] = reached[-1]
@@ -165,11 +199,19 @@ class KernelFinder:
                 self._failed_in = kernel_key
             raise
 
+    def _require_same_kernel(self, call: KernelCall, kernel_key: p.KernelKey) -> None:
+        """Two kernels that were given one ``name`` would take each other's configs."""
+        space = as_space(call.space(self._runner.context.hello.target))
+        same_space = space.digest == self._runner.spaces.of(call, kernel_key).digest
+        if not same_space or fingerprint(*call.code) != fingerprint(*self.calls[kernel_key].code):
+            self._bad_input = BadInput(f"two different kernels are both named {call.kernel}: give each its own name")
+            raise self._bad_input
+
     def _add_kernel(self, call: KernelCall, kernel_key: p.KernelKey) -> None:
         try:
             info = kernel_info(self._runner, call, kernel_key)
         except BadInput as error:
-            self._bad_space = error
+            self._bad_input = error
             raise
         self.infos[kernel_key] = info
         if not isinstance(call, TunableCall) and info.space.size <= _LIBRARY_PREFETCH_FACTOR * self._task.prefetch:

@@ -48,7 +48,7 @@ class _DeviceWorker:
         self._runner = functools.cache(lambda: open_runner(setup, device, send))
         self._send = send
 
-    def run(self, task: Any) -> p.Finished:
+    def run(self, task: Any, siblings: int) -> p.Finished:
         try:
             runner = self._runner()
         except Exception as error:
@@ -57,6 +57,7 @@ class _DeviceWorker:
             return p.Finished(needs_restart=True)
         context = runner.context
         context.config = None
+        context.device.own_processes = 1 + siblings
         try:
             for artifact in getattr(task, "artifacts", ()):
                 registry.BACKENDS[artifact.backend].install(artifact.build, cache_files.unpack(artifact.data))
@@ -78,6 +79,8 @@ class _DeviceWorker:
         match task:
             case p.Identify():
                 self._send(p.Identified(context.hello, context.device.count))
+            case p.Wait():
+                runner.shrink_to(task.memory_share)
             case p.Inspect():
                 self._send(discover.signature(runner, task))
             case p.Discover():
@@ -93,7 +96,7 @@ class _DeviceWorker:
                 if measure.is_healthy(runner, task):
                     self._send(p.Healthy())
             case p.Final():
-                final.final(runner, task)
+                self._send(final.final(runner, task))
             case p.Confirm():
                 self._send(confirm.confirm(runner, task))
 
@@ -107,7 +110,7 @@ class _CompileWorker:
         os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="", ASCEND_RT_VISIBLE_DEVICES="")
         os.nice(10)  # When cores are short, the processes that feed devices come first.
 
-    def run(self, task: p.Compile) -> p.Finished:
+    def run(self, task: p.Compile, siblings: int) -> p.Finished:
         try:
             backend = registry.BACKENDS[task.builds[0].backend]
             backend.observe()
@@ -125,6 +128,8 @@ class _CompileWorker:
         elif result is None:
             self._send(p.Built(build.id, usable=False))
         elif blame.host_could_cause(result):
+            # The device's process tries this build, so that one config can't take out each compile worker in turn.
+            self._send(p.Built(build.id, usable=False))
             self._send(p.WorkerError(blame.message_of(result)))
         else:
             self._send(p.Built(build.id, Outcome(blame.status_of(result, compiling=True), blame.message_of(result))))
@@ -145,12 +150,9 @@ def main(connection: int, log: int) -> None:
     worker = _CompileWorker(pipe.send) if device is None else _DeviceWorker(setup, device, pipe.send)
     while True:
         try:
-            task = pipe.recv()
+            task, siblings = pipe.recv()
         except EOFError:
             return
-        finished = worker.run(task)
+        finished = worker.run(task, siblings)
         sys.stdout.flush()
-        if not setup.verbose:
-            os.ftruncate(log, 0)  # The log is read only if the child dies, and then only this task's part matters.
-            os.lseek(log, 0, os.SEEK_SET)
         pipe.send(finished)

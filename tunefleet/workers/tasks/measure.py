@@ -56,6 +56,7 @@ def measure(runner: TrialRunner, task: p.Measure) -> None:
     subject = Subject(task.pinned_case, task.kernel_key)
     for config in task.configs:
         context.local_compiles = 0
+        runner.last_error_may_be_workers = False
         try:
             with context.exclusive(), context.compiling_elsewhere(not task.compile_here):
                 if task.mode is p.TrialMode.REVALIDATE:
@@ -68,11 +69,19 @@ def measure(runner: TrialRunner, task: p.Measure) -> None:
         except Refused:
             context.send(p.Measured(case, config, outcome=None))
             continue
-        context.send(p.Measured(case, config, outcome, local_compiles=context.local_compiles))
-        if outcome.status is not Status.OK:
-            return
+        context.send(
+            p.Measured(
+                case,
+                config,
+                outcome,
+                local_compiles=context.local_compiles,
+                may_be_workers_fault=runner.last_error_may_be_workers,
+            )
+        )
         context.look_for_leaks(runner.held_bytes)
-        if context.needs_restart:
+        if context.background.left_running():
+            context.needs_restart = True
+        if outcome.status is not Status.OK or context.needs_restart:
             return
         if outcome.timing is not None and (best_us is None or outcome.timing.time_us < best_us):
             best_us = outcome.timing.time_us
@@ -88,6 +97,7 @@ def is_healthy(runner: TrialRunner, task: p.HealthCheck) -> bool:
     for config in task.known_good:
         with context.exclusive(), contextlib.suppress(Refused):
             if validate(runner, subject, config).status is Status.OK:
+                context.needs_restart = context.background.left_running()
                 return True
         if context.needs_restart:
             break

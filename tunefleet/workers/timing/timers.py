@@ -6,7 +6,7 @@ kernel. So the stream is first given filler work, the hold, and the host queues 
 the first event has still not fired when all is queued, the device will run them back to back, and the sample has no
 host time in it. If it has fired, the sample is discarded and taken again with a longer hold.
 
-**The methods.** The user asks for ``events`` or ``graph``. A function that can't be timed that way gets a later one:
+**The methods.** The user asks for ``events`` or ``graph``. Where that can't be done, it falls back down this list:
 
 - ``graph``: many calls are captured in one graph, which is replayed behind a hold. The cache stays warm.
 - ``graph-once``: the same with one call in the graph, for a function whose arguments must be restored between calls.
@@ -27,7 +27,7 @@ from typing import Any
 from tunefleet.model import Timing
 from tunefleet.workers.devices.base import Accelerator, Device
 
-# Each works for more functions than the one before it. Functions that are compared use the last that any of them needs.
+# Each works for more functions than the one before it. Functions that are compared all fall back as far as any must.
 METHODS = ("graph", "graph-once", "events", "synced", "wall")
 
 _MIN_TIME_US = 1e-3  # Times are divided by each other, so none may be zero.
@@ -58,7 +58,7 @@ def _first_hold_us(host_us: float) -> float:
 
 
 def _longer_hold_us(hold_us: float, host_us: float) -> float:
-    """The hold to try after one that was too short. It grows quickly, up to 0.1 s more than twice the host's time."""
+    """The hold to try after one that was too short. It grows quickly, and is capped at twice host_us plus 0.1 s."""
     return min(3 * hold_us + 500, 2 * host_us + 100_000)
 
 
@@ -66,7 +66,7 @@ class Stopwatch:
     """Times one function. ``reset`` restores what the function changes, outside the timed span.
 
     ``timer`` is the method in use. The stopwatch changes it, when it is made or in ``sample``, if the function turns
-    out to need a later one.
+    out to need a fallback.
     """
 
     def __init__(self, device: Device, run: Callable[[], Any], reset: Callable[[], Any] | None, timer: str) -> None:

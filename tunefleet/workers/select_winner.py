@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tunefleet.model import Config, Timing, geomean
 
 _SIGMAS = 2.5  # A lead must be this many standard errors to count.
 _ALWAYS_A_TIE = 0.005  # A smaller lead is a tie, however steady the samples.
 _NEVER_A_TIE = 0.05  # Among challengers a larger lead counts, however noisy the samples.
+_LEAST_HARM = 0.02  # An operation that is slower by less than this is not slower.
+
+
+def _relative_noise(name: Any, rounds: Sequence[Mapping[Any, Timing]]) -> float:
+    return math.hypot(*(timings[name].noise_us / timings[name].time_us for timings in rounds)) / len(rounds)
+
+
+def clearly_slower(name: Any, other: Any, rounds: Sequence[Mapping[Any, Timing]]) -> bool:
+    """Whether one of the things timed in these rounds is slower than another on average, and beyond noise."""
+    noise = _SIGMAS * math.hypot(_relative_noise(name, rounds), _relative_noise(other, rounds))
+    return geomean(timings[name].time_us / timings[other].time_us for timings in rounds) > 1 + max(_LEAST_HARM, noise)
 
 
 def choose(
@@ -33,11 +45,8 @@ def choose(
         here = [timings[config].time_us / min(timings[c].time_us for c in candidates) for timings in rounds]
         return geomean([*here, *elsewhere.get(config, ())])
 
-    def relative_noise(config: Config) -> float:
-        return math.hypot(*(timings[config].noise_us / timings[config].time_us for timings in rounds)) / len(rounds)
-
     def beats(config: Config, other: Config, *, least_lead: float, sure_lead: float = math.inf) -> bool:
-        noise = _SIGMAS * math.hypot(relative_noise(config), relative_noise(other))
+        noise = _SIGMAS * math.hypot(_relative_noise(config, rounds), _relative_noise(other, rounds))
         needed_lead = max(least_lead, min(noise, sure_lead))
         return slowdown(other) > slowdown(config) * (1 + needed_lead)
 
