@@ -15,6 +15,7 @@ from tunefleet.workers.accuracy.poison import Poison
 from tunefleet.workers.accuracy.pytree import Path
 from tunefleet.workers.execution import loading
 from tunefleet.workers.execution.context import Context
+from tunefleet.workers.execution.parameters import bind_params
 from tunefleet.workers.execution.pinning import Operation
 from tunefleet.workers.protocol import PinnedCase
 
@@ -43,7 +44,7 @@ class PreparedCase:
         self.seed = seed
         with context.staged("import"):
             self.workload = loading.load_workload(pinned_case.case.workload)
-        self.params = loading.bind_params(self.workload, pinned_case.case)
+        self.params = bind_params(self.workload, pinned_case.case)
         with context.staged("inputs"), context.compiling_here():
             call = loading.build_inputs(self.workload, self.params, seed=seed, device=context.device.torch_device)
             self._backward: Callable[..., tuple[Any, Gradients]] | None = None

@@ -18,6 +18,7 @@ from tunefleet.runtime.workload import Workload
 from tunefleet.workers import protocol as p
 from tunefleet.workers.accuracy.compare import COMPARISON_VERSION
 from tunefleet.workers.execution import loading
+from tunefleet.workers.execution.parameters import call_with, parameters_of
 from tunefleet.workers.execution.pinning import kernel_key_of
 from tunefleet.workers.execution.prepared_case import PreparedCase
 from tunefleet.workers.execution.runner import TrialRunner, direct_call
@@ -40,7 +41,7 @@ def signature(runner: TrialRunner, task: p.Inspect) -> p.Signature:
     with runner.context.staged("import"):
         workload = loading.load_workload(task.case.workload)
         reached = Walk(workload.function).reached if task.kernels else []
-    parameters, open_ended = loading.parameters_of(workload)
+    parameters, open_ended = parameters_of(workload)
     without_default = {name for name, parameter in parameters.items() if parameter.default is parameter.empty}
     return p.Signature(
         workload=task.case.workload,
@@ -168,4 +169,4 @@ def _amount(prepared: PreparedCase, name: str) -> float | None:
     if function is None:
         return None
     with loading.blaming(f"the {name} function of {prepared.workload.name} failed"):
-        return float(loading.call_with(function, prepared.params))
+        return float(call_with(function, prepared.params))

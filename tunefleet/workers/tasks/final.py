@@ -13,7 +13,7 @@ from tunefleet.workers import blame
 from tunefleet.workers import protocol as p
 from tunefleet.workers.accuracy import tolerance
 from tunefleet.workers.devices import Device
-from tunefleet.workers.execution import loading
+from tunefleet.workers.execution.parameters import call_with
 from tunefleet.workers.execution.pinning import Operation
 from tunefleet.workers.execution.prepared_case import PreparedCase
 from tunefleet.workers.execution.runner import USER_ERRORS, MakeWatch, Refused, Subject, TrialRunner
@@ -168,7 +168,7 @@ class _Final:
         prepared = self._runner.prepared(subject.pinned_case)
         limits = [(prepared.workload.flops, device.peak_flops), (prepared.workload.bytes, device.peak_bytes_per_s)]
         return any(
-            loading.call_with(amount, prepared.params) > peak_per_s * timing.time_us / 1e6
+            call_with(amount, prepared.params) > peak_per_s * timing.time_us / 1e6
             for amount, peak_per_s in limits
             if amount and peak_per_s
         )
