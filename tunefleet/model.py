@@ -33,22 +33,26 @@ _DTYPE_ALIASES = {
 }
 
 # Lets a query about a device model that was never tuned use the winners of another model of its architecture.
+# A model matches a name that has all of its words, which hyphens join here.
 _MODELS_BY_ARCH = {
     "sm_70": "v100",
     "sm_75": "t4",
     "sm_80": "a100 a800 a30",
     "sm_86": "a10 a10g a40 3090",
-    "sm_89": "l4 l20 l40 l40s 4090",
+    "sm_89": "l4 l20 l40 l40s 4090 6000-ada",
     "sm_90": "h100 h200 h800 h20 gh200",
     "sm_100": "b100 b200 gb200",
-    "sm_120": "5090",
+    "sm_103": "b300 gb300",
+    "sm_120": "5070 5080 5090 pro-6000 pro6000 rtxpro6000",
+    "sm_121": "gb10 dgx-spark",
     "gfx90a": "mi210 mi250 mi250x",
     "gfx942": "mi300a mi300x mi325x",
+    "gfx950": "mi350 mi350x mi355 mi355x",
 }
 
 # The most shared memory that one block may use, by architecture.
-_SHARED_KB = dict(sm_70=96, sm_75=64, sm_80=163, sm_86=99, sm_87=163, sm_89=99, sm_90=227, sm_100=227, sm_120=99)
-_SHARED_KB |= dict(gfx90a=64, gfx942=64, gfx950=160)
+_SHARED_KB = dict(sm_70=96, sm_75=64, sm_80=163, sm_86=99, sm_87=163, sm_89=99, sm_90=227)
+_SHARED_KB |= dict(sm_100=227, sm_103=227, sm_110=227, sm_120=99, sm_121=99, gfx90a=64, gfx942=64, gfx950=160)
 
 # The standard error of a median is 1.253 sigma / sqrt(n), and sigma is 1.483 times half the interquartile range.
 _MEDIAN_ERROR_PER_SPREAD = 1.86
@@ -102,6 +106,22 @@ def plain(value: Any) -> Any:
     return text
 
 
+def split_list(text: str) -> list[str]:
+    """Splits at the commas that are outside brackets and quotes."""
+    items = [""]
+    depth = 0
+    for piece in re.findall(r""""[^"]*"|'[^']*'|.""", text, re.DOTALL):
+        if piece == "," and depth == 0:
+            items.append("")
+            continue
+        items[-1] += piece
+        if piece in ("(", "["):
+            depth += 1
+        elif piece in (")", "]"):
+            depth = max(0, depth - 1)
+    return items
+
+
 def parse_value(text: str) -> Any:
     """A value as a person types it: a number, true, false, None, a bracketed list, or else text."""
     text = text.strip()
@@ -114,7 +134,7 @@ def parse_value(text: str) -> Any:
     if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", text, re.IGNORECASE):
         return float(text)
     if text[:1] + text[-1:] in ("()", "[]"):
-        return [parse_value(item) for item in text[1:-1].split(",") if item.strip()]
+        return [parse_value(item) for item in split_list(text[1:-1]) if item.strip()]
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     return text[1:-1] if quoted else text
 
@@ -226,7 +246,7 @@ def arch_of(wanted: str) -> str | None:
         return text
     words = set(_words(text))
     for arch, models in _MODELS_BY_ARCH.items():
-        if words.intersection(models.split()):
+        if any(words.issuperset(model.split("-")) for model in models.split()):
             return arch
     return None
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -38,7 +39,10 @@ class KernelCheck(Record):
 class _Worker:
     """Holds one supervisor, its fork server, and the replies to its latest task, which runs on the caller's thread."""
 
-    def __init__(self, setup: p.Setup, device: int, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, setup: p.Setup, device: int, *, note: Callable[[str], None], environment: Mapping[str, str] | None = None
+    ) -> None:
+        self._note = note
         self._server = ForkServer(setup.sources.preload, setup.verbose, environment)
         self._replies: list[Any] = []
         self._supervisor = Supervisor(self._server, setup, device=device, emit=self._replies.append)
@@ -56,17 +60,32 @@ class _Worker:
         return identified.hello.target if isinstance(identified, p.Identified) else None
 
     def run(self, cases: Sequence[Case], *, ran_on: str, compile_for: str | None = None) -> Iterator[KernelCheck]:
-        for case in cases:
-            self._replies.clear()
+        for case in self._crossed_with_grid(cases):
             task = p.Check(case, compile_for)
-            self._supervisor.run(task)
-            for reply in self._replies:
-                if isinstance(reply, p.WorkloadError) and reply.exit_code == BadInput.exit_code:
-                    raise BadInput(reply.message)
-                if isinstance(reply, p.WorkloadError | p.WorkerError):
-                    raise Unavailable(reply.message)
+            for reply in self._ask(task):
                 if isinstance(reply, p.Checked):
                     yield _kernel_check(task, reply, ran_on)
+
+    def _crossed_with_grid(self, cases: Sequence[Case]) -> list[Case]:
+        """The cases that ``tune`` would make of these, which are all of one workload."""
+        if not cases:
+            return []
+        replies = self._ask(p.Inspect(Case(cases[0].workload, Fields())))
+        (signature,) = (reply for reply in replies if isinstance(reply, p.Signature))
+        return list(dict.fromkeys(each for case in cases for each in signature.cases(case.params)))
+
+    def _ask(self, task: p.Task) -> list[Any]:
+        """Returns the replies, once it has passed on their notes and raised their errors."""
+        self._replies.clear()
+        self._supervisor.run(task)
+        for reply in self._replies:
+            if isinstance(reply, p.Note):
+                self._note(reply.message)
+            if isinstance(reply, p.WorkloadError) and reply.exit_code == BadInput.exit_code:
+                raise BadInput(reply.message)
+            if isinstance(reply, p.WorkloadError | p.WorkerError):
+                raise Unavailable(reply.message)
+        return list(self._replies)
 
 
 def _kernel_check(task: p.Check, checked: p.Checked, ran_on: str) -> KernelCheck:
@@ -88,7 +107,7 @@ def _kernel_check(task: p.Check, checked: p.Checked, ran_on: str) -> KernelCheck
     )
 
 
-def _check_on_cpu(setup: p.Setup, cases: Sequence[Case]) -> list[KernelCheck]:
+def _check_on_cpu(setup: p.Setup, cases: Sequence[Case], note: Callable[[str], None]) -> list[KernelCheck]:
     """Kernels run in their compiler's interpreter, where it has one."""
     ran_on = "cpu"
     environment: dict[str, str] = {}
@@ -96,14 +115,23 @@ def _check_on_cpu(setup: p.Setup, cases: Sequence[Case]) -> list[KernelCheck]:
         environment.update(backend.interpreter_variables)
         if backend.interpreter_variables and backend.name in setup.sources.preload:
             ran_on = f"{backend.title}'s interpreter"
-    with _Worker(setup, CPU, environment) as worker:
+    with _Worker(setup, CPU, note=note, environment=environment) as worker:
         return list(worker.run(cases, ran_on=ran_on))
 
 
 def check(
-    workload: Any, cases: Sequence[Mapping[str, Any]], arch: str | None = None, **options: Any
+    workload: Any,
+    cases: Sequence[Mapping[str, Any]],
+    arch: str | None = None,
+    *,
+    note: Callable[[str], None] = lambda message: None,
+    **options: Any,
 ) -> list[KernelCheck]:
-    """Runs on this host's accelerator, or else on its CPU. For an ``arch`` that is not here, it also compiles."""
+    """Runs on this host's accelerator, or else on its CPU. For an ``arch`` that is not here, it also compiles.
+
+    ``note`` is given each message for the user, such as why a kernel can't be tuned.
+    """
+    note = functools.cache(note)  # Every case and every worker may say the same.
     checked = Options.of(**options)
     sources = Sources()
     address = add_workload(sources, workload)
@@ -113,7 +141,7 @@ def check(
     target: Target | None = None
     found: list[KernelCheck] = []
     if host_info.may_have_accelerator() and compile_for != "cpu":
-        with _Worker(setup, device=0) as worker:
+        with _Worker(setup, device=0, note=note) as worker:
             target = worker.target()
             if target is not None:
                 found += worker.run(listed, ran_on=target.device)
@@ -121,9 +149,9 @@ def check(
     if arch_is_absent and not (compile_for or "").startswith(("sm_", "gfx")):
         raise BadInput(f"with no such device here, check can compile for sm_NN or gfxNNN only, not for {arch}")
     if target is None:
-        found += _check_on_cpu(setup, listed)
+        found += _check_on_cpu(setup, listed, note)
     if arch_is_absent:
-        with _Worker(setup, CPU) as worker:
+        with _Worker(setup, CPU, note=note) as worker:
             compiled = list(worker.run(listed, ran_on=str(compile_for), compile_for=compile_for))
         if not compiled:
             raise BadInput(

@@ -10,10 +10,11 @@ from typing import Any
 
 from tunefleet.errors import BadInput, suggest
 from tunefleet.kernels import BUILT_INS
-from tunefleet.model import Case, Fields, plain
+from tunefleet.model import Case, Fields
 from tunefleet.naming import module_of_file
 from tunefleet.runtime.fingerprint import is_installed
 from tunefleet.runtime.workload import Workload
+from tunefleet.workers.execution.parameters import case_value
 from tunefleet.workers.sources import PRELOADABLE, Sources, project_roots
 
 _FORMS = "A workload is FILE.py:NAME, package.module:NAME, or a built-in's name."
@@ -77,7 +78,18 @@ def _add_object(sources: Sources, workload: Workload) -> str:
 def make_case(address: str, params: Any) -> Case:
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
         raise BadInput(f"a case is a dict of the workload's parameters, such as dict(M=16), not {params!r}")
-    return Case(address, Fields(plain(params)))
+    workload = _if_imported(address)
+    return Case(address, Fields({name: case_value(workload, name, value) for name, value in params.items()}))
+
+
+def _if_imported(address: str) -> Workload | None:
+    """The workload, if the user's program has imported it. The driver never does so itself."""
+    module, _, name = address.partition(":")
+    for candidate in (module, "__main__"):
+        found = getattr(sys.modules.get(candidate), name, None)
+        if isinstance(found, Workload):
+            return found
+    return None
 
 
 def shown_name(address: str) -> str:

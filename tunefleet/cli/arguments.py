@@ -4,12 +4,13 @@ import itertools
 import json
 import math
 import re
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 from tunefleet.errors import BadInput
-from tunefleet.model import MAX_CASES, parse_value
+from tunefleet.model import MAX_CASES, parse_value, split_list
 
 Store = Annotated[
     str | None,
@@ -53,26 +54,29 @@ KeyWords = Annotated[
 
 MAX_ID = 2**62  # A larger id could overflow the database's integers.
 
-# The values of these key fields have commas of their own, with one word for each tensor, so they are never split.
+# tunefleet adds these fields to keys. Their values have commas of their own, with one word for each tensor.
 _PER_TENSOR_FIELDS = ("dtypes", "layout", "layouts")
-# Text up to the next comma that is outside brackets and quotes.
-_ITEM = re.compile(r"""(?:\([^)]*\)|\[[^\]]*\]|"[^"]*"|'[^']*'|[^,])*""")
+_LAYOUTS = {"contiguous", "padded", "transposed", "strided"}
+_THOUSANDS = re.compile(r"(^|,)[1-9]\d{0,2},0\d\d(,|$)")  # Nobody lists 4 and 96 as 4,096.
 
 
-def _split(text: str) -> list[str]:
-    """Splits at the commas that are outside brackets and quotes."""
-    items = []
-    position = 0
-    while position <= len(text):
-        found = _ITEM.match(text, position)
-        assert found is not None
-        items.append(found[0])
-        position = found.end() + 1
-    return items
+def cases(words: list[str] | None) -> list[dict[str, Any]]:
+    """The cases in words such as ``M=16,256 N=64``. The names are the workload's own, so every comma makes a list."""
+    return _crossed(words, is_one_value=lambda name, text: False)
 
 
 def combinations(words: list[str] | None) -> list[dict[str, Any]]:
-    """Every combination of the values in words such as ``M=16,256 N=64``."""
+    """The keys in words such as ``M=16,256 layout=contiguous,transposed``, of which there are two."""
+    return _crossed(words, is_one_value=_describes_each_tensor)
+
+
+def _describes_each_tensor(name: str, text: str) -> bool:
+    """A kernel may have a ``layout`` of its own, with other words."""
+    return name == "dtypes" or (name in _PER_TENSOR_FIELDS and _LAYOUTS.issuperset(text.split(",")))
+
+
+def _crossed(words: list[str] | None, is_one_value: Callable[[str, str], bool]) -> list[dict[str, Any]]:
+    """Every combination of the words' values."""
     axes: dict[str, list[Any]] = {}
     for word in words or ():
         name, equals, text = word.partition("=")
@@ -80,7 +84,9 @@ def combinations(words: list[str] | None) -> list[dict[str, Any]]:
             raise BadInput(f"can't read {word!r}: write NAME=VALUE, such as M=256 or M=16,256")
         if name in axes:
             raise BadInput(f"{name} is given twice: write its values as one list, such as {name}=16,256")
-        items = [text] if name in _PER_TENSOR_FIELDS else _split(text)
+        if _THOUSANDS.search(text):
+            raise BadInput(f"a comma makes a list, so write the numbers in {word!r} with no thousands separator")
+        items = [text] if is_one_value(name, text) else split_list(text)
         if not all(item.strip() for item in items):
             raise BadInput(f"{word!r} has an empty value")
         axes[name] = [parse_value(item) for item in items]
@@ -91,7 +97,7 @@ def combinations(words: list[str] | None) -> list[dict[str, Any]]:
 
 def one_combination(words: list[str] | None) -> dict[str, Any]:
     """The values in NAME=VALUE words, for a command that takes no lists."""
-    first, *others = combinations(words)
+    first, *others = _crossed(words, is_one_value=lambda name, text: name in _PER_TENSOR_FIELDS)
     if others:
         raise BadInput("this command takes one value for each name, not a list")
     return first

@@ -40,7 +40,7 @@ def tune(
     with progress.watching(verbose) as watcher:
         result = tuning.tune(
             workload,
-            a.combinations(case),
+            a.cases(case),
             store=store,
             dry_run=dry_run,
             watcher=watcher,
@@ -74,7 +74,7 @@ def check(
     """Run a workload once, and list its kernels, spaces and mistakes. Needs no GPU, and stores nothing."""
     from tunefleet.api import checking
 
-    found = checking.check(workload, a.combinations(case), arch=arch, timeout=timeout, verbose=verbose)
+    found = checking.check(workload, a.cases(case), arch=arch, note=output.say, timeout=timeout, verbose=verbose)
     if as_json:
         output.show_json(found)
     else:
