@@ -18,6 +18,7 @@ GEMM = Signature("work:gemm", ("M", "N", "dtype", "scale"), frozenset("MN"), fro
         ("regression_threshold = 0.1\n" + ENTRY, "Did you mean threshold?"),
         (ENTRY + ENTRY + "weights = 2", r"\[\[sweep\]\] 2: there is no key weights. Did you mean weight?"),
         (ENTRY + 'budget = "4h"', "budget belongs at the top"),
+        ('compile_timeout = "5m"\n' + ENTRY, "there is no key compile_timeout. Did you mean timeout?"),
         ("margin = 2\n" + ENTRY, "fraction below 1"),
         ('timer = "grpah"\n' + ENTRY, "Did you mean graph?"),
         ('[sweep]\nworkload = "x"', "two brackets"),
@@ -87,9 +88,81 @@ def test_a_spreadsheets_file_reads_as_a_clean_one(data):
         (b"M,N\n1,4,096\n", "line 2: '096' is under no heading"),
         (b"M;N\n1;4.096\n", "line 2: N=4.096 could be a fraction or thousands"),
         (b"M,N\n#N/A,2\n", "line 2: M is '#N/A'"),
-        (b"M,N\n1,2\nTotal,2\n", "line 3: M must be a number"),
+        (b"M,N\n1,2\nlarge,2\n", "line 3: M must be a number"),
+        (b"M,N\n1,2\n####,2\n", "line 3: M is '####'"),
+        (b"name,M,N\nqkv,1,2\nsum,3,\n", "line 3: it has no value for N"),
     ],
 )
 def test_a_bad_shape_list_names_its_cause(data, said):
     with pytest.raises(tunefleet.BadInput, match=said):
         Sheet.of("shapes.csv", data).cases(GEMM)
+
+
+REDUCE = Signature("work:reduce", ("M", "N", "op"), frozenset("MN"), frozenset(), False, frozenset())
+
+
+def read(text):
+    """Each case's M, and the notes. A slash with spaces ends a line."""
+    sheet = Sheet.of("shapes.csv", text.replace(" / ", "\n").encode())
+    return [case["M"] for case in sheet.cases(REDUCE)], sheet.notes
+
+
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        ("name,M,N / qkv,16,64 / up,32,128 / Total,48,192", [4]),
+        ("M,N / 16,64 / 32,128 / TOTAL:,192", [4]),
+        (",M,N / Grand total,48,192 / 0,16,64 / 1,32,128", [2]),
+        ("M,N,op / 16,64,sum / 32,128,max / 48,192,Sum", [4]),
+        ("M,N,notes / 16,64, / 32,64, / 48,64,sum of all", [4]),
+        ("name,M,N,weight / qkv,16,64,3 / up,32,128,1 / Total,,,100%", [4]),
+        ("name,M,N / qkv,16,64 / qkv Total,16,64 / up,32,128 / Subtotal,32,128 / Grand Total,48,192", [3, 5, 6]),
+        ("name;M;N / qkv;16;64 / up;32;127 / Average;24;95,500 / Max;;127", [4, 5]),
+    ],
+)
+def test_a_spreadsheets_totals_are_named_and_passed_over(text, lines):
+    sizes, notes = read(text)
+    assert sizes == [16, 32]
+    assert [note.partition(":")[0] for note in notes] == [f"shapes.csv, line {line}" for line in lines]
+    assert all("passed over" in note for note in notes)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "M,N / 16,64 / # 8,8 / 32,128",
+        "M;N / 16;64 / #8;8 / 32;128",
+        "M N / 16 64 / // 8 8 / 32 128",
+        "op,M,N / NT,16,64 / #NN,8,8 / NT,32,128",
+        "name,M,N / qkv,16,64 / #down,8,8 / up,32,128",
+        "name,M,N / #1,16,64 / # #2,8,8 / #3,32,128",
+        ",M,N / 0,16,64 / #1,8,8 / 2,32,128 / # only words",
+    ],
+)
+def test_a_commented_out_row_is_named_and_passed_over(text):
+    assert read(text) == ([16, 32], ["shapes.csv, line 3: commented out, so passed over"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,M,N / qkv,16,64 / up,32,128 / sum,48,100",
+        "name,M,N / total_proj,16,64 / avg pool,32,128 / Max,48,100",
+        "name,M,N / qkv,16,64 / #2,32,128 / #3 down,48,192",
+        "name,M,N / #qkv,16,64 / #up,32,128 / #down,48,192",
+        "op,M,N / max,16,64 / mean,32,128 / sum,48,192",
+        "op,M,N / Max,16,64 / Mean,32,128 / Sum,48,192",
+        "op,M,N / Op.Add,16,64 / Op.Mul,32,128 / Op.Sum,48,192",
+    ],
+)
+def test_a_real_row_is_kept_whatever_its_label(text):
+    assert read(text)[0] == [16, 32, 48]
+
+
+def test_a_total_may_still_count_a_row_that_was_commented_out():
+    assert read("name,M,N / qkv,16,64 / # old,8,8 / up,32,128 / Total,56,200")[0] == [16, 32]
+
+
+def test_a_total_that_does_not_add_up_is_kept_with_a_note():
+    sizes, (note,) = read("name,M,N / qkv,16,64 / up,32,128 / total,7,9")
+    assert sizes == [16, 32, 7] and "line 4: 'total' is taken as a case" in note

@@ -72,6 +72,12 @@ class SweepFile:
     webhook: str | None = field(repr=False)
     notes: list[str]  # messages for the user
 
+    @property
+    def notes_on_rows(self) -> list[str]:
+        """What its shape lists had beside cases. That is known only once the job has listed the cases."""
+        sheets = (entry.shapes for entry in self.entries if entry.shapes)
+        return list(dict.fromkeys(note for sheet in sheets for note in sheet.notes))
+
 
 def _check_size(path: Path, limit: int) -> None:
     if not path.is_file():

@@ -11,11 +11,12 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tunefleet.errors import BadInput, suggest
 from tunefleet.model import dtype_name, is_size, parse_value
+from tunefleet.scheduler.sweeps import summary_rows
 from tunefleet.workers.protocol import Signature
 
 _SEPARATORS = ",;\t| "
@@ -25,7 +26,10 @@ _BYTE_ORDER_MARK = "\ufeff"
 _DOS_END_OF_FILE = "\x1a"
 _MAX_HEADER_ROW = 50  # The header must be among this many first rows.
 _IGNORED_HEADING = re.compile(r"#.*|(note|comment|remark)s?|description|label|name|layer|model", re.IGNORECASE)
-_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]?")  # such as #N/A and #REF!
+_SPREADSHEET_ERROR = re.compile(r"#(N/[AD]|NV|[A-Z/0]+[!?]|#{2,})")  # such as #N/A, #REF! and a narrow column's ####
+_COMMENT_MARK = re.compile(r"#|//")
+_NUMBERED_LABEL = re.compile(r"#\s?\d")  # such as #3
+_MAX_LINES_NAMED = 10
 
 _GROUPED_DIGITS = re.compile(r"[+-]?[1-9]\d{0,2}([.,'’\s]\d{3})+")  # such as 4,096 and 1.048.576
 _DECIMAL_POINT = re.compile(r"[+-]?\d+\.\d+")
@@ -37,6 +41,13 @@ class _Row(NamedTuple):
     cells: list[str]
 
 
+class _Labels(NamedTuple):
+    """What the first column is like, which tells a label such as ``#3`` from a row that is commented out."""
+
+    all_marked: bool  # Every row starts with a comment's mark.
+    are_numbers: bool  # The rows that don't are numbered 1, 2, 3.
+
+
 def weight_of(value: Any) -> float:
     if not is_size(value) or not 0 < value < math.inf:
         raise BadInput(f"a weight must be a number above zero, not {value!r}")
@@ -45,10 +56,14 @@ def weight_of(value: Any) -> float:
 
 @dataclass(frozen=True)
 class Sheet:
-    """The text of a shape list. It is parsed only by ``cases``, which needs the workload's parameters."""
+    """The text of a shape list. It is parsed only by ``cases``, which needs the workload's parameters.
+
+    That method also fills ``notes``, which name the rows that it passed over.
+    """
 
     name: str  # what errors call it
     text: str
+    notes: list[str] = field(default_factory=list, compare=False)
 
     @classmethod
     def of(cls, name: str, data: bytes) -> Sheet:
@@ -74,10 +89,16 @@ class Sheet:
         for name in columns:
             if name and columns.count(name) > 1:
                 raise BadInput(f"{self.name} has two columns for {name}")
+        # The header may come again, where lists were joined.
+        rows = [row for row in self._rows(separator) if row.line > header.line and row.cells != header.cells]
+        self.notes.clear()
+        comments = self._comments(rows, columns)
+        passed_over = comments | self._summaries(
+            [_for_summing(row, columns, separator) for row in rows], comments, signature
+        )
         cases_by_line: dict[int, dict[str, Any]] = {}
-        for line, cells in self._rows(separator):
-            # The header may come again, where lists were joined.
-            if line <= header.line or _is_comment(cells) or cells == header.cells:
+        for line, cells in rows:
+            if line in passed_over:
                 continue
             case = {}
             try:
@@ -87,14 +108,40 @@ class Sheet:
                     if not heading and index > 0:  # The first column may hold the rows' labels.
                         raise BadInput(f"{cell!r} is under no heading")
                     if name:
-                        fractional = name in signature.fractional or name == "weight"
-                        case[name] = _parse_cell(name, cell, fractional=fractional, separator=separator)
+                        case[name] = _parse_cell(name, cell, signature=signature, separator=separator)
             except BadInput as error:
                 raise BadInput(f"{self.name}, line {line}: {error}") from None
             if case:
                 cases_by_line[line] = case
         self._check_rows_agree(cases_by_line, signature)
         return list(cases_by_line.values())
+
+    def _comments(self, rows: Sequence[_Row], columns: Sequence[str | None]) -> set[int]:
+        """Their lines."""
+        unmarked = [row.cells[0] for row in rows if not _COMMENT_MARK.match(_first_cell(row)[1])]
+        labels = _Labels(all_marked=not unmarked, are_numbers=bool(unmarked) and all(map(str.isdigit, unmarked)))
+        comments = [row for row in rows if _is_comment(row, columns, labels)]
+        commented_out = [str(row.line) for row in comments if _has_number(row)]  # A remark is not worth a note.
+        if commented_out:
+            lines = ", ".join(commented_out[:_MAX_LINES_NAMED])
+            if len(commented_out) > _MAX_LINES_NAMED:
+                lines += f" and {len(commented_out) - _MAX_LINES_NAMED} more"
+            noun = "line" if len(commented_out) == 1 else "lines"
+            self.notes.append(f"{self.name}, {noun} {lines}: commented out, so passed over")
+        return {row.line for row in comments}
+
+    def _summaries(self, rows: Sequence[summary_rows.Row], comments: set[int], signature: Signature) -> set[int]:
+        """The lines of totals, averages and their like."""
+        live = [row for row in rows if row.values and row.line not in comments]
+        commented_out = [row for row in rows if row.line in comments]
+        suspects = summary_rows.find(live, commented_out, signature.required)
+        for line, suspect in suspects.items():
+            place = f"{self.name}, line {line}: {suspect.label!r}"
+            if suspect.is_summary:
+                self.notes.append(f"{place} sums up other rows, so it is passed over")
+            else:
+                self.notes.append(f"{place} is taken as a case, since its numbers are not the other rows' added up")
+        return {line for line, suspect in suspects.items() if suspect.is_summary}
 
     def _rows(self, separator: str) -> Iterator[_Row]:
         """The rows that are not empty."""
@@ -173,11 +220,45 @@ def _normalized(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name.lower())
 
 
-def _is_comment(cells: Sequence[str]) -> bool:
-    """A row that starts with # is a comment, unless that is a spreadsheet's error or the row has a number in it."""
-    if not cells[0].startswith("#") or _SPREADSHEET_ERROR.fullmatch(cells[0]):
+def _first_cell(row: _Row) -> tuple[int, str]:
+    """The first cell that is not empty, with its column."""
+    return next((index, cell) for index, cell in enumerate(row.cells) if cell)
+
+
+def _has_number(row: _Row) -> bool:
+    return any(is_size(parse_value(cell.lstrip("#/"))) for cell in row.cells)
+
+
+def _is_comment(row: _Row, columns: Sequence[str | None], labels: _Labels) -> bool:
+    """A row that starts with # or // is a comment, unless that begins a spreadsheet's error or the row's label."""
+    index, cell = _first_cell(row)
+    if not _COMMENT_MARK.match(cell):
         return False
-    return not any(is_size(parse_value(cell)) for cell in cells)
+    if _SPREADSHEET_ERROR.fullmatch(cell):
+        return set(cell) == {"#"} and not _has_number(row)
+    is_label = index < len(columns) and columns[index] is None
+    if not is_label or not _has_number(_Row(row.line, row.cells[index + 1 :])):
+        return True
+    if re.match(r"//|#\s*#", cell):
+        return True
+    if _NUMBERED_LABEL.match(cell):
+        return labels.are_numbers
+    return not labels.all_marked
+
+
+def _for_summing(row: _Row, columns: Sequence[str | None], separator: str) -> summary_rows.Row:
+    filled = [(name, cell) for name, cell in itertools.zip_longest(columns, row.cells) if cell]
+    values = {name: _number_or_text(cell.lstrip("#/ "), separator) for name, cell in filled if name}
+    return summary_rows.Row(row.line, values, labels=[cell for name, cell in filled if not name])
+
+
+def _number_or_text(cell: str, separator: str) -> Any:
+    """Never fails, since a summary's cells need not be valid in a case."""
+    try:
+        value = parse_value(_standard_number("", cell, fractional=False, separator=separator))
+    except BadInput:  # An average such as 2.667 could also be thousands.
+        value = parse_value(cell.replace(",", "."))
+    return value if is_size(value) else cell
 
 
 def _standard_number(name: str, cell: str, fractional: bool, separator: str) -> str:
@@ -193,15 +274,17 @@ def _standard_number(name: str, cell: str, fractional: bool, separator: str) -> 
     return cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
 
 
-def _parse_cell(name: str, cell: str, fractional: bool, separator: str) -> Any:
-    """The value of the parameter ``name``. Unless it is declared as a float, or ``fractional``, 16.0 reads as 16."""
+def _parse_cell(name: str, cell: str, *, signature: Signature, separator: str) -> Any:
+    """The value of the parameter ``name``. Unless it is declared as a float, 16.0 reads as 16."""
+    fractional = name in signature.fractional or name == "weight"
     if cell.startswith("#"):
         raise BadInput(f"{name} is {cell!r}: mend the cell, or delete the row")
     value = parse_value(_standard_number(name, cell, fractional=fractional, separator=separator))
     if name == "weight":
         return weight_of(value)
     if isinstance(value, str) and name.lower().endswith("dtype"):
-        return dtype_name(value)
+        is_full_name = "." in dtype_name(value)  # as an enum's member has, whose letter case matters
+        return value if is_full_name else dtype_name(value)
     if isinstance(value, float) and value.is_integer() and not fractional:
         return int(value)
     return value
