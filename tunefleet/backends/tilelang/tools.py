@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import os
 import re
 import shutil
@@ -23,10 +24,19 @@ def _program_version(candidates: Sequence[str | None], pattern: str) -> str | No
     return found[1] if found else None
 
 
+def _nvcc_from_pip() -> str | None:
+    try:
+        files = importlib.metadata.files("nvidia-cuda-nvcc") or []
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    return next((str(file.locate()) for file in files if file.name == "nvcc"), None)
+
+
 def versions() -> dict[str, str | None]:
     cuda_home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     chosen_nvcc = f"{cuda_home}/bin/nvcc" if cuda_home else None
+    nvcc_candidates = [chosen_nvcc, "nvcc", _nvcc_from_pip(), "/usr/local/cuda/bin/nvcc"]  # in TileLang's own order
     return {
-        "nvcc": _program_version([chosen_nvcc, "nvcc", "/usr/local/cuda/bin/nvcc"], r"V(\d+\.\d+\.\d+)"),
+        "nvcc": _program_version(nvcc_candidates, r"V(\d+\.\d+\.\d+)"),
         "c++": _program_version([os.environ.get("CXX"), "g++", "clang++", "c++"], r"(\d+\.\d+\.\d+)"),
     }

@@ -11,6 +11,7 @@ import torch
 
 from tunefleet.errors import Unavailable
 from tunefleet.runtime.hardware import cuda_arch
+from tunefleet.workers.devices import counting
 from tunefleet.workers.devices.base import Accelerator
 
 # The bits of NVML's reasons for lowered clocks. The power cap is left out, because any large GEMM reaches it.
@@ -26,6 +27,14 @@ _PEAK_FLOPS_FROM_SM_100 = 160e12
 _PEAK_BYTES_PER_S = 200e9
 
 
+def _reasons_for_lowered_clocks(nvml: Any, handle: Any) -> int:
+    """NVML has renamed this function, and the driver or its Python binding may have only one of the two."""
+    for name in ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"):
+        with contextlib.suppress(AttributeError, nvml.NVMLError):
+            return int(getattr(nvml, name)(handle))
+    return 0
+
+
 class CudaDevice(Accelerator):
     """One GPU. Opening it hides the host's other GPUs from this process."""
 
@@ -37,11 +46,14 @@ class CudaDevice(Accelerator):
         self._rocm = getattr(torch.version, "hip", None) is not None
         if not self._rocm and torch.version.cuda is None:
             raise Unavailable(f"torch {torch.__version__} was built without CUDA")
-        self.count = torch.cuda.device_count()
+        with counting.without_starting_the_driver():
+            self.count = torch.cuda.device_count()
         if self._rocm and "HIP_VISIBLE_DEVICES" in os.environ:
             self._hide_other_devices("HIP_VISIBLE_DEVICES", index)
         else:
             self._hide_other_devices("CUDA_VISIBLE_DEVICES", index)
+            if self._rocm:  # Where ROCR_VISIBLE_DEVICES is set, torch heeds only this one beside it.
+                os.environ["HIP_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"]
         card = torch.cuda.get_device_properties(0)
         self.name = card.name
         self.id = str(card.uuid)
@@ -91,10 +103,8 @@ class CudaDevice(Accelerator):
         if self._rocm or self._nvml is None:
             return []
         nvml, handle = self._nvml
-        found = []
-        with contextlib.suppress(nvml.NVMLError):
-            reasons = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
-            found += sorted({f"throttled by {why}" for bit, why in _THROTTLE_REASONS.items() if reasons & bit})
+        reasons = _reasons_for_lowered_clocks(nvml, handle)
+        found = sorted({f"throttled by {why}" for bit, why in _THROTTLE_REASONS.items() if reasons & bit})
         with contextlib.suppress(nvml.NVMLError):
             # Processes are counted rather than identified, because NVML's process ids are not those of a container.
             if len(nvml.nvmlDeviceGetComputeRunningProcesses(handle)) > 1:

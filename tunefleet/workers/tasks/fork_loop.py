@@ -19,6 +19,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tunefleet.backends.registry import BACKENDS
+from tunefleet.workers.devices import counting
 
 
 def _die_with_owner(lifeline: int) -> None:
@@ -30,11 +31,13 @@ def _die_with_owner(lifeline: int) -> None:
     os.close(lifeline)
 
 
-def _preload(names: Sequence[str]) -> None:
-    """Errors are ignored: a library that fails to load here fails again in the child, which can report it."""
-    first = [name for name in names if name in BACKENDS and BACKENDS[name].import_first]
+def _import_each(names: Sequence[str]) -> list[threading.Thread]:
+    """Returns the threads in which the compilers among them warm up.
+
+    Errors are ignored: a library that fails to load here fails again in the child, which can report it.
+    """
     warm_ups = []
-    for name in [*first, *names]:
+    for name in names:
         if name in sys.modules:
             continue
         with contextlib.suppress(Exception):
@@ -42,8 +45,18 @@ def _preload(names: Sequence[str]) -> None:
             if name in BACKENDS:
                 warm_ups.append(threading.Thread(target=BACKENDS[name].warm_up))
                 warm_ups[-1].start()
-    for thread in warm_ups:
-        thread.join()
+    return warm_ups
+
+
+def _preload(names: Sequence[str]) -> None:
+    first = [name for name in names if name in BACKENDS and BACKENDS[name].import_first]
+    warm_ups = _import_each(first)
+    if "torch" in names:
+        _import_each(["torch"])
+    with counting.without_starting_the_driver():  # A library may ask torch for the GPUs while it is imported.
+        warm_ups += _import_each(names)
+        for thread in warm_ups:
+            thread.join()
     gc.freeze()  # Children then never write to these objects' pages, which they share with this process.
 
 
