@@ -18,6 +18,7 @@ from tunefleet.workers.accuracy.pytree import Path
 from tunefleet.workers.accuracy.tf32 import Tf32Watch
 from tunefleet.workers.execution import loading
 from tunefleet.workers.execution.context import Context
+from tunefleet.workers.execution.parameters import bind_params
 from tunefleet.workers.execution.pinning import Operation
 from tunefleet.workers.execution.settings import seed_everything
 from tunefleet.workers.protocol import PinnedCase
@@ -61,7 +62,7 @@ class PreparedCase:
         self.seed = seed
         with context.staged("import"):
             self.workload = loading.load_workload(pinned_case.case.workload)
-        self.params = loading.bind_params(self.workload, pinned_case.case)
+        self.params = bind_params(self.workload, pinned_case.case)
         with context.staged("inputs"), context.compiling_here():
             context.settings.begin_build()
             try:
