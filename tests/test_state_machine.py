@@ -26,6 +26,7 @@ from tunefleet.scheduler.job_spec import JobKind, JobSpec
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.state import events as e
 from tunefleet.scheduler.state.case_search import CaseSearch
+from tunefleet.scheduler.state.earlier_cases import EarlierCases
 from tunefleet.scheduler.state.invariants import BrokenInvariant
 from tunefleet.scheduler.state.machine import Machine
 from tunefleet.scheduler.state.study import Phase, Study
@@ -37,6 +38,7 @@ from tunefleet.workers import protocol as p
 TARGET = Target("Simulated", "sim", Fields())
 CASE = Case("a:work", Fields(N=1))
 KERNEL = p.KernelKey("a:kernel", Key(N=1))
+EARLIER = [Case("a:work", Fields(N=100)), Case("old:work", Fields(N=100))]
 FIRST, SECOND = Config(x=0), Config(x=1)
 SETTLED = e.PoolStatus(settled=True)
 WRONG = Outcome(Status.WRONG, "simulated")
@@ -62,8 +64,9 @@ def discovered(case, scope=p.Scope.DIRECT):
     return p.Discovered(p.PinnedCase(case, scope=scope), (), Basis(case.params, "", "", "reference", Fields()))
 
 
-def decided(winner, cases=1):
-    return p.Decided(winner, (p.Round({winner: passed(1).timing}),) * cases)
+def decided(winner, cases=1, default=None):
+    timed = [winner] if default is None else [winner, default]
+    return p.Decided(winner, (p.Round(dict.fromkeys(timed, passed(1).timing)),) * cases)
 
 
 def case_search(search_id, kernel_key, found, results=()):
@@ -210,12 +213,21 @@ def test_a_target_is_given_up_once_it_has_been_without_a_device_for_the_whole_wa
 
 
 @pytest.mark.parametrize("kind", JobKind)
-def test_a_broken_workload_aborts_any_job_but_a_sweep(kind):
+def test_a_broken_workload_is_reported_by_any_job(kind):
     script = Script(kind=kind)
     script.step(device("d0"))
     error = p.WorkloadError(CASE, "no such module")
-    expected = e.Report(TARGET, CASE, error) if kind is JobKind.SWEEP else e.AbortJob(error)
-    assert script.reply("d0", error)[0] == expected
+    assert script.reply("d0", error)[0] == e.Report(TARGET, CASE, error)
+
+
+def test_the_cases_that_are_dropped_after_two_deaths_are_named():
+    cases = [Case("a:work", Fields(N=size)) for size in range(3)]
+    script = Script(cases)
+    script.step(device("d0"))
+    script.reply("d0", signature("a:work"))
+    script.reply("d0", p.WorkloadError(cases[0], "killed", deadly=True))
+    *reports, _ = script.reply("d0", p.WorkloadError(cases[1], "killed", deadly=True))
+    assert [report.case for report in reports] == cases[1:]
 
 
 def test_three_errors_in_a_row_retire_a_worker():
@@ -302,6 +314,9 @@ class FaultyJob:
         workloads = ["a:work", "b:work"][: rng.randint(1, 2)]
         cases = [Case(workload, Fields(N=size)) for workload in workloads for size in range(rng.randint(1, 3))]
         self.script = Script(cases, rng.choice(list(JobKind)), elastic=True, budget=self.budget_s)
+        self.earlier = EARLIER[: rng.randint(0, 2)]
+        self.broken_case = rng.choice([None, None, cases[0], EARLIER[0]])  # No config passes it.
+        self.doubt_rate = rng.choice([0, 0, 0.1, 0.5])
         self.ids = itertools.count()
         self.events = []  # for the next step
         self.unsent = {}  # the replies that each live worker has yet to give
@@ -309,6 +324,8 @@ class FaultyJob:
         self.compiled = set()
         self.studies = []
         self.to_measure = set()  # each search's id with each config that it has no stored result for
+        self.may_vet = set()  # the same for earlier cases
+        self.passed = set()  # each case with each config that has passed it
         self.saved = collections.Counter()
         self.concluded = collections.Counter()
         self.ending = None
@@ -359,6 +376,8 @@ class FaultyJob:
                 self.unsent[worker] = collections.deque([e.Replied(worker, number, p.Done())])
             case e.Retire(worker) if worker in self.unsent:
                 self.replace(worker)
+            case e.Open(target, found, None) if self.earlier:
+                self.events.append(e.EarlierCasesWanted(target, list(map(p.Discover, self.earlier))))
             case e.Open(target, found):
                 self.studies = self.plan(found)
                 self.events.append(e.Opened(target, self.studies))
@@ -368,7 +387,7 @@ class FaultyJob:
                 self.concluded[study] += 1
             case e.AskPool():
                 self.events.append(SETTLED)
-            case e.EndJob() | e.AbortJob():
+            case e.EndJob():
                 self.ending = self.ending or instruction
 
     def plan(self, found):
@@ -382,18 +401,27 @@ class FaultyJob:
         return [self.study(kernel_key, cases, family) for kernel_key, cases in cases_by_key.items()]
 
     def study(self, kernel_key, cases, family):
-        plan = StudyPlan(kernel_key, self.space)
+        plan = StudyPlan(kernel_key, self.space, default=self.rng.choice([None, FIRST]))
+        others = [case_search(next(self.ids), kernel_key, discovered(case)) for case in self.earlier]
+        for other in others:
+            other.former_passes = [FIRST]
+            self.may_vet.update((other.id, config) for config in self.space)
         if self.rng.random() < 0.25:
             stored = {config: TrialSummary(Status.OK, 10.0, "events", stored=True) for config in self.space}
             plan = dataclasses.replace(plan, mode=StudyMode.RECHECK, incumbent=Winner(FIRST, (), verified=True))
-            study = Study(plan, [case_search(next(self.ids), kernel_key, each, stored) for each in cases])
+            study = Study(
+                plan,
+                [case_search(next(self.ids), kernel_key, each, stored) for each in cases],
+                None,
+                EarlierCases(others),
+            )
             study.plan_revalidations()
             return study
         strategy = self.rng.choice([Strategy, RandomStrategy])(self.space, {})
         strategy.family = family
         searches = [case_search(next(self.ids), kernel_key, each) for each in cases]
         self.to_measure.update((search.id, config) for search in searches for config in self.space)
-        return Study(plan, searches, strategy)
+        return Study(plan, searches, strategy, EarlierCases(others))
 
     def replies(self, task):
         replies = list(self.answers(task))
@@ -424,16 +452,23 @@ class FaultyJob:
                 rejected = [config for config in task.finalists if self.goes_wrong()]
                 yield from (p.Measured(case_of(task), config, self.failure()) for config in rejected)
                 left = [config for config in task.finalists if config not in rejected]
-                yield decided(left[0], len(task.pinned_cases)) if left else p.Decided(None)
+                yield decided(left[-1], len(task.pinned_cases), task.default) if left else p.Decided(None)
             case p.Confirm():
-                yield p.Confirmed("simulated" if self.goes_wrong() else None)
+                yield p.Confirmed(
+                    "simulated" if self.goes_wrong() else None, defaults_are_faster=self.rng.random() < 0.3
+                )
 
     def trial(self, task, config):
         if not task.compile_here and (config.text not in self.compiled or self.goes_wrong()):
             return p.CompileNeeded(task.kernel_key.kernel, config, Build(config.text, "backend", b""), group_size=2)
         if self.goes_wrong(rarity=3):
             return p.Measured(case_of(task), config, outcome=None)
-        return p.Measured(case_of(task), config, self.failure() if self.goes_wrong() else passed(10 + config["x"] / 10))
+        if self.rng.random() < self.doubt_rate:
+            return p.Measured(case_of(task), config, Outcome(Status.ERROR, "disk full"), may_be_workers_fault=True)
+        if self.goes_wrong() or case_of(task) == self.broken_case:
+            return p.Measured(case_of(task), config, self.failure())
+        self.passed.add((case_of(task), config))
+        return p.Measured(case_of(task), config, passed(10 + config["x"] / 10))
 
     def failure(self):
         return Outcome(self.rng.choice([Status.WRONG, Status.CRASHED, Status.TIMEOUT]))
@@ -452,13 +487,14 @@ def test_whatever_goes_wrong_the_job_ends_and_no_trial_is_saved_twice(first_seed
         job = FaultyJob(seed)
         job.run()
         assert set(job.saved.values()) <= {1}
-        assert job.saved.keys() <= job.to_measure
-        if isinstance(job.ending, e.AbortJob):
-            continue
+        assert job.saved.keys() <= job.to_measure | job.may_vet
         assert job.ending == e.EndJob()
         assert job.concluded == collections.Counter(job.studies)
         assert all(study.phase is Phase.CLOSED for study in job.studies)
         assert len(job.saved) == sum(study.effort.measured for study in job.studies)
-        if not job.fault_rate and job.budget_s is None and job.failing_workload is None:
-            assert job.saved.keys() == job.to_measure
-            assert all(study.winner for study in job.studies)
+        if not job.fault_rate and not job.doubt_rate and job.budget_s is None and job.failing_workload is None:
+            assert job.saved.keys() >= job.to_measure
+            for study in job.studies:
+                if any(each.case != job.broken_case for each in study.searches):
+                    live = [case for case in job.earlier if case != job.broken_case]
+                    assert all((case, study.winner.config) in job.passed for case in live) and study.winner

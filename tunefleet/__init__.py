@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tunefleet.api.exporting import export
     from tunefleet.api.queries import best
     from tunefleet.api.reporting import report
+    from tunefleet.api.retiring import retire
     from tunefleet.api.sweeping import sweep
     from tunefleet.api.tuning import tune
     from tunefleet.api.winners import ban, history, rollback
@@ -39,6 +40,7 @@ __all__ = [
     "history",
     "override",
     "report",
+    "retire",
     "rollback",
     "sweep",
     "tunable",
@@ -54,6 +56,7 @@ _ON_FIRST_USE = {
     "export": "exporting",
     "history": "winners",
     "report": "reporting",
+    "retire": "retiring",
     "rollback": "winners",
     "sweep": "sweeping",
     "tune": "tuning",

@@ -13,13 +13,13 @@ KINDS = (
     "regression",  # A key is slower than it was, or its winner fails.
     "newly_wrong",  # A config that had passed gives a wrong result. Only reports have this kind.
     "unavailable",  # A device that the job needs can't be used.
-    "mistake",  # A workload has an error that the user must fix.
-    "broken",  # What a sweep reports in place of "mistake".
+    "mistake",  # What release 0.1.0 stored in place of "broken", for a job that was not a sweep.
+    "broken",  # A case has an error that the user must fix, or no config passes it.
     "failed",  # No config of a key is valid.
     "unanswered",  # The job ended before a key had any winner.
     "cut_off",  # A job is still running, or did not run to its end. Only reports have this kind.
     "slow_device",  # A key is slower than it was, and so is the device itself.
-    "skipped",  # A key from a miss log was not tuned.
+    "skipped",  # Something was left out: a kernel, a key from a miss log, an earlier job's case or a config.
     "unfinished",  # A key has a winner, but the job ended before its search or check did.
 )
 

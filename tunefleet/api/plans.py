@@ -46,7 +46,7 @@ def _action(study: Study) -> str:
         return "check"
     if study.plan.reused:
         return "resume"
-    return "search again" if study.plan.previous else "search"
+    return "search" if study.plan.previous is None else "search again"
 
 
 def _final_in_trials(study: Study) -> int:

@@ -16,14 +16,14 @@ from tunefleet.errors import NoAnswer
 from tunefleet.findings import Finding
 from tunefleet.model import Answer, Case, Config, Fields, Key, Record, Target, Timing, geomean
 from tunefleet.scheduler.driver import JobOutcome
-from tunefleet.scheduler.job_spec import JobKind, JobSpec
+from tunefleet.scheduler.job_spec import JobSpec
 from tunefleet.scheduler.state.events import Report
 from tunefleet.scheduler.state.study import Phase, Study
 from tunefleet.workers import protocol as p
 from tunefleet.workers.execution.pinning import pinned_function
 
 # A job's exit code is that of the first kind of finding here that it has.
-_EXIT_CODES = {"regression": 4, "unavailable": 3, "mistake": 2, "broken": 1, "failed": 1, "unanswered": 1}
+_EXIT_CODES = {"regression": 4, "unavailable": 3, "broken": 1, "failed": 1, "unanswered": 1}
 
 
 @dataclass(frozen=True)
@@ -122,14 +122,15 @@ def winners_of(studies: Sequence[Study]) -> list[Answer]:
 def cases_of(outcome: JobOutcome, store: str) -> list[CaseResult]:
     # For each case, the study of each of its kernels, with the id of the case's own search in that study.
     by_case: dict[tuple[Case, Target], list[tuple[Study, int]]] = {}
+    set_aside: dict[tuple[Case, Target], list[int]] = {}  # the searches that had no say in their studies' winners
     for study in outcome.studies:
         for case_search in study.searches:
             by_case.setdefault((case_search.case, study.target), []).append((study, case_search.id))
-    confirmations = {
-        (report.case, report.target): report.finding
-        for report in outcome.reports
-        if isinstance(report.finding, p.Confirmed)
-    }
+        for case_search in study.set_aside:
+            set_aside.setdefault((case_search.case, study.target), []).append(case_search.id)
+    for case_and_target in set_aside:
+        by_case.setdefault(case_and_target, [])
+    confirmations = _confirmations(outcome)
     results = []
     for (case, target), kernels in by_case.items():
         time_us, baseline_us = _case_times_us(kernels, confirmations.get((case, target)))
@@ -141,11 +142,20 @@ def cases_of(outcome: JobOutcome, store: str) -> list[CaseResult]:
                 time_us=time_us,
                 baseline_us=baseline_us,
                 _workload=case.workload,
-                _searches=[search_id for _, search_id in kernels],
+                _searches=[search_id for _, search_id in kernels] + set_aside.get((case, target), []),
                 _store=store,
             )
         )
     return results
+
+
+def _confirmations(outcome: JobOutcome) -> dict[tuple[Case, Target], p.Confirmed]:
+    """The last of each case, which was with the configs that have won."""
+    return {
+        (report.case, report.target): report.finding
+        for report in outcome.reports
+        if isinstance(report.finding, p.Confirmed)
+    }
 
 
 def _case_times_us(
@@ -154,8 +164,10 @@ def _case_times_us(
     """A case's tuned time and its baseline's: from its confirmation, or else from the final of its only kernel."""
     if confirmed is not None:
         return _time_us(confirmed.tuned), _time_us(confirmed.baseline)
+    if len(kernels) != 1:
+        return None, None
     study, search_id = kernels[0]
-    if len(kernels) == 1 and study.winner is not None:
+    if study.winner is not None:
         for time in study.winner.times:
             if time.search == search_id:
                 return time.timing.time_us, time.baseline_us
@@ -168,14 +180,13 @@ def _time_us(timing: Timing | None) -> float | None:
 
 def operations_of(outcome: JobOutcome) -> list[Operation]:
     operations = []
-    for report in outcome.reports:
-        confirmed = report.finding
-        if isinstance(confirmed, p.Confirmed) and confirmed.tuned is not None:
+    for (case, target), confirmed in _confirmations(outcome).items():
+        if confirmed.tuned is not None:
             operations.append(
                 Operation(
-                    workload=shown_name(report.case.workload),
-                    case=report.case.params,
-                    target=report.target,
+                    workload=shown_name(case.workload),
+                    case=case.params,
+                    target=target,
                     time_us=confirmed.tuned.time_us,
                     timer=confirmed.tuned.timer,
                     default_us=_time_us(confirmed.default),
@@ -187,10 +198,10 @@ def operations_of(outcome: JobOutcome) -> list[Operation]:
 
 def findings_of(outcome: JobOutcome, spec: JobSpec) -> list[Finding]:
     found = [Finding("unavailable", kernel="", key=Key(), device="", message=text) for text in outcome.unavailable]
-    reported = set()  # the messages of workload errors, so that each is given once
+    reported = set()  # the messages of workload errors, so that the studies which they ended do not repeat them
     for report in outcome.reports:
         error = report.finding
-        if isinstance(error, p.WorkloadError) and error.message not in reported:
+        if isinstance(error, p.WorkloadError):
             reported.add(error.message)
             found.append(
                 Finding(
@@ -201,6 +212,8 @@ def findings_of(outcome: JobOutcome, spec: JobSpec) -> list[Finding]:
                     message=error.message,
                 )
             )
+    for target, kernel_key, reason in outcome.skipped:
+        found.append(Finding("skipped", kernel_key.kernel, kernel_key.key, device=target.device, message=reason))
     for study in outcome.studies:
         if study.phase is not Phase.CLOSED:
             continue
@@ -217,7 +230,7 @@ def _kind_of_error(error: p.WorkloadError, report: Report, spec: JobSpec) -> str
     if error.exit_code == NoAnswer.exit_code:  # The budget ended first.
         has_older_answer = (report.target.device, report.case) in spec.last_answered
         return "unfinished" if has_older_answer else "unanswered"
-    return "broken" if spec.kind is JobKind.SWEEP else "mistake"
+    return "broken"
 
 
 def _shortfall(study: Study) -> tuple[str, str] | None:

@@ -16,12 +16,12 @@ from tunefleet.api import plans, results
 from tunefleet.api.results import JobResult
 from tunefleet.db import sections
 from tunefleet.db.database import Database
-from tunefleet.errors import BadInput, Unavailable
+from tunefleet.errors import BadInput, NoAnswer, Unavailable
 from tunefleet.findings import Finding, by_urgency
 from tunefleet.reports.rules import fit_rules
 from tunefleet.runtime.lookup import Rule
 from tunefleet.scheduler.driver import Driver, JobOutcome, Watcher
-from tunefleet.scheduler.job_spec import JobSpec
+from tunefleet.scheduler.job_spec import JobKind, JobSpec
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.planner import Planner
 from tunefleet.scheduler.pools.factory import open_pool
@@ -75,48 +75,72 @@ def run(job: JobRequest, watcher: Watcher) -> JobResult:
             pool,
             job.spec,
             options,
-            planner=Planner(database, options, job.spec),
+            planner=Planner(database, options, job.spec, job.sources),
             recorder=recorder,
             watcher=watcher,
             dry_run=job.dry_run,
             started=job.started,
         )
         outcome = driver.run()
-        findings = by_urgency([*results.findings_of(outcome, job.spec), *job.more_findings(outcome)])
-        if not outcome.studies:
-            _raise_why_nothing_ran(outcome, findings)
-        plan = plans.plan_of(outcome.studies, database) if job.dry_run else []
-        _refit_rules(database, options.tag, outcome.studies)
-        result = JobResult(
-            job=recorder.job,
-            measured=recorder.measured,
-            reused=recorder.reused,
-            winners=results.winners_of(outcome.studies),
-            cache_misses=recorder.cache_misses,
-            duration_s=time.monotonic() - job.started,
-            operations=results.operations_of(outcome),
-            findings=findings,
-            plan=plan,
-            estimated_s=plans.wall_time_s(plan, driver.machine.targets) if job.dry_run else None,
-            changes=results.changes_of(outcome.studies),
-            store=database.address.with_password,
-            searches=[case_search.id for study in outcome.studies for case_search in study.searches],
-            cases=results.cases_of(outcome, database.address.with_password),
-        )
-        recorder.finish("failed" if result.exit_code else "done", findings[0].message if findings else "", findings)
+        try:
+            return _finish(job, outcome, recorder=recorder, driver=driver)
+        except BaseException as error:
+            recorder.abort(error)
+            raise
+
+
+def _finish(job: JobRequest, outcome: JobOutcome, *, recorder: Recorder, driver: Driver) -> JobResult:
+    """Puts the result together, and closes the job's row."""
+    database = recorder.database
+    findings = by_urgency([*results.findings_of(outcome, job.spec), *job.more_findings(outcome)])
+    if _no_case_could_be_tuned(outcome, job.spec):
+        _raise_why_nothing_ran(outcome, findings)
+    plan = plans.plan_of(outcome.studies, database) if job.dry_run else []
+    _refit_rules(database, job.options.tag, outcome.studies)
+    result = JobResult(
+        job=recorder.job,
+        measured=recorder.measured,
+        reused=recorder.reused,
+        winners=results.winners_of(outcome.studies),
+        cache_misses=recorder.cache_misses,
+        duration_s=time.monotonic() - job.started,
+        operations=results.operations_of(outcome),
+        findings=findings,
+        plan=plan,
+        estimated_s=plans.wall_time_s(plan, driver.machine.targets) if job.dry_run else None,
+        changes=results.changes_of(outcome.studies),
+        store=database.address.with_password,
+        searches=[each.id for study in outcome.studies for each in (*study.searches, *study.set_aside)],
+        cases=results.cases_of(outcome, database.address.with_password),
+    )
+    recorder.finish("failed" if result.exit_code else "done", findings[0].message if findings else "", findings)
     return result
+
+
+def _workload_errors(outcome: JobOutcome) -> list[WorkloadError]:
+    return [report.finding for report in outcome.reports if isinstance(report.finding, WorkloadError)]
+
+
+def _no_case_could_be_tuned(outcome: JobOutcome, spec: JobSpec) -> bool:
+    """A sweep that has started a study always has a result, which its webhook and its report need."""
+    if spec.kind is JobKind.SWEEP:
+        return not outcome.studies
+    messages = {error.message for error in _workload_errors(outcome) if error.exit_code != NoAnswer.exit_code}
+    return all(study.failure in messages for study in outcome.studies)
 
 
 def _raise_why_nothing_ran(outcome: JobOutcome, findings: Sequence[Finding]) -> None:
     """Raises if there was no device, or if a workload is broken. A job that only ran out of time has a result."""
     if outcome.unavailable:
         raise Unavailable("\n".join(outcome.unavailable))
-    broken = [finding.message for finding in findings if finding.kind == "broken"]
+    broken = list(dict.fromkeys(finding.message for finding in findings if finding.kind == "broken"))
     if not broken:
         return
     message = "\n".join(broken[:_MOST_ERRORS_SHOWN])
-    errors = [report.finding for report in outcome.reports]
-    if all(isinstance(error, WorkloadError) and error.exit_code == Unavailable.exit_code for error in errors):
+    if len(broken) > _MOST_ERRORS_SHOWN:
+        message += f"\nand {len(broken) - _MOST_ERRORS_SHOWN:,} more"
+    errors = _workload_errors(outcome)
+    if all(error.exit_code == Unavailable.exit_code for error in errors):
         raise Unavailable(message)
     raise BadInput(message)
 

@@ -37,10 +37,10 @@ def tune(
         cases: a dict of the workload's parameters for each case. By default, one case with none.
         options: the flags of ``tunefleet tune``, with underscores: ``strategy``, ``budget``, ``trials`` and so on.
 
-    A case with no valid config raises nothing: it has no winner, and an entry in the result's ``findings``.
+    A case that is broken or has no valid config raises nothing: it has an entry in the result's ``findings``.
 
     Raises:
-        BadInput: the workload, a case or an option is wrong.
+        BadInput: an option is wrong, or the workload is so wrong that no case can be tuned.
         Unavailable: no requested device, or the cluster or the store, can be had.
     """
     script_guard.stop_if_importing()

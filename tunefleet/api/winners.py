@@ -11,7 +11,7 @@ from typing import Any
 
 from tunefleet.api.queries import Store, check_fields, normal_fields, resolve_kernel
 from tunefleet.api.results import Change
-from tunefleet.db import bans, jobs, trials, winners
+from tunefleet.db import bans, cases, jobs, trials, winners
 from tunefleet.db.bans import Ban
 from tunefleet.db.database import Database, shown_time
 from tunefleet.db.winners import StoredWinner
@@ -123,21 +123,31 @@ class _WinnerEditor:
         self.add_ban(arch=stored.target.device, key=stored.key, config=stored.winner.config, reason=reason)
 
     @functools.cached_property
-    def _searches(self) -> dict[tuple[str, Target, Key], list[int]]:
-        """The ids of the kernel's searches, by fingerprint, target and key."""
+    def _searches(self) -> dict[tuple[str, Target, Key], list[trials.SearchRow]]:
+        """The kernel's searches of cases that are not retired, by fingerprint, target and key, oldest first."""
+        retired = cases.retired(self.connection)
         by_key = defaultdict(list)
         for row in trials.searches_of(self.connection, self.kernel):
-            by_key[row.fingerprint, row.target, row.key].append(row.id)
+            if row.case not in retired:
+                by_key[row.fingerprint, row.target, row.key].append(row)
         return by_key
 
     def alternatives(self, stored: StoredWinner) -> dict[Config, tuple[CaseTime, ...]]:
         """The configs that could replace a winner, with their times on its cases.
 
-        Each has passed on all those cases, is not banned, and was never wrong and never crashed on the key.
+        Each has passed those and the key's other live cases, is not banned, and was never wrong and never crashed on
+        a live case.
         """
-        searches = self._searches[stored.fingerprint, stored.target, stored.key]
-        found = trials.find_trials(self.connection, searches=searches)
-        excluded = {stored.winner.config, *(trial.config for trial in found if trial.status in ("wrong", "crashed"))}
+        required = [time.search for time in stored.winner.times]
+        rows = self._searches[stored.fingerprint, stored.target, stored.key]
+        found = trials.find_trials(self.connection, searches={*required, *(row.id for row in rows)})
+        passed = {trial.search for trial in found if trial.status == "ok"}
+        live = [row for row in rows if row.id in passed]
+        own = {(row.case.workload, row.basis.params) for row in rows if row.id in required}
+        latest = {(row.case.workload, row.basis.params): row.id for row in live}
+        to_pass = {*required, *(search for case, search in latest.items() if case not in own)}
+        wrong = (trial for trial in found if trial.status in ("wrong", "crashed") and trial.search in passed)
+        excluded = {stored.winner.config, *(trial.config for trial in wrong)}
         times: dict[Config, dict[int, CaseTime]] = {}
         for trial in found:
             if not trial.time_us or trial.config in excluded or self._banned(stored.target, stored.key, trial.config):
@@ -149,11 +159,10 @@ class _WinnerEditor:
                 timer=trial.timer or "",
             )
             times.setdefault(trial.config, {})[trial.search] = CaseTime(trial.search, timing)
-        required = [time.search for time in stored.winner.times]
         return {
             config: tuple(by_search[search] for search in required)
             for config, by_search in times.items()
-            if by_search.keys() >= set(required)
+            if by_search.keys() >= to_pass
         }
 
     def replace(self, stored: StoredWinner, config: Config, times: tuple[CaseTime, ...], *, held: bool) -> None:
@@ -261,7 +270,7 @@ def rollback(
                 continue
             alternatives = editor.alternatives(stored)
             previous = next((past.winner.config for past in key_history if past.winner.config in alternatives), None)
-            if previous:
+            if previous is not None:
                 editor.replace(stored, previous, alternatives[previous], held=True)
                 editor.ban_winner(stored, reason or "rolled back")
         if not editor.changes:

@@ -32,6 +32,7 @@ for _command in (
     nightly.history,
     nightly.rollback,
     nightly.ban,
+    nightly.retire,
     tuning.check,
     tuning.repro,
     queries.jobs,

@@ -1,4 +1,4 @@
-"""The commands for keeping a fleet tuned: ``sweep``, ``report``, ``history``, ``rollback`` and ``ban``."""
+"""The commands for keeping a fleet tuned: ``sweep``, ``report``, ``history``, ``rollback``, ``ban`` and ``retire``."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +8,7 @@ import typer
 from tunefleet.cli import arguments as a
 from tunefleet.cli import output
 from tunefleet.errors import BadInput
-from tunefleet.wording import micros, short_key
+from tunefleet.wording import count, micros, short_key
 
 if TYPE_CHECKING:
     from tunefleet.api.winners import BanResult, WinnerRecord
@@ -199,3 +199,24 @@ def ban(
         fields = a.one_combination(key)
         done = winners.ban(kernel, fields, config=values, reason=reason, arch=arch, tag=tag, store=store)
     _show_ban_result(done, as_json)
+
+
+def retire(
+    workload: a.Workload,
+    params: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME=V1,V2]...", help="The cases' parameters. Those left out match anything."),
+    ] = None,
+    store: a.Store = None,
+    as_json: a.Json = False,
+) -> None:
+    """Stop holding winners to a workload's cases, until they are tuned again. Its file need not exist."""
+    from tunefleet.api import retiring
+
+    with output.empty_without_answer(as_json):
+        retired = retiring.retire(workload, a.combinations(params), store=store)
+    if as_json:
+        output.show_json(retired)
+        return
+    output.table(("workload", "case"), [(each.workload, str(each.case) or "its defaults") for each in retired])
+    output.show(f"Retired {count(len(retired), 'case')}. The next job on their keys picks the winners again.")

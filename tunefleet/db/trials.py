@@ -184,6 +184,14 @@ def history(connection: sa.Connection, search: int) -> dict[Config, TrialSummary
     }
 
 
+def first_failure(connection: sa.Connection, search: int) -> tuple[Status, str] | None:
+    """The status and the message of a search's first failed trial."""
+    trial = t.trials.c
+    query = sa.select(trial.status, trial.message).where(trial.search_id == search, trial.status != "ok")
+    row = connection.execute(query.order_by(trial.id).limit(1)).first()
+    return None if row is None else (Status(row.status), row.message)
+
+
 def mean_costs(connection: sa.Connection, kernel: str) -> tuple[float, float] | None:
     """The mean seconds that a kernel's trials took on the device, and to compile."""
     query = sa.select(sa.func.avg(t.trials.c.device_s), sa.func.avg(t.trials.c.compile_s))
@@ -240,15 +248,16 @@ def save(connection: sa.Connection, rows: Sequence[dict[str, Any]], tag: str | N
     # their locks in one order, and can't deadlock.
     latest = {(row["search_id"], row["config_digest"]): row for row in rows}
     connection.execute(upsert, [latest[key] for key in sorted(latest)])
-    if searches_with_failures := {row["search_id"] for row in rows if row["status"] != "ok"}:
-        revoke_failed(connection, searches_with_failures, tag)
+    # A pass can disprove a winner too, by showing that a case which the winner has failed is sound.
+    revoke_failed(connection, {row["search_id"] for row in rows}, tag)
 
 
 def revoke_failed(connection: sa.Connection, searches: set[int] | None = None, tag: str | None = None) -> None:
     """Withdraws the current winners whose configs have a failed trial in ``searches``, or in any search.
 
     A failure on a case that the winner was chosen on withdraws it under every tag. Under ``tag``, so does a wrong
-    result or a crash on any other case of its key, even if the job stops before it has picked another winner.
+    result or a crash on any other case of its key, even if the job stops before it has picked another winner, but
+    only once some config has passed that case. Until then it may be a broken workload.
     """
     search, trial, winner, times = t.searches.c, t.trials.c, t.winners.c, t.winner_times.c
     current_for_key = (
@@ -258,7 +267,10 @@ def revoke_failed(connection: sa.Connection, searches: set[int] | None = None, t
     joined = t.searches.join(t.winners, current_for_key).join(t.trials, trial_of_winner)
     chosen_on_this_case = sa.exists().where(times.winner_id == winner.id, times.search_id == search.id)
     wrong_under_tag = (winner.tag == clean(tag or "")) & trial.status.in_([Status.WRONG.value, Status.CRASHED.value])
-    query = sa.select(winner.id).select_from(joined).where(trial.status != "ok", chosen_on_this_case | wrong_under_tag)
+    other = t.trials.alias()
+    case_is_sound = sa.exists().where(other.c.search_id == search.id, other.c.status == "ok")
+    disproved = chosen_on_this_case | (wrong_under_tag & case_is_sound)
+    query = sa.select(winner.id).select_from(joined).where(trial.status != "ok", disproved)
     if searches:
         query = query.where(search.id.in_(searches))
     if failed_ids := connection.scalars(query).all():

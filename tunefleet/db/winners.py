@@ -96,7 +96,7 @@ def exact_answer(kernel: str, key: Key, target: Target, winner: Winner, flops: A
 def set_head(connection: sa.Connection, tag: str, search: Search, default: Config | None) -> int:
     """Makes the search's version the current one, and returns its id. The head is locked until the transaction ends."""
     version = add_version(connection, search)
-    values = dict(version_id=version, default_config=default and default.text, updated_at=now())
+    values = dict(version_id=version, default_config=None if default is None else default.text, updated_at=now())
     where = dict(tag=clean(tag), kernel=clean(search.kernel), device=clean(search.target.device))
     statement = insert(connection, t.heads).values(**where, **values)
     connection.execute(statement.on_conflict_do_update(index_elements=list(where), set_=values))

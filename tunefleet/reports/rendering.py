@@ -29,7 +29,7 @@ _LABELS = {
     "unanswered": "unanswered case",
     "cut_off": "unfinished job",
     "slow_device": "slow device",
-    "skipped": "skipped miss",
+    "skipped": "skipped item",
     "unfinished": "unfinished search",
 }
 

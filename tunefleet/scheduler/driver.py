@@ -15,11 +15,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunefleet.errors import BadInput, Unavailable
 from tunefleet.model import Config, Target
 from tunefleet.scheduler.job_spec import JobKind, JobSpec
 from tunefleet.scheduler.options import Options
-from tunefleet.scheduler.planner import ALWAYS_EXHAUSTED, Planner
+from tunefleet.scheduler.planner import ALWAYS_EXHAUSTED, Answers, Planner
 from tunefleet.scheduler.pools.base import Pool
 from tunefleet.scheduler.recorder import FLUSH_S, Recorder
 from tunefleet.scheduler.state import events as e
@@ -32,7 +31,6 @@ _PROGRESS_S = 0.2
 _PACE_SAMPLES = 100
 _LEADERS_SHOWN = 8
 _LARGEST_PREFETCHED_SPACE = 256
-_LAST_WRITE_PATIENCE_S = 2.0  # how long a job that is stopping waits for a store that is down
 
 
 class Interrupted(KeyboardInterrupt):
@@ -79,6 +77,7 @@ class JobOutcome:
 
     studies: list[Study] = field(default_factory=list)
     reports: list[e.Report] = field(default_factory=list)
+    skipped: list[tuple[Target, p.KernelKey, str]] = field(default_factory=list)  # kernels that can't be tuned, and why
     unavailable: list[str] = field(default_factory=list)  # what was left undone for lack of a device
 
 
@@ -151,12 +150,10 @@ class Driver:
                     self._step()
                     if caught:
                         raise Interrupted(caught[0])
+            self._recorder.flush(force=True)
         except BaseException as error:
-            with contextlib.suppress(Unavailable):
-                self._recorder.database.patience_s = _LAST_WRITE_PATIENCE_S
-                self._recorder.finish("interrupted" if isinstance(error, KeyboardInterrupt) else "aborted", str(error))
+            self._recorder.abort(error)
             raise
-        self._recorder.flush(force=True)
         return self._outcome
 
     def _step(self) -> None:
@@ -193,8 +190,10 @@ class Driver:
                 self._recorder.conclude(study)
             case e.Report():
                 self._outcome.reports.append(instruction)
-            case e.Open(target, discovered):
-                return e.Opened(target, self._plan(target, discovered))
+            case e.Open(target, discovered, earlier):
+                if earlier is None and (tasks := self._planner.earlier_cases(target, discovered)):
+                    return e.EarlierCasesWanted(target, tasks)
+                return e.Opened(target, self._plan(target, discovered, earlier or {}))
             case e.AskPool():
                 return self._pool_status()
             case e.Tell(message):
@@ -202,19 +201,17 @@ class Driver:
             case e.EndJob(unavailable):
                 self._outcome.unavailable = list(unavailable)
                 self._ended = True
-            case e.AbortJob(error):
-                if error.exit_code == Unavailable.exit_code:
-                    raise Unavailable(error.message)
-                raise BadInput(error.message)
         return None
 
-    def _plan(self, target: Target, discovered: list[p.Discovered]) -> list[Study]:
+    def _plan(self, target: Target, discovered: list[p.Discovered], earlier: Answers) -> list[Study]:
         """The studies for the machine to run. A dry run only keeps them for its result."""
         if not discovered:
             return []
         if not self._dry_run:
+            self._recorder.revive(self._planner.retired_cases(target, discovered))
             self._recorder.begin()
-        studies = self._planner.plan(target, discovered, self._dry_run)
+        studies = self._planner.plan(target, discovered, earlier, dry_run=self._dry_run)
+        self._outcome.skipped += [(target, *skipped) for each in discovered for skipped in each.skipped.items()]
         self._outcome.studies += studies
         if self._dry_run:
             return []

@@ -41,7 +41,7 @@ def history_of(
     space_change = {} if last_winner_in_space else {"space": "the last winner has left the space"}
     recent = _reference_finals(finals)
     reference_times = {}
-    for position, search in enumerate(searches):
+    for search in searches:
         timed = [
             (time, final) for final in recent for time in final.winner.times if _comparable(rows[time.search], search)
         ]
@@ -54,7 +54,7 @@ def history_of(
         allowed_ratio = 1 + max(threshold, _ALLOWED_DEVIATIONS * deviation)
         if final.command in _OVERRIDES:
             allowed_ratio *= _OVERRIDE_SLACK
-        reference_times[position] = ReferenceTime(
+        reference_times[search.case] = ReferenceTime(
             time=time,
             card=final.winner.card,
             allowed_ratio=allowed_ratio,

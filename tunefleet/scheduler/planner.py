@@ -4,42 +4,35 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunefleet.db import bans, trials, winners
+from tunefleet.db import trials, winners
 from tunefleet.db.database import Database
-from tunefleet.model import (
-    HELD,
-    Config,
-    Key,
-    Search,
-    Status,
-    Target,
-    TrialSummary,
-    Winner,
-    digest,
-    key_family,
-    key_position,
-)
-from tunefleet.runtime.nearest import PointIndex
-from tunefleet.scheduler import history
+from tunefleet.model import HELD, Case, Config, Search, Status, Target, TrialSummary, Winner, key_family, key_position
+from tunefleet.scheduler import finished, history, live_cases
 from tunefleet.scheduler.job_spec import JobKind, JobSpec, SearchSettings
+from tunefleet.scheduler.live_cases import LiveCase
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.state.case_search import CaseSearch, mean_time_us
+from tunefleet.scheduler.state.earlier_cases import EarlierCases
 from tunefleet.scheduler.state.regressions import History
 from tunefleet.scheduler.state.study import Study
-from tunefleet.scheduler.state.study_plan import StudyMode, StudyPlan
+from tunefleet.scheduler.state.study_plan import StudyMode, StudyPlan, admits
+from tunefleet.scheduler.state.trial_queue import module_of
+from tunefleet.scheduler.store_view import StoreView
 from tunefleet.search_spaces.space import Listed, Space
 from tunefleet.search_spaces.strategy import RandomStrategy, Strategy
 from tunefleet.workers import protocol as p
+from tunefleet.workers.sources import Sources
 
 ALWAYS_EXHAUSTED = 32  # The `auto` strategy tries all of a space as small as this, and never models it.
 _RELATED_SEARCHES = 4  # how many stored searches a guided search learns from
-_CACHED_SEARCHES = 256
+_FORMER_PASSES = 3  # how many are run on an earlier case that the finalists fail, to see whether it is broken
 # Added to the distance between two keys, on which scale a size that doubles counts as 1.
 _OTHER_VERSION_DISTANCE = 0.5
 _OTHER_DEVICE_DISTANCE = 1
@@ -54,76 +47,85 @@ class _KernelUse:
     search: Search
 
 
-class _StoreView:
-    """What the store held before this job. Each part is read when it is first asked for, and then cached."""
+@dataclass(frozen=True)
+class _Draft:
+    """What the store alone says of a study, before any earlier case has been discovered."""
 
-    def __init__(self, database: Database, tag: str) -> None:
-        self._database = database
-        self._tag = tag
-        self.bans = functools.cache(self._read_bans)
-        self.searches = functools.cache(self._read_searches)
-        self.key_index = functools.cache(self._make_key_index)
-        self.current_winners = functools.cache(self._read_winners)
-        self.recent_finals = functools.cache(lambda kernel: self._read_winners(kernel, False, history.FINALS_READ))
-        self.cached_results = functools.lru_cache(maxsize=_CACHED_SEARCHES)(self.results)
+    plan: StudyPlan
+    case_searches: list[CaseSearch]
+    settings: SearchSettings
+    live: list[LiveCase]  # the key's cases that are not this job's
+    finished_winner: Winner | None  # the incumbent, if the search of this job's cases is finished
+    stands: bool  # That winner has passed the other cases too, so there is nothing to do.
 
-    def results(self, search: int) -> dict[Config, TrialSummary]:
-        return self._database.read(lambda connection: trials.history(connection, search), {})
 
-    def searches_at(self, search: Search) -> list[trials.SearchRow]:
-        """The searches of the same kernel and key, on every version, target and case."""
-        return self.searches(search.kernel).get(key_family(search.key), {}).get(search.key, [])
-
-    def _read_bans(self, kernel: str) -> bans.Banned:
-        return bans.Banned(self._database.read(lambda connection: bans.in_force(connection, self._tag, kernel), []))
-
-    def _read_searches(self, kernel: str) -> dict[Hashable, dict[Key, list[trials.SearchRow]]]:
-        """By the family of the key, and then by the key."""
-        families: dict[Hashable, dict[Key, list[trials.SearchRow]]] = defaultdict(lambda: defaultdict(list))
-        for row in self._database.read(lambda connection: trials.searches_of(connection, kernel), []):
-            families[key_family(row.key)][row.key].append(row)
-        return families
-
-    def _make_key_index(self, kernel: str, family: Hashable) -> tuple[list[list[trials.SearchRow]], PointIndex]:
-        """The searches of each key in a family, and an index that finds the positions of near keys in that list."""
-        by_key = self.searches(kernel).get(family, {})
-        return list(by_key.values()), PointIndex(list(map(key_position, by_key)))
-
-    def _read_winners(
-        self, kernel: str, current: bool = True, latest: int | None = None
-    ) -> dict[Key, list[winners.StoredWinner]]:
-        """Each key's winners on every version and target, the oldest first."""
-        find = functools.partial(winners.find_winners, tag=self._tag, kernel=kernel, current=current, latest=latest)
-        by_key = defaultdict(list)
-        for stored in self._database.read(find, []):
-            by_key[stored.key].append(stored)
-        return by_key
+Answers = Mapping[Case, p.Discovered | p.WorkloadError]
 
 
 class Planner:
     """Plans each target of one job. It keeps what it has read of the store, and the models that searches share."""
 
-    def __init__(self, database: Database, options: Options, spec: JobSpec) -> None:
+    def __init__(self, database: Database, options: Options, spec: JobSpec, sources: Sources | None = None) -> None:
+        """``sources`` is the job's own copy of the project."""
         self._database = database
         self._options = options
         self._spec = spec
-        self._store = _StoreView(database, options.tag)
+        self._sources = sources or Sources()
+        self._store = StoreView(database, options.tag)
         self._families: dict[Hashable, Any] = {}  # each a `guided.Family`, whose module is slow to import
 
-    def plan(self, target: Target, discovered: Sequence[p.Discovered], dry_run: bool = False) -> list[Study]:
-        """A study for each kernel and key. Unless this is a dry run, their searches are added to the store."""
+    def earlier_cases(self, target: Target, discovered: Sequence[p.Discovered]) -> list[p.Discover]:
+        """The tasks that discover the live cases which other jobs have brought to this job's keys."""
+        wanted: dict[Case, LiveCase] = {}
+        for uses in self._uses_by_key(target, discovered):
+            searches = [use.search for use in uses]
+            live = live_cases.other_live_cases(self._store, searches)
+            if live and not self._draft(uses, self._search_ids(searches, dry_run=True)).stands:
+                wanted.update({each.case: each for each in live})
+        for own in discovered:
+            wanted.pop(own.pinned_case.case, None)
+        # None for a module that workers have from the job's own set-up.
+        sources: dict[str, Sources | None] = dict.fromkeys(
+            [*self._sources.files, *map(module_of, self._spec.workloads)]
+        )
+        for case, each in wanted.items():
+            module = module_of(case.workload)
+            if module not in sources:
+                paths = self._store.project_paths(each.last_passed.id)
+                sources[module] = live_cases.sources_for(module, paths, self._sources)
+        return [p.Discover(case, sources=sources[module_of(case.workload)]) for case in wanted]
+
+    def retired_cases(self, target: Target, discovered: Sequence[p.Discovered]) -> list[Case]:
+        """Those of the job's own cases that have been retired, as the store spells them."""
+        found = [each.pinned_case.case for each in discovered]
+        for uses in self._uses_by_key(target, discovered):
+            searches = [use.search for use in uses]
+            found += [row.case for row in self._store.searches_at(searches[0]) if live_cases.is_own(row, searches)]
+        return [case for case in dict.fromkeys(found) if self._store.is_retired(case)]
+
+    def plan(
+        self, target: Target, discovered: Sequence[p.Discovered], earlier: Answers, *, dry_run: bool = False
+    ) -> list[Study]:
+        """A study for each kernel and key. Unless this is a dry run, their searches are added to the store.
+
+        ``earlier`` has the replies to the tasks from ``earlier_cases``.
+        """
+        uses_by_key = self._uses_by_key(target, discovered)
+        ids = iter(self._search_ids([use.search for uses in uses_by_key for use in uses], dry_run))
+        answers = {**earlier, **{each.pinned_case.case: each for each in discovered}}
+        return [self._study(uses, [next(ids) for _ in uses], answers, dry_run=dry_run) for uses in uses_by_key]
+
+    def _uses_by_key(self, target: Target, discovered: Sequence[p.Discovered]) -> list[list[_KernelUse]]:
         timer = "wall" if target.arch == "cpu" else self._options.timer
         uses_by_key = _uses_by_kernel_key(target, discovered, timer)
-        searches = [use.search for uses in uses_by_key.values() for use in uses]
-        for kernel in {search.kernel for search in searches}:
+        for kernel in {kernel_key.kernel for kernel_key in uses_by_key}:
             # Searches are read before this job's own are added, and after the winners, which refer to them.
             if self._spec.kind is JobKind.SWEEP:
                 self._store.recent_finals(kernel)
             else:
                 self._store.current_winners(kernel)
             self._store.searches(kernel)
-        ids = iter(self._search_ids(searches, dry_run))
-        return [self._study(uses, [next(ids) for _ in uses]) for uses in uses_by_key.values()]
+        return list(uses_by_key.values())
 
     def _search_ids(self, searches: list[Search], dry_run: bool) -> Sequence[int]:
         if not dry_run:
@@ -133,41 +135,116 @@ class Planner:
             lambda connection: [trials.find_search(connection, search) or 0 for search in searches], [0] * len(searches)
         )
 
-    def _study(self, uses: list[_KernelUse], ids: list[int]) -> Study:
+    def _draft(self, uses: list[_KernelUse], ids: Sequence[int]) -> _Draft:
+        store, seed = self._store, self._options.seed
         searches = [use.search for use in uses]
         search, info = uses[0].search, uses[0].info
-        space = _common_space(uses)
         settings = self._settings(searches)
-        is_banned = functools.partial(self._store.bans(search.kernel), search.target, search.key)
-        earlier = self._store.current_winners(search.kernel).get(search.key, [])
-        case_searches, has_retries = self._case_searches(uses, ids, space=space, is_banned=is_banned)
-        space_signature = digest(sorted(map(trials.search_digest, searches)), space.digest)
+        is_banned = functools.partial(store.bans(search.kernel), search.target, search.key)
+        incumbent = _incumbent(store.current_winners(search.kernel).get(search.key, []), search, is_banned)
         plan = StudyPlan(
             kernel_key=info.kernel_key,
-            space=space,
-            incumbent=_incumbent(earlier, search, is_banned),
+            space=_common_space(uses),
+            incumbent=None if incumbent is None else incumbent.winner,
             default=info.default,
-            search_signature=digest(space_signature, settings.strategy, settings.trials, self._options.seed),
-            space_signature=space_signature,
             margin=self._options.margin,
             weight=settings.weight,
             is_banned=is_banned,
-            reused=sum(len(each.results) for each in case_searches),
         )
-        if _search_is_finished(plan, case_searches, has_retries):
-            plan = dataclasses.replace(plan, mode=StudyMode.RECHECK)
-            if self._spec.kind is not JobKind.SWEEP:
-                return Study.already_finished(plan, case_searches)
+        case_searches, has_retries = self._case_searches(uses, ids, plan)
+        live = live_cases.other_live_cases(store, searches)
+        incumbent_passed = []  # for each of those cases
+        if incumbent is not None:
+            incumbent_passed = [live_cases.has_passed(store, incumbent.winner.config, each, search) for each in live]
+        search_signature, space_signature = finished.signatures(plan, searches, settings, seed=seed)
+        plan = dataclasses.replace(
+            plan,
+            search_signature=search_signature,
+            space_signature=space_signature,
+            reused=sum(len(each.results) for each in case_searches),
+            incumbent_serves_others=any(incumbent_passed),
+        )
+        winner = None
+        if incumbent is not None and (incumbent.winner.signature == HELD or not has_retries):
+            winner = finished.finished_winner(
+                store, plan, case_searches, incumbent=incumbent, settings=settings, seed=seed
+            )
+        stands = winner is not None and all(incumbent_passed) and self._spec.kind is not JobKind.SWEEP
+        return _Draft(plan, case_searches, settings, live=live, finished_winner=winner, stands=stands)
 
-        excluded, elsewhere = self._results_on_other_cases(searches)
-        plan = dataclasses.replace(plan, history=self._history(searches, space), elsewhere=elsewhere)
+    def _study(self, uses: list[_KernelUse], ids: list[int], answers: Answers, *, dry_run: bool) -> Study:
+        draft = self._draft(uses, ids)
+        plan, case_searches, winner = draft.plan, draft.case_searches, draft.finished_winner
+        if winner is not None:
+            plan = dataclasses.replace(plan, mode=StudyMode.RECHECK, incumbent=winner)
+            if draft.stands:
+                return Study.already_finished(plan, case_searches, winner)
+        earlier = self._earlier(draft, answers, dry_run)
+        if winner is not None and self._spec.kind is not JobKind.SWEEP and earlier.is_passed_by(winner.config):
+            return Study.already_finished(plan, case_searches, winner)
+
+        searches = [use.search for use in uses]
+        configs = {config for each in earlier.searches for config in each.results}
+        elsewhere = {config: earlier.slowdowns(config) for config in configs}
+        plan = dataclasses.replace(plan, history=self._history(searches, plan), elsewhere=elsewhere)
         strategy = None
         if plan.mode is StudyMode.SEARCH:
-            strategy = self._strategy(case_searches, space, settings, hints=_hints(plan, earlier, info))
-        study = Study(plan, case_searches, strategy, excluded=excluded)
+            hints = self._hints(uses[0], draft.live)
+            strategy = self._strategy(case_searches, plan.space, draft.settings, hints=hints)
+        study = Study(plan, case_searches, strategy, earlier)
         if self._spec.kind is JobKind.SWEEP:
             study.plan_revalidations()
         return study
+
+    def _earlier(self, draft: _Draft, answers: Answers, dry_run: bool) -> EarlierCases:
+        """The key's other live cases, as their present code makes them. Those that have left the key are left out."""
+        search, kernel_key = draft.case_searches[0].search, draft.plan.kernel_key
+        seen = {trials.search_digest(each.search) for each in draft.case_searches}
+        runnable: list[tuple[_KernelUse, LiveCase]] = []
+        unrunnable = []
+        for live in draft.live:
+            answer = answers.get(live.case) or p.WorkloadError(live.case, "another job has only just run it")
+            if isinstance(answer, p.WorkloadError):
+                unrunnable.append(live_cases.unrunnable(self._store, live, search, answer.message))
+                continue
+            reason = answer.skipped.get(kernel_key)
+            for use in _uses_by_kernel_key(search.target, [answer], search.timer).get(kernel_key, ()):
+                if use.search.fingerprint != search.fingerprint:
+                    reason = "it calls another version of the kernel"
+                elif trials.search_digest(use.search) not in seen:
+                    seen.add(trials.search_digest(use.search))
+                    runnable.append((use, live))
+            if reason is not None:
+                unrunnable.append(live_cases.unrunnable(self._store, live, search, reason))
+
+        uses = [use for use, _ in runnable]
+        ids = self._search_ids([use.search for use in uses], dry_run) if uses else []
+        case_searches, _ = self._case_searches(uses, ids, draft.plan)
+        with_history = [self._as_earlier(each, *pair) for each, pair in zip(case_searches, runnable, strict=True)]
+        return EarlierCases(with_history, unrunnable)
+
+    def _as_earlier(self, case_search: CaseSearch, use: _KernelUse, live: LiveCase) -> CaseSearch:
+        space = use.info.space
+        passes = (
+            config for config in self._store.passes(live.last_passed.id) if admits(space, use.info.default, config)
+        )
+        former_passes = list(itertools.islice(passes, _FORMER_PASSES))
+        return dataclasses.replace(
+            case_search,
+            known_good=[],
+            former_passes=former_passes,
+            # If none of them can be run, nothing can show that the case has broken since.
+            passed_before=case_search.passed_before or not former_passes,
+            listed=space if isinstance(space, Listed) else None,
+        )
+
+    def _hints(self, use: _KernelUse, live: Sequence[LiveCase]) -> list[Config]:
+        """What to try after the last winner and the default: other versions' and cases' best, then the kernel's own."""
+        stored = self._store.current_winners(use.search.kernel).get(use.search.key, [])
+        hints = [each.winner.config for each in reversed(stored)]
+        if live:
+            hints += self._store.passes(live[0].last_passed.id)[:1]
+        return [*hints, *use.info.hints]
 
     def _settings(self, searches: Sequence[Search]) -> SearchSettings:
         """Those of the key's first case, with the weight of all its cases."""
@@ -176,27 +253,38 @@ class Planner:
         return dataclasses.replace(of_cases[0], weight=sum(settings.weight for settings in of_cases))
 
     def _case_searches(
-        self, uses: list[_KernelUse], ids: list[int], *, space: Space, is_banned: Callable[[Config], bool]
+        self, uses: list[_KernelUse], ids: Sequence[int], plan: StudyPlan
     ) -> tuple[list[CaseSearch], bool]:
         """Each case's search with its stored trials, and whether any trial was left out so that it runs again."""
         case_searches = []
         has_retries = False
         for search_id, use in zip(ids, uses, strict=True):
+            stored = self._store.results(search_id)
             results = {}
-            for config, result in self._store.results(search_id).items():
-                if space.find(config) is None or is_banned(config):
+            for config, result in stored.items():
+                if not plan.admits(config) or plan.is_banned(config):
                     continue
                 if self._deserves_more_time(result):
                     has_retries = True
                 else:
                     results[config] = result
-            case_searches.append(CaseSearch(search_id, use.search, use.pinned_case, results=results))
+            passed_before = any(result.status is Status.OK for result in stored.values())
+            case_searches.append(
+                CaseSearch(
+                    search_id,
+                    use.search,
+                    use.pinned_case,
+                    results=results,
+                    passed_before=passed_before,
+                    first_failure=self._store.first_failure(search_id) if results and not passed_before else "",
+                )
+            )
         return case_searches, has_retries
 
     def _deserves_more_time(self, result: TrialSummary) -> bool:
         return result.status is Status.TIMEOUT and (result.timeout_s or 0) < self._options.timeout
 
-    def _history(self, searches: Sequence[Search], space: Space) -> History | None:
+    def _history(self, searches: Sequence[Search], plan: StudyPlan) -> History | None:
         if self._spec.kind is not JobKind.SWEEP:
             return None
         search = searches[0]
@@ -210,7 +298,7 @@ class Planner:
             finals,
             searches,
             rows={row.id: row for row in self._store.searches_at(search)},
-            last_winner_in_space=space.find(last_winner) is not None,
+            last_winner_in_space=plan.admits(last_winner),
             threshold=self._spec.threshold,
         )
 
@@ -220,7 +308,7 @@ class Planner:
         known = {
             config: mean_time_us(case_searches, config)
             for config in case_searches[0].results
-            if all(config in each.results for each in case_searches)
+            if all(config in each.results for each in case_searches) and space.find(config) is not None
         }
         # A config that some of the key's cases have yet to run is still to be asked for.
         partly_run = [config for each in case_searches for config in each.results if config not in known]
@@ -263,40 +351,6 @@ class Planner:
         rows = (row for _, at in near_keys for row in rows_of_keys[at] if row.id not in own_ids)
         return sorted(rows, key=nearest_then_newest)[:_RELATED_SEARCHES]
 
-    def _results_on_other_cases(
-        self, searches: Sequence[Search]
-    ) -> tuple[set[Config], dict[Config, tuple[float, ...]]]:
-        """The configs that failed on earlier jobs' other cases of this key, and the others' slowdowns on them.
-
-        A key has one winner, so it must still suit those cases.
-        """
-        failed = set()
-        slowdowns = defaultdict(list)
-        for search_id in self._other_cases(searches):
-            results = self._store.cached_results(search_id)
-            best_us = min((result.time_us for result in results.values() if result.time_us), default=None)
-            for config, result in results.items():
-                # A case on which nothing ran may itself be at fault, but a wrong result always counts against a config.
-                if result.time_us is None and (best_us or result.status is Status.WRONG):
-                    failed.add(config)
-                elif best_us and result.time_us:
-                    slowdowns[config].append(result.time_us / best_us)
-        return failed, {config: tuple(each) for config, each in slowdowns.items()}
-
-    def _other_cases(self, searches: Sequence[Search]) -> list[int]:
-        """The id of the latest stored search of each case that has this key and is not in this job."""
-        search = searches[0]
-        own_cases = {(each.case.workload, each.basis.params) for each in searches}
-        latest = {}
-        for row in self._store.searches_at(search):
-            case = (row.case.workload, row.basis.params)
-            comparable = (row.fingerprint, row.target, row.timer) == (search.fingerprint, search.target, search.timer)
-            basis_differs = dataclasses.replace(row.basis, params=search.basis.params) != search.basis
-            outdated = basis_differs and row.case.workload == search.case.workload
-            if comparable and not outdated and case not in own_cases:
-                latest[case] = row.id
-        return list(latest.values())
-
 
 def _uses_by_kernel_key(
     target: Target, discovered: Sequence[p.Discovered], timer: str
@@ -334,32 +388,9 @@ def _common_space(uses: list[_KernelUse]) -> Space:
 
 def _incumbent(
     earlier: Sequence[winners.StoredWinner], search: Search, is_banned: Callable[[Config], bool]
-) -> Winner | None:
+) -> winners.StoredWinner | None:
     for stored in earlier:
         same = stored.fingerprint == search.fingerprint and stored.target == search.target
         if same and not is_banned(stored.winner.config):
-            return stored.winner
+            return stored
     return None
-
-
-def _search_is_finished(plan: StudyPlan, case_searches: list[CaseSearch], has_retries: bool) -> bool:
-    incumbent = plan.incumbent
-    if incumbent is None:
-        return False
-    if incumbent.signature == HELD:
-        # A rollback holds for as long as its config is known to be right on every case.
-        return mean_time_us(case_searches, incumbent.config) is not None
-    return incumbent.signature in (plan.search_signature, plan.space_signature) and not has_retries
-
-
-def _hints(plan: StudyPlan, earlier: Sequence[winners.StoredWinner], info: p.KernelInfo) -> list[Config]:
-    """The configs to try first: the key's earlier winners from the most relevant on, then the kernel's own."""
-    hints = []
-    if plan.incumbent is not None:
-        hints.append(plan.incumbent.config)
-    if plan.history is not None:
-        hints.append(plan.history.config)
-    hints += [stored.winner.config for stored in reversed(earlier)]
-    if info.default:
-        hints.append(info.default)
-    return [*hints, *info.hints]

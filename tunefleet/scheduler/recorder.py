@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import time
@@ -9,15 +10,17 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tunefleet.db import bans, findings, jobs, trials, winners
+from tunefleet.db import bans, cases, findings, jobs, trials, winners
 from tunefleet.db.database import Database, now
+from tunefleet.errors import TunefleetError
 from tunefleet.findings import Finding
-from tunefleet.model import Config, Search, digest
+from tunefleet.model import Case, Config, Search, digest
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.state import events as e
 from tunefleet.scheduler.state.study import Phase, Study
 
 FLUSH_S = 0.02
+_LAST_WRITE_PATIENCE_S = 2.0  # how long a job that is stopping waits for a store that is down
 
 
 class Recorder:
@@ -46,6 +49,7 @@ class Recorder:
         # For each version of a kernel and each workload, a search that shows how the workload checks it in this job.
         self._current_checks: dict[tuple[int, str], Search] = {}
         self._written_at = time.monotonic()
+        self._aborted = False
 
     @property
     def dirty(self) -> bool:
@@ -66,6 +70,12 @@ class Recorder:
             options=self._stored_options,
             started_at=self._started_at,
         )
+
+    def revive(self, retired: Sequence[Case]) -> None:
+        """Tuning a case again makes it live again."""
+        if retired:
+            uid = digest(self._uid, list(map(str, retired)))
+            self.database.write(lambda connection: cases.record(connection, uid, cases.REVIVE, retired))
 
     def add_planned(self, studies: Sequence[Study]) -> None:
         """Counts the trials that new studies take from the store, and concludes those with nothing left to do."""
@@ -101,6 +111,21 @@ class Recorder:
     def finish(self, status: str, message: str, found: Sequence[Finding] = ()) -> None:
         self._findings = list(found)
         self._write(ending={"status": status, "message": message})
+
+    def abort(self, error: BaseException) -> None:
+        """Ends the job's row for an error that stops the job, if the store can be written at all. Raises nothing."""
+        job = self.job
+        if job is None or self._aborted:
+            return
+        self._aborted = True
+        self.database.patience_s = _LAST_WRITE_PATIENCE_S
+        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "aborted"
+        try:
+            self.finish(status, str(error))
+        except Exception:
+            # What was waiting to be written may be the very thing that the store refuses.
+            with contextlib.suppress(TunefleetError):
+                self.database.write(lambda connection: jobs.update(connection, job, status=status, message=str(error)))
 
     def _write(self, ending: Mapping[str, str]) -> None:
         """One transaction. ``ending`` has the job's last status and message, and is empty while the job goes on."""
@@ -138,7 +163,7 @@ class Recorder:
         search = study.searches[0].search
         tag = self._options.tag
         winner = study.winner
-        if winner is None and study.cut_short:
+        if winner is None and (study.cut_short or study.spares_incumbent):
             return  # Nothing was learnt that would outdate the answers that the store has.
         version = winners.set_head(connection, tag, search, study.plan.default)
         for case_search in study.searches:

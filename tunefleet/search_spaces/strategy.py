@@ -78,10 +78,17 @@ class Strategy:
         return config not in self.times and config not in self.pending and config not in self._dropped
 
     def in_space(self, configs: Iterable[Config]) -> Iterator[Config]:
-        """The space's own copy of each config that it has. A config with no parameters is skipped."""
+        """The space's own copy of each config that it has."""
         for config in configs:
-            if found := self.space.find(config):
+            found = self.space.find(config)
+            if found is not None:
                 yield found
+
+    def insist(self, configs: Iterable[Config]) -> list[Config]:
+        """Those of the configs that are new, which become pending even past the limit. The space may lack them."""
+        new = list(filter(self.is_new, configs))
+        self.pending.update(self.in_space(new))
+        return new
 
     def ask(self, count: int, capacity: Capacity) -> list[Config]:
         """Up to ``count`` new configs, which become pending. After an empty list, ask again only when a trial ends."""

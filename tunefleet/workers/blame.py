@@ -186,6 +186,10 @@ def failed_health_check_convicts(known_good: int) -> bool:
 _WORKER_ERRORS_IN_A_ROW = 3
 _DISAGREEMENTS = 2
 _DEATHS_IN_SET_UP = 2
+# How many distinct configs must raise the same host-like error, with no pass after them, for it to be the worker's.
+_SHARING_AT_THE_END = 3
+_SHARING_AT_ANY_TIME = 8
+_PARTICULARS = re.compile(r"'[^']*'|\S*/\S+|\d+")  # quoted names, paths and numbers
 
 
 def needs_second_opinion(status: Status, *, known_good: int, devices: int) -> bool:
@@ -227,9 +231,30 @@ def for_worker_errors(
         return Culprit.WORKER
     if len(streak) < _WORKER_ERRORS_IN_A_ROW:
         return None
-    # Once one workload of several has stopped a second worker, or would stop the last, it is the likelier cause.
-    if is_one_workloads_streak(streak, workloads) and (other_victims or devices == 1):
+    if is_one_workloads_streak(streak, workloads) and workload_is_likelier(other_victims, devices=devices):
         return Culprit.WORKLOAD
+    return Culprit.WORKER
+
+
+def workload_is_likelier(other_victims: Collection[str], *, devices: int) -> bool:
+    """Once one workload of several has stopped a second worker, or would stop the last, it is the likelier cause."""
+    return bool(other_victims) or devices == 1
+
+
+def cause_of(message: str) -> str:
+    """The same text for errors that differ only in their particulars, such as the name of a temporary file."""
+    return _PARTICULARS.sub("", message.partition("\n")[0])
+
+
+def too_many_share_a_cause(configs: int) -> bool:
+    """Whether this many configs in a row that raise one host-like error convict the worker, with more still to run."""
+    return configs >= _SHARING_AT_ANY_TIME
+
+
+def for_shared_cause(configs: int, *, others_fared_differently: bool) -> Culprit:
+    """Who is behind a host-like error that this many configs raised last, when their study has nothing else to run."""
+    if configs < _SHARING_AT_THE_END and others_fared_differently:
+        return Culprit.CONFIG
     return Culprit.WORKER
 
 

@@ -72,8 +72,10 @@ class Table {
         this.chosen = row;
         this.choose(row);
       };
-      // Any other key makes this return false, which cancels that key's default action.
-      line.onkeydown = (event) => event.key === "Enter" && line.click();
+      // A handler that returns false cancels the key's default action, so this one returns nothing: Tab must work.
+      line.onkeydown = (event) => {
+        if (event.key === "Enter") line.click();
+      };
     }
     return line;
   }

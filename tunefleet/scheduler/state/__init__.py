@@ -11,9 +11,11 @@ is changed only by the methods of its own class::
       TargetState        one for each target
         Discovery        finds the cases and their kernels
         Studies          a Study for each kernel and key, with its CaseSearch and PendingTrial objects
+          EarlierCases   a study's cases from other jobs, which its winner must pass too
         AskOrder         which study's strategy to ask for configs next
         TrialQueue       trials that wait for a device
         CompileQueue     trials that wait for a compile
+        Doubts           trials that wait to learn whose fault their errors are
         FinalsQueue      studies that wait for their final
         Confirmations    cases whose kernels' winners are to be checked together
         Costs            how long trials and finals take

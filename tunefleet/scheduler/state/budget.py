@@ -47,6 +47,7 @@ class Budget:
         self._several_workloads = len(spec.workloads) > 1
         self._discovery_ends_s = total_s
         self._unanswered_at_last_tick = state.discovery.unanswered
+        self._in_second_round = False  # of discovery
         self._expired = False
         self._wasted_s: dict[str, float] = collections.defaultdict(float)  # by workload
 
@@ -61,6 +62,9 @@ class Budget:
 
     def _limit_discovery(self, now_s: float, left_s: float) -> None:
         discovery = self._state.discovery
+        if discovery.earlier_cases and not self._in_second_round:
+            self._in_second_round = True
+            self._discovery_ends_s = self._total_s  # Without its own share, it would hold back every new config.
         if discovery.discovered:
             self._discovery_ends_s = min(self._discovery_ends_s, now_s + _DISCOVERY_SHARE * left_s)
         # Keep queued cases while discovery is stuck on one: cancelling it may free enough time.
@@ -148,7 +152,7 @@ class Budget:
         if isinstance(task, p.Inspect | p.Discover):
             return self._overdue_set_up(task, running_s, now_s)
         if self._expired:
-            return Overdue() if self._hard_deadline or isinstance(task, p.Measure | p.Compile) else None
+            return Overdue() if self._hard_deadline or not self._leads_to_a_final(assignment) else None
         if not isinstance(task, p.Measure) or running_s <= _LEAST_RUN_S:
             return None
         trials = assignment.trials.values()
@@ -158,6 +162,13 @@ class Budget:
         delays_finals = finals.urgent and finals.waiting(StudyMode.SEARCH) > 0
         return Overdue() if unwanted or delays_finals else None
 
+    def _leads_to_a_final(self, assignment: Assignment) -> bool:
+        if isinstance(assignment.task, p.Measure):
+            return any(trial.vetting for trial in assignment.trials.values())
+        if isinstance(assignment.task, p.Compile):
+            return any(study.vettings for study in self._state.studies.unclosed)
+        return True
+
     def _overdue_set_up(self, task: p.Inspect | p.Discover, running_s: float, now_s: float) -> Overdue | None:
         if not self._hard_deadline:
             return None
@@ -165,7 +176,9 @@ class Budget:
         too_slow = running_s > share * self._total_s
         if too_slow and self._several_workloads:
             self._discovery_ends_s = self._total_s  # The other workloads' time starts afresh.
-            self._state.discovery.drop_workload_unless_it_works(task.case.workload)
+            self._state.discovery.drop_workload_unless_it_works(
+                task.case.workload, f"{task.case} was too slow to set up"
+            )
             return Overdue(
                 p.WorkloadError(task.case, f"{task.case}: setting it up took over {share:.0%} of the budget")
             )

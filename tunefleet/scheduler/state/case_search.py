@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tunefleet.model import Case, Config, Search, TrialSummary, geomean
+from tunefleet.model import Case, Config, Search, Status, TrialSummary, geomean
+from tunefleet.search_spaces.space import Listed
 from tunefleet.workers import protocol as p
 
 _MOST_KNOWN_GOOD = 3
@@ -24,6 +25,12 @@ class CaseSearch:
     results: dict[Config, TrialSummary]
     best_us: float | None = None
     known_good: list[Config] = field(default_factory=list)  # a few configs that passed, to test a suspect device with
+    passed_before: bool = False  # Some config that is not among `results` has passed it, so the case is sound.
+    first_failure: str = ""  # as "status: message", to tell the user if nothing passes
+    # The rest is for an earlier job's case.
+    former_passes: Sequence[Config] = ()  # a few configs that passed it before its code or the kernel's changed
+    listed: Listed | None = None  # its own space, unless that is too large to list
+    refused: set[Config] = field(default_factory=set)  # by `where`, when they were run
 
     def __post_init__(self) -> None:
         for config, result in self.results.items():
@@ -33,8 +40,31 @@ class CaseSearch:
     def case(self) -> Case:
         return self.pinned_case.case
 
-    def record(self, config: Config, result: TrialSummary) -> None:
+    @property
+    def is_live(self) -> bool:
+        return self.passed_before or self.best_us is not None
+
+    @property
+    def seems_broken(self) -> bool:
+        """Whether configs have run on it, and none has ever passed."""
+        return bool(self.results) and not self.is_live
+
+    def has_failed(self, config: Config) -> bool:
+        return config in self.results and self.results[config].status is not Status.OK
+
+    def refuses(self, config: Config) -> bool:
+        return config in self.refused or (self.listed is not None and self.listed.find(config) is None)
+
+    def describe_failure(self) -> str:
+        return f"no config that was tried passes {self.case} ({self.first_failure})"
+
+    def refuse(self, config: Config) -> None:
+        self.refused.add(config)
+
+    def record(self, config: Config, result: TrialSummary, message: str = "") -> None:
         self.results[config] = result
+        if result.status is not Status.OK and not self.first_failure:
+            self.first_failure = describe(result.status, message)
         if result.time_us is not None:
             self.best_us = min(self.best_us or result.time_us, result.time_us)
             if len(self.known_good) < _MOST_KNOWN_GOOD:
@@ -45,6 +75,10 @@ class CaseSearch:
     def forget_results(self) -> None:
         """Frees their memory, once the study has closed."""
         self.results = {}
+
+
+def describe(status: Status, message: str) -> str:
+    return f"{status}: {message.splitlines()[0]}" if message else str(status)
 
 
 def mean_time_us(searches: Sequence[CaseSearch], config: Config) -> float | None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from tunefleet.backends.base import Build
 from tunefleet.model import Outcome
-from tunefleet.scheduler.state.study import PendingTrial
+from tunefleet.scheduler.state.pending_trial import PendingTrial
 from tunefleet.search_spaces.space import compile_effort
 from tunefleet.workers import protocol as p
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable
 
+from tunefleet.errors import BadInput
 from tunefleet.model import Case, Fields, Target
 from tunefleet.scheduler.job_spec import JobKind, JobSpec
 from tunefleet.workers import blame
@@ -15,6 +16,7 @@ class Discovery:
     """The ``Inspect`` and ``Discover`` tasks of one target, and their answers until the machine passes them on.
 
     Every workload is inspected first. From their signatures the job's spec lists the cases, and each is discovered.
+    A second round may follow, for the cases that other jobs have brought to the same keys.
     """
 
     def __init__(self, target: Target, spec: JobSpec) -> None:
@@ -25,6 +27,8 @@ class Discovery:
         )
         self.running = 0  # tasks that have been taken and not answered
         self.discovered: list[p.Discovered] = []
+        self.earlier_cases: set[Case] = set()  # those of the second round
+        self.earlier_answers: dict[Case, p.Discovered | p.WorkloadError] = {}
         self._errors: list[p.WorkloadError] = []
         self._signatures: dict[str, p.Signature] = {}
         self._cases_listed = False
@@ -48,45 +52,61 @@ class Discovery:
         self.running -= 1
         self.queue.appendleft(task)
 
-    def answer(self, reply: p.Signature | p.Discovered | p.WorkloadError) -> None:
+    def start_second_round(self, tasks: list[p.Discover]) -> None:
+        self.earlier_cases = {task.case for task in tasks}
+        self.queue += tasks
+
+    def answer(self, task: p.Inspect | p.Discover, reply: p.Signature | p.Discovered | p.WorkloadError) -> None:
         """To be called once for each task that was taken and not put back."""
         self.running -= 1
+        workload = task.case.workload
         if isinstance(reply, p.Signature):
             self._signatures[reply.workload] = reply
-        elif isinstance(reply, p.Discovered):
-            self.discovered.append(reply)
-            self._working.add(reply.pinned_case.case.workload)
         else:
-            self._errors.append(reply)
-            workload = reply.case.workload
+            self._keep(task.case, reply)
+        if isinstance(reply, p.Discovered):
+            self._working.add(workload)
+        elif isinstance(reply, p.WorkloadError):
             if reply.deadly:
                 self._deaths[workload] += 1
             if blame.workload_is_broken(self._deaths[workload]):
-                self.drop_workload_unless_it_works(workload)
+                self.drop_workload_unless_it_works(workload, "other cases of its workload have killed their process")
         self._list_cases_when_ready()
 
-    def drop_workload(self, workload: str) -> None:
-        self._drop(lambda case: case.workload == workload)
+    def _keep(self, case: Case, reply: p.Discovered | p.WorkloadError) -> None:
+        """An earlier case's error is for the planner, and is not an error of this job."""
+        if self.earlier_cases:
+            self.earlier_answers[case] = reply
+        elif isinstance(reply, p.Discovered):
+            self.discovered.append(reply)
+        else:
+            self._errors.append(reply)
 
-    def drop_workload_unless_it_works(self, workload: str) -> None:
+    def drop_workload(self, workload: str, reason: str, exit_code: int = BadInput.exit_code) -> None:
+        """Answers its queued tasks with an error."""
+        for case in self._drop(lambda case: case.workload == workload):
+            self._keep(case, p.WorkloadError(case, f"{case} was not tried: {reason}", exit_code))
+
+    def drop_workload_unless_it_works(self, workload: str, reason: str) -> None:
         if workload not in self._working:
-            self.drop_workload(workload)
+            self.drop_workload(workload, reason)
 
     def fail_queued(self, error_for: Callable[[Case], p.WorkloadError]) -> None:
         """Answers every queued task with an error."""
         # Dropping the last inspection lists the cases, and those are then to be dropped too.
         while dropped := self._drop(lambda case: True):
-            self._errors += map(error_for, dropped)
+            for case in dropped:
+                self._keep(case, error_for(case))
 
     def take_errors(self) -> list[p.WorkloadError]:
         errors = self._errors
         self._errors = []
         return errors
 
-    def take_discovered(self) -> list[p.Discovered]:
-        discovered = self.discovered
+    def forget_answers(self) -> None:
+        """Frees their memory, once the studies have been planned."""
         self.discovered = []
-        return discovered
+        self.earlier_answers = {}
 
     def _drop(self, unwanted: Callable[[Case], bool]) -> list[Case]:
         dropped = [task.case for task in self.queue if unwanted(task.case)]

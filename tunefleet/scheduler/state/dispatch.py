@@ -12,7 +12,7 @@ from tunefleet.scheduler.state.study import Phase, Study
 from tunefleet.scheduler.state.study_plan import StudyMode
 from tunefleet.scheduler.state.target import TargetState
 from tunefleet.scheduler.state.trial_queue import TrialQueue
-from tunefleet.scheduler.state.workers import Assignment, Worker, Workers
+from tunefleet.scheduler.state.workers import MODULES_KEPT, Assignment, Worker, Workers
 from tunefleet.workers import protocol as p
 
 _BATCH_S = 0.15  # how long a batch of trials should keep a device busy
@@ -122,7 +122,10 @@ class Dispatcher:
         # With no other device to give a second opinion, a trial runs again on the one that failed it.
         unless_failed_on = worker.name if len(state.devices) > 1 else None
         usual_size = _usual_batch_size(state)
-        trials = queue.take(lambda study: _batch_size(state, study, usual_size), unless_failed_on)
+        # Under a budget the queue's order is one of urgency, which matters more than an import.
+        would_evict = len(worker.recent_modules) == MODULES_KEPT and not state.budgeted
+        preferred = worker.recent_modules if would_evict else ()
+        trials = queue.take(lambda study: _batch_size(state, study, usual_size), unless_failed_on, preferred)
         if not trials:
             return False
         first = trials[0]
@@ -143,6 +146,9 @@ class Dispatcher:
 
     def _send_final(self, worker: Worker, state: TargetState, mode: StudyMode) -> bool:
         while (study := state.finals.take(mode)) is not None:
+            if vettings := study.plan_vettings():  # The last of them to end queues the final again.
+                state.retries.add(vettings)
+                return self._send_trials(worker, state, state.retries)
             task = study.final_task()
             if task is not None:
                 self._send(worker, state, _with_artifacts(task, study, state, worker), study=study)
@@ -168,12 +174,13 @@ class Dispatcher:
             return False
         studies = state.studies.by_case[case]
         pinned_case = next(each.pinned_case for each in studies[0].searches if each.case == case)
-        winners = {study.plan.kernel_key: study.winner.config for study in studies if study.winner}
         plans = (study.plan for study in studies)
         defaults = {
-            plan.kernel_key: plan.default for plan in plans if plan.default and not plan.is_banned(plan.default)
+            plan.kernel_key: plan.default
+            for plan in plans
+            if plan.default is not None and not plan.is_banned(plan.default)
         }
-        self._send(worker, state, p.Confirm(pinned_case, winners, defaults))
+        self._send(worker, state, p.Confirm(pinned_case, state.winners_of(case), defaults))
         return True
 
 

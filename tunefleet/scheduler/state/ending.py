@@ -1,16 +1,14 @@
-"""Decides when a job is over: its work is done, its devices are gone or never came, or its workload is wrong."""
+"""Decides when a job is over: its work is done, or its devices are gone or never came."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 
-from tunefleet.errors import NoAnswer
 from tunefleet.model import Target
 from tunefleet.scheduler.job_spec import JobKind
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.state import events as e
 from tunefleet.scheduler.state.target import TargetState
-from tunefleet.workers import protocol as p
 
 
 class Ending:
@@ -20,36 +18,15 @@ class Ending:
     """
 
     def __init__(self, kind: JobKind, options: Options, *, elastic: bool, dry_run: bool) -> None:
-        self._kind = kind
         self._wanted_archs = options.arch
         self._elastic = elastic
-        self._dry_run = dry_run
         # Only a pool that can grow is worth waiting for.
         self._wait_s = min(options.wait, options.budget or options.wait) if elastic else 0.0
         self._deadline_s = options.budget if kind is JobKind.SWEEP and not dry_run else None
         self._no_device_since_s: dict[Target, float] = {}
         self._given_up: dict[Target, str] = {}  # each with the message that says so
         self._told_of_waiting = False
-        self._job_is_stored = False
         self._ended = False
-
-    def abort_on_fatal_errors(self, instructions: list[e.Instruction], targets: int) -> None:
-        """Replaces, in place, the report of any workload error that stops the job with ``AbortJob``."""
-        for position, instruction in enumerate(instructions):
-            if isinstance(instruction, e.Open):
-                if instruction.discovered and not self._dry_run:
-                    self._job_is_stored = True
-            elif isinstance(instruction, e.Report):
-                error = instruction.finding
-                if isinstance(error, p.WorkloadError) and self._is_fatal(error, targets):
-                    instructions[position] = e.AbortJob(error)
-
-    def _is_fatal(self, error: p.WorkloadError, targets: int) -> bool:
-        only_out_of_time = error.exit_code <= NoAnswer.exit_code
-        if self._kind is JobKind.SWEEP or only_out_of_time:
-            return False
-        # On a mixed fleet, what fails on one target may be fine on another that has started.
-        return targets == 1 or not self._job_is_stored
 
     def decide(self, states: Collection[TargetState], now_s: float, pool: e.PoolStatus | None) -> list[e.Instruction]:
         """``pool`` is given only in the step in which it arrives, so it is never out of date."""

@@ -44,6 +44,14 @@ class Opened:
 
 
 @dataclass(frozen=True)
+class EarlierCasesWanted:
+    """Answers ``Open`` when other jobs' cases have the same keys. ``Open`` comes again once they are discovered."""
+
+    target: Target
+    tasks: list[p.Discover]
+
+
+@dataclass(frozen=True)
 class PoolStatus:
     """Answers ``AskPool``."""
 
@@ -59,7 +67,7 @@ class Tick:
     now_s: float  # since the job began
 
 
-Event = Joined | Lost | Replied | Opened | PoolStatus | Tick
+Event = Joined | Lost | Replied | Opened | EarlierCasesWanted | PoolStatus | Tick
 
 
 # Instructions, from the machine to the driver
@@ -90,10 +98,11 @@ class Retire:
 
 @dataclass(frozen=True)
 class Open:
-    """Plan a target's studies from its cases, and answer with ``Opened``."""
+    """Plan a target's studies from its cases, and answer with ``Opened`` or ``EarlierCasesWanted``."""
 
     target: Target
     discovered: list[p.Discovered]
+    earlier: Mapping[Case, p.Discovered | p.WorkloadError] | None = None  # None: they have not been asked for
 
 
 @dataclass(frozen=True)
@@ -141,11 +150,4 @@ class EndJob:
     unavailable: tuple[str, ...] = ()  # a message for each part that was left undone for lack of a device
 
 
-@dataclass(frozen=True)
-class AbortJob:
-    """Stop at once, and raise this error to the user."""
-
-    error: p.WorkloadError
-
-
-Instruction = Send | Cancel | Retire | Open | Save | Conclude | Report | AskPool | Tell | EndJob | AbortJob
+Instruction = Send | Cancel | Retire | Open | Save | Conclude | Report | AskPool | Tell | EndJob

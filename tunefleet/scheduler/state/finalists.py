@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from tunefleet.model import CaseTime, Config, geomean
+from tunefleet.findings import Finding
+from tunefleet.model import HELD, CaseTime, Config, Winner, geomean
+from tunefleet.scheduler.state import regressions
 from tunefleet.scheduler.state.case_search import CaseSearch, mean_time_us
 from tunefleet.scheduler.state.study_plan import StudyMode, StudyPlan
+from tunefleet.search_spaces.space import edges
 from tunefleet.workers import protocol as p
 
 _MOST_FINALISTS = 6  # for each timing method
@@ -19,13 +22,13 @@ _MOST_SLOWDOWN_ON_CPU = (2.0, 1.5)  # Wall-clock times are noisier.
 _Candidates = list[tuple[float, Config]]  # each config with its slowdown against the best
 
 
-def final_task(plan: StudyPlan, searches: Sequence[CaseSearch], excluded: Collection[Config]) -> p.Final | None:
+def final_task(plan: StudyPlan, searches: Sequence[CaseSearch], is_out: Callable[[Config], bool]) -> p.Final | None:
     """The final to hold with the results so far. None if no config may win."""
-    by_timer = _candidates_by_timer(plan, searches, excluded)
+    by_timer = _candidates_by_timer(plan, searches, is_out)
     eligible = {config for candidates in by_timer.values() for _, config in candidates}
     # The winner of an earlier version counts as the incumbent too, so that an upgrade swaps nothing on noise.
     incumbent = plan.previous if plan.previous in eligible else None
-    finalists = [incumbent] if incumbent else []
+    finalists = [] if incumbent is None else [incumbent]
     if plan.mode is StudyMode.SEARCH or not finalists:
         for timer, candidates in by_timer.items():
             finalists += [config for config in _fastest(candidates, timer) if config not in finalists]
@@ -35,36 +38,39 @@ def final_task(plan: StudyPlan, searches: Sequence[CaseSearch], excluded: Collec
     only_rechecks_winner = plan.mode is StudyMode.RECHECK and len(finalists) == 1
     alarms_us = {}
     if plan.history is not None:
-        alarms_us = {each.case: plan.history.alarm_us(position) for position, each in enumerate(searches)}
+        alarms_us = {each.case: plan.history.alarm_us(each.case) for each in searches}
+    # The default may win any final that it is in, and must not undo a rollback.
+    is_held = only_rechecks_winner and plan.incumbent is not None and plan.incumbent.signature == HELD
     return p.Final(
         pinned_cases=tuple(each.pinned_case for each in searches),
         kernel_key=plan.kernel_key,
         finalists=tuple(finalists),
         incumbent=incumbent,
         margin=plan.margin,
-        default=plan.default if plan.default in eligible else None,
-        elsewhere={config: plan.elsewhere[config] for config in finalists if config in plan.elsewhere},
+        default=plan.default if plan.default in eligible and not is_held else None,
         peers=() if only_rechecks_winner else tuple(searches[0].known_good),
         alarms_us=alarms_us,
     )
 
 
-def configs_of(task: p.Final) -> list[Config]:
+def configs_of(task: p.Final | None) -> list[Config]:
     """Every config that a final times, each once."""
+    if task is None:
+        return []
     configs = list(task.finalists)
-    if task.default and task.default not in configs:
+    if task.default is not None and task.default not in configs:
         configs.append(task.default)
     return configs
 
 
 def _candidates_by_timer(
-    plan: StudyPlan, searches: Sequence[CaseSearch], excluded: Collection[Config]
+    plan: StudyPlan, searches: Sequence[CaseSearch], is_out: Callable[[Config], bool]
 ) -> dict[str | None, _Candidates]:
     """The configs that may win. Times from different timing methods are never ranked against each other."""
     by_timer: dict[str | None, _Candidates] = {}
     for config, result in searches[0].results.items():
         time_us = mean_time_us(searches, config)
-        if time_us is None or config in excluded:
+        if time_us is None or is_out(config):
             continue
         own_slowdown = time_us / geomean(each.best_us or time_us for each in searches)
         # Each case of the key from an earlier job weighs as much as one of this job's.
@@ -83,12 +89,36 @@ def _fastest(candidates: _Candidates, timer: str | None) -> Iterator[Config]:
             yield config
 
 
-def case_time(plan: StudyPlan, search_id: int, winner: Config, round_: p.Round) -> CaseTime:
+def winner_of(
+    plan: StudyPlan, searches: Sequence[CaseSearch], decided: p.Decided, *, signature: str | None
+) -> tuple[Winner, Finding | None]:
+    """A final's winner as it is stored, and the finding if it is slower than it used to be."""
+    config = decided.winner
+    assert config is not None
+    alarm = None
+    if plan.history is not None:
+        alarm = regressions.worst_slowdown(plan.history, [each.search for each in searches], decided)
+    rounds = zip(searches, decided.rounds, strict=True)
+    winner = Winner(
+        config=config,
+        times=tuple(_case_time(plan, each.id, config, round_) for each, round_ in rounds),
+        verified=all(each.search.basis.verified for each in searches),
+        flags=decided.flags,
+        signature=signature,
+        edges=edges(plan.space, config),
+        card=decided.card,
+        device_s=decided.device_s,
+        alarm=alarm.kind if alarm else "",
+    )
+    return winner, alarm
+
+
+def _case_time(plan: StudyPlan, search_id: int, winner: Config, round_: p.Round) -> CaseTime:
     """The winner's time on one case, with the times in the same round that it can be compared with."""
     timing = round_.timings[winner]
 
     def comparable_us(config: Config | None) -> float | None:
-        other = round_.timings.get(config) if config else None
+        other = None if config is None else round_.timings.get(config)
         return other.time_us if other and other.timer == timing.timer else None
 
     return CaseTime(

@@ -74,6 +74,7 @@ class Confirmations:
 
     def __init__(self) -> None:
         self._queue: collections.deque[Case] = collections.deque()
+        self._running: set[Case] = set()
         self.unconfirmed: set[Case] = set()  # whether or not they are ready to be queued
 
     def __contains__(self, case: Case) -> bool:
@@ -83,16 +84,27 @@ class Confirmations:
         self.unconfirmed.update(cases)
 
     def add(self, case: Case) -> None:
-        self._queue.append(case)
+        if case in self.unconfirmed and case not in self._running and case not in self._queue:
+            self._queue.append(case)
 
     def put_back(self, case: Case) -> None:
-        self._queue.appendleft(case)
+        self._running.discard(case)
+        if case in self.unconfirmed:
+            self._queue.appendleft(case)
 
     def take(self) -> Case | None:
-        return self._queue.popleft() if self._queue else None
+        if not self._queue:
+            return None
+        case = self._queue.popleft()
+        self._running.add(case)
+        return case
 
     def mark_done(self, case: Case) -> None:
+        """It has been confirmed, or never will be."""
         self.unconfirmed.discard(case)
+        self._running.discard(case)
+        if case in self._queue:
+            self._queue.remove(case)
 
 
 def cases_to_confirm(study: Study) -> list[Case]:

@@ -35,6 +35,7 @@ def check(workers: Workers, states: Collection[TargetState]) -> None:
         _check_study_index(state)
         _check_trials(state, assignments)
         _check_compiles(state, assignments)
+        _check_doubts(state)
         _check_finals(state, assignments)
         for study in state.studies:
             if study.phase is Phase.SEARCH:
@@ -76,10 +77,13 @@ def _check_study_index(state: TargetState) -> None:
     _require(studies.in_search == in_search, "the index of searching studies matches their phases")
     _require(studies.unclosed == unclosed, "the index of unclosed studies matches their phases")
     _require(studies.unclosed_rechecks == rechecks, "the index of unclosed rechecks matches their phases")
+    pairs = {(each.case, study) for study in studies for each in study.searches}
+    indexed = {(case, study) for case, of_case in studies.by_case.items() for study in of_case}
+    _require(indexed == pairs, "the index of cases has those that no study has set aside")
 
 
 def _check_trials(state: TargetState, assignments: Sequence[Assignment]) -> None:
-    held = list(state.compiles.waiting_trials())
+    held = [*state.compiles.waiting_trials(), *(doubt.trial for doubt in state.doubts)]
     for queue in (state.new_trials, state.retries):
         queued = list(queue)
         _require(queue.size == len(queued), "a trial queue's size is the number of its trials")
@@ -90,7 +94,11 @@ def _check_trials(state: TargetState, assignments: Sequence[Assignment]) -> None
     pending = []
     for study in state.studies:
         trials = list(study.pending_trials())
-        _require(study.phase is Phase.SEARCH or not trials, "only a study in its search has pending trials")
+        for trial in trials:
+            phase = Phase.FINAL if trial.vetting else Phase.SEARCH
+            searches = study.earlier.searches if trial.vetting else study.searches
+            _require(study.phase is phase, "vettings are pending only before a final, and other trials in a search")
+            _require(trial.case_search in searches, "no trial is pending on a case that has dropped out")
         _require(all(study.pending.values()), "a pending config has a pending trial")
         pending += trials
         if state.ask_order.awaits_revalidation(study):
@@ -105,6 +113,15 @@ def _check_compiles(state: TargetState, assignments: Sequence[Assignment]) -> No
     _require(bool(state.compilers) or not state.compiles.queued, "a queued compile has a worker that can do it")
 
 
+def _check_doubts(state: TargetState) -> None:
+    held = {doubt.trial for doubt in state.doubts}
+    for doubt in state.doubts:
+        study = doubt.trial.study
+        _require(doubt.worker in state.devices, "a held error is of a device that is in the job")
+        has_more_to_run = study in state.ask_order or not held.issuperset(study.pending_trials())
+        _require(has_more_to_run, "an error is held only while its study has more to run")
+
+
 def _check_finals(state: TargetState, assignments: Sequence[Assignment]) -> None:
     running = [
         each.study
@@ -114,7 +131,8 @@ def _check_finals(state: TargetState, assignments: Sequence[Assignment]) -> None
     places = collections.Counter([*state.finals, *running])
     for study in state.studies:
         if study.phase is Phase.FINAL:
-            _require(places[study] == 1, "a study's final is either queued or running, once")
+            expected = 0 if study.vettings else 1
+            _require(places[study] == expected, "a study's final is queued or running, once, or waits for vettings")
         elif study.phase is not Phase.CLOSED:
             _require(places[study] == 0, "a study in another phase has no final queued or running")
     if state.finals.calibrating:

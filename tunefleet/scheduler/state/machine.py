@@ -14,8 +14,9 @@ from tunefleet.scheduler.state import invariants
 from tunefleet.scheduler.state.budget import Budget
 from tunefleet.scheduler.state.compile_queue import BuildState
 from tunefleet.scheduler.state.dispatch import Dispatcher
+from tunefleet.scheduler.state.doubts import Doubt
 from tunefleet.scheduler.state.ending import Ending
-from tunefleet.scheduler.state.study import PendingTrial
+from tunefleet.scheduler.state.pending_trial import PendingTrial
 from tunefleet.scheduler.state.study_plan import StudyMode
 from tunefleet.scheduler.state.target import TargetState
 from tunefleet.scheduler.state.workers import Assignment, Worker, Workers, can_compile_for
@@ -59,13 +60,16 @@ class Machine:
                     self._remove(self.workers.by_name[event.worker])
                 case e.Opened():
                     self.targets[event.target].open(event.studies)
+                case e.EarlierCasesWanted():
+                    self.targets[event.target].discover_earlier_cases(event.tasks)
                 case e.PoolStatus():
                     pool_status = event
         states = self.targets.values()
         self._instructions += self._dispatcher.dispatch(states, self._now_s)
+        while any(self._settle_a_doubt(state) for state in states):
+            self._instructions += self._dispatcher.dispatch(states, self._now_s)
         for state in states:
             self._instructions += state.take_instructions()
-        self._ending.abort_on_fatal_errors(self._instructions, len(states))
         self._instructions += self._ending.decide(states, self._now_s, pool_status)
         return self._instructions
 
@@ -170,13 +174,13 @@ class Machine:
                 state.on_decided(study, task, reply, took_s=max(reply.device_s, self._now_s - assignment.sent_s))
             case p.Confirmed() if isinstance(task, p.Confirm):
                 assignment.mark_answered()
-                self._instructions.append(e.Report(state.target, task.pinned_case.case, reply))
-                state.on_confirmed(task.pinned_case.case, reply.failure)
+                self._instructions += state.on_confirmed(task, reply)
 
     def _answer_discovery(self, assignment: Assignment, reply: p.Signature | p.Discovered | p.WorkloadError) -> None:
+        assert isinstance(assignment.task, p.Inspect | p.Discover)
         assignment.mark_answered()
         assignment.state.compiles.clear_announced()
-        assignment.state.discovery.answer(reply)
+        assignment.state.discovery.answer(assignment.task, reply)
 
     # Trials and their compiles
 
@@ -213,18 +217,57 @@ class Machine:
             if trial.failed_on is not None and trial.failed_on != worker.name:
                 self._on_disagreement(trial.failed_on)
             self._instructions += state.record(trial, outcome)
+            if trial.mode is p.TrialMode.FULL:
+                self._store_as_configs_errors(state, state.doubts.cleared_by_pass(worker.name, reply.case.workload))
             return
 
         assert isinstance(task, p.Measure)
+        # Configs that are known to be good do not speak for the host's compilers or its disk.
+        known_good = 0 if reply.may_be_workers_fault else len(task.known_good)
         if trial.failed_on is None and blame.needs_second_opinion(
-            outcome.status, known_good=len(task.known_good), devices=len(state.devices)
+            outcome.status, known_good=known_good, devices=len(state.devices)
         ):
             trial.seek_second_opinion(failed_on=worker.name)
             state.retries.add([trial])
             return
+        if reply.may_be_workers_fault:
+            state.doubts.hold(Doubt(trial, outcome, worker.name))
+            return
         self._instructions += state.record(trial, outcome)
         if state in self._budgets:
             self._budgets[state].on_failed_trial(trial.study, self._now_s - assignment.heard_s, outcome.status)
+
+    # Errors that may be a config's or its worker's
+
+    def _settle_a_doubt(self, state: TargetState) -> bool:
+        """Returns whether there was one on which the evidence is in."""
+        verdict = state.doubts.next_verdict(may_propose=lambda study: study.is_searching and study in state.ask_order)
+        if verdict is None:
+            return False
+        culprit, doubts = verdict
+        if culprit is blame.Culprit.CONFIG:
+            self._store_as_configs_errors(state, doubts)
+            return True
+        state.retries.add(doubt.trial for doubt in doubts)
+        last = doubts[-1]
+        worker = self.workers.by_name[last.worker]
+        if last.trial.vetting:  # The finalists have passed the job's own cases, so the trouble is with that one.
+            state.give_up_case(last.trial.case_search.case, last.outcome.message)
+            return True
+        victims = self._victims[state.target, last.workload]
+        is_one_workloads = len(self._spec.workloads) > 1 and len({doubt.workload for doubt in doubts}) == 1
+        if is_one_workloads and blame.workload_is_likelier(victims - {worker.name}, devices=len(state.devices)):
+            self._give_up_workload(state, last.workload, f"{last.workload}: {last.outcome.message}")
+            return True
+        if is_one_workloads:
+            victims.add(worker.name)
+        self._retire(worker, last.outcome.message)
+        return True
+
+    def _store_as_configs_errors(self, state: TargetState, doubts: list[Doubt]) -> None:
+        for doubt in doubts:
+            if doubt.trial.wanted:  # An earlier one may just have closed its study.
+                self._instructions += state.record(doubt.trial, doubt.outcome)
 
     # Failures that are not a config's
 
@@ -253,32 +296,46 @@ class Machine:
         )
         if culprit is None:
             return
+        cases = _cases_of(assignment.task)
+        if not error.fatal and not state.discovery.earlier_cases.isdisjoint(cases):
+            # Another job's case never costs this one a worker. If the worker is bad, the job's own cases will show it.
+            worker.clear_errors()
+            self._on_workload_error(assignment, p.WorkloadError(cases[0], error.message))
+            return
         if not error.fatal and blame.is_one_workloads_streak(worker.error_streak, workloads):
             victims.add(worker.name)
         if culprit is blame.Culprit.WORKER:
             self._retire(worker, error.message)
-        else:
-            assert workload is not None
-            worker.clear_errors()
-            self._give_up_workload(assignment, workload, f"{workload}: {error.message}")
-
-    def _give_up_workload(self, assignment: Assignment, workload: str, message: str) -> None:
-        state = assignment.state
-        self._on_workload_error(assignment, p.WorkloadError(Case(workload, Fields()), message, Unavailable.exit_code))
-        state.discovery.drop_workload(workload)
-        for study in state.studies.of_workload(workload):
-            state.abandon(study, message)
-
-    def _on_workload_error(self, assignment: Assignment, error: p.WorkloadError) -> None:
+            return
+        assert workload is not None
+        worker.clear_errors()
+        message = f"{workload}: {error.message}"
         # Worker errors can condemn a workload after its task has been answered, and discovery must count that once.
         if isinstance(assignment.task, p.Inspect | p.Discover) and not assignment.answered:
-            self._answer_discovery(assignment, error)
-            return
+            self._answer_discovery(assignment, p.WorkloadError(cases[0], message, Unavailable.exit_code))
+            state.discovery.drop_workload(workload, message, Unavailable.exit_code)
+        else:
+            self._give_up_workload(state, workload, message)
+
+    def _give_up_workload(self, state: TargetState, workload: str, message: str) -> None:
+        case = Case(workload, Fields())
+        self._instructions.append(e.Report(state.target, case, p.WorkloadError(case, message, Unavailable.exit_code)))
+        state.discovery.drop_workload(workload, message, Unavailable.exit_code)
+        for case in state.studies.cases_of(workload):
+            state.give_up_case(case, message)
+
+    def _on_workload_error(self, assignment: Assignment, error: p.WorkloadError) -> None:
+        """What else the task was to do is put back when it ends."""
         state = assignment.state
-        assignment.mark_answered()
-        self._instructions.append(e.Report(state.target, error.case, error))
-        for study in state.studies.by_case.get(error.case, ()):
-            state.abandon(study, error.message)
+        if isinstance(assignment.task, p.Inspect | p.Discover):
+            if not assignment.answered:
+                self._answer_discovery(assignment, error)
+            return
+        cases = _cases_of(assignment.task)
+        for case in [error.case] if error.case in cases else cases:
+            if case in state.studies.by_case:
+                self._instructions.append(e.Report(state.target, case, error))
+            state.give_up_case(case, error.message)
 
     # Time
 
@@ -302,3 +359,11 @@ class Machine:
                 self._answer_discovery(assignment, overdue.error)
             assignment.mark_cancelled()
             self._instructions.append(e.Cancel(worker.name, assignment.number))
+
+
+def _cases_of(task: p.Task) -> list[Case]:
+    if isinstance(task, p.Compile):
+        return []
+    if isinstance(task, p.Final):
+        return [each.case for each in task.pinned_cases]
+    return [task.pinned_case.case if isinstance(task, p.Measure | p.Confirm) else task.case]

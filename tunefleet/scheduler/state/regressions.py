@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tunefleet.findings import Finding
-from tunefleet.model import CaseTime, Config, Search, Status
+from tunefleet.model import Case, CaseTime, Config, Search, Status
 from tunefleet.wording import micros
 from tunefleet.workers import protocol as p
 
@@ -30,12 +30,12 @@ class History:
 
     config: Config  # the last winner, on any version
     changed: Mapping[str, str]  # what differs since it won, as in `ReferenceTime`
-    reference_times: Mapping[int, ReferenceTime]  # by the position of the case in its study
+    reference_times: Mapping[Case, ReferenceTime]
     threshold: float  # the least slowdown that is a regression, as a fraction
 
-    def alarm_us(self, position: int) -> float:
+    def alarm_us(self, case: Case) -> float:
         """The time on one case beyond which a winner has slowed down."""
-        reference = self.reference_times.get(position)
+        reference = self.reference_times.get(case)
         return math.inf if reference is None else reference.time.timing.time_us * reference.allowed_ratio
 
 
@@ -57,8 +57,8 @@ def _slowdown(history: History, position: int, search: Search, decided: p.Decide
     assert decided.winner is not None
     round_ = decided.rounds[position]
     now = round_.timings[decided.winner]
-    reference = history.reference_times.get(position)
-    if reference is None or now.time_us <= history.alarm_us(position):
+    reference = history.reference_times.get(search.case)
+    if reference is None or now.time_us <= history.alarm_us(search.case):
         return None
     then = reference.time.timing
     if now.time_us - then.time_us < _SIGMAS * math.hypot(now.noise_us, then.noise_us):

@@ -26,9 +26,18 @@ class Studies:
     def __iter__(self) -> Iterator[Study]:
         return iter(self._all)
 
-    def of_workload(self, workload: str) -> list[Study]:
-        """A study comes once for each of its cases that is the workload's."""
-        return [study for case, studies in self.by_case.items() if case.workload == workload for study in studies]
+    def cases_of(self, workload: str) -> list[Case]:
+        return [case for case in self.by_case if case.workload == workload]
+
+    def detach(self, study: Study, case: Case) -> None:
+        """The study has set the case aside."""
+        self.by_case[case].remove(study)
+        if not self.by_case[case]:
+            del self.by_case[case]
+
+    def open_ones(self) -> list[Study]:
+        """Those that are not closed, in the job's order."""
+        return [study for study in self._all if study in self.unclosed]
 
     def end_search(self, study: Study) -> None:
         study.end_search()

@@ -2,57 +2,34 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 from tunefleet.findings import Finding
-from tunefleet.model import Config, Outcome, Search, Status, Target, TrialSummary, Winner
+from tunefleet.model import Case, Config, Outcome, Search, Status, Target, TrialSummary, Winner
 from tunefleet.scheduler.state import finalists, regressions
-from tunefleet.scheduler.state.case_search import CaseSearch, mean_time_us
+from tunefleet.scheduler.state.case_search import CaseSearch, describe, mean_time_us
+from tunefleet.scheduler.state.earlier_cases import EarlierCases
+from tunefleet.scheduler.state.pending_trial import PendingTrial
 from tunefleet.scheduler.state.study_plan import StudyMode, StudyPlan
-from tunefleet.search_spaces.space import edges
 from tunefleet.search_spaces.strategy import Capacity, Strategy
 from tunefleet.workers import blame
 from tunefleet.workers import protocol as p
 
 _PARTIAL = "partial: the budget ended the search"
+_BACK_TO_DEFAULT = "the default, because the whole operation was slower with the configs that are fastest alone"
+_REASONS_SHOWN = 3
 
 
 class Phase(enum.Enum):
     """A study goes through these in order, and may skip to the last."""
 
     SEARCH = enum.auto()  # Its trials are running.
-    FINAL = enum.auto()  # Its final is queued or running.
+    FINAL = enum.auto()  # Its final is queued or running, or waits for its finalists to be vetted on earlier cases.
     DECIDED = enum.auto()  # It has a winner, which has yet to be checked with those of its cases' other kernels.
     CLOSED = enum.auto()
-
-
-@dataclass(eq=False)
-class PendingTrial:
-    """A trial with no result yet. Its study makes and ends it; meanwhile it is in one queue, or on one device."""
-
-    study: Study
-    case_search: CaseSearch
-    config: Config
-    mode: p.TrialMode = p.TrialMode.FULL
-    builds: list[str] = field(default_factory=list)  # the compiles that it is known to need
-    compile_here: bool = False  # No compile worker can help, so the device's own process is to compile it.
-    failed_on: str | None = None  # a device that failed it, and is not known to be sound
-    wanted: bool = True  # False: it has ended, and whatever still holds it is to discard it
-
-    def needs_build(self, build: str) -> None:
-        if build not in self.builds:
-            self.builds.append(build)
-
-    def compile_on_device(self) -> None:
-        self.compile_here = True
-
-    def seek_second_opinion(self, failed_on: str) -> None:
-        self.failed_on = failed_on
-
-    def end(self) -> None:
-        self.wanted = False
 
 
 @dataclass
@@ -77,19 +54,24 @@ class Study:
         plan: StudyPlan,
         searches: list[CaseSearch],
         strategy: Strategy | None = None,
-        excluded: Iterable[Config] = (),
+        earlier: EarlierCases | None = None,
     ) -> None:
-        """Only a study in ``StudyMode.SEARCH`` has a strategy. The ``excluded`` configs may not win."""
+        """Only a study in ``StudyMode.SEARCH`` has a strategy."""
         self.plan = plan
         self.searches = searches
+        self.set_aside: list[CaseSearch] = []  # its own cases that nothing passes, or that have stopped running
+        self.earlier = EarlierCases() if earlier is None else earlier
         self.phase = Phase.SEARCH
         self.effort = Effort()
         self.best: tuple[float, Config] | None = None  # the lowest mean time so far, in microseconds, and its config
         self._strategy = strategy
-        self._excluded = set(excluded)
+        self._excluded: dict[Config, str] = {}  # why, for each config that may not win whatever its results
+        # These are tried first, whatever the strategy and however few trials it has left.
+        self._required = [config for config in (plan.previous, plan.default) if config is not None]
 
         self.pending: dict[Config, list[PendingTrial]] = {}  # the trials that the strategy waits for
         self.revalidations: list[PendingTrial] = []  # pending trials of configs that passed in an earlier job
+        self.vettings: list[PendingTrial] = []  # pending trials of finalists on earlier cases
         self._builds: dict[Config, list[str]] = {}  # what each config needed compiled, which its final needs too
 
         self.winner: Winner | None = None
@@ -97,17 +79,23 @@ class Study:
         self.cut_short = False  # It was stopped with work left to do.
         self.failure: str | None = None  # why it has no winner
         self.findings: list[Finding] = []
+        self.spares_incumbent = False  # It has no winner only because its own cases are broken.
         self._last_winners_error = ""
+        self._alarm: Finding | None = None  # that its winner has slowed down
+        self._default_as_winner: tuple[Winner, Finding | None] | None = None  # with its own alarm
+        self._provisional = False  # Some config could not be judged, so the next job is to look again.
+        self._notes: list[Finding] = []  # on cases and configs that were left out
 
-        if strategy is not None:
-            passed = ((time_us, config) for config, time_us in strategy.times.items() if time_us)
-            self.best = min(passed, key=lambda entry: entry[0], default=None)
+        if strategy is None:
+            self.set_aside_broken_cases()
+        else:
+            self._find_best()
 
     @classmethod
-    def already_finished(cls, plan: StudyPlan, searches: list[CaseSearch]) -> Study:
+    def already_finished(cls, plan: StudyPlan, searches: list[CaseSearch], winner: Winner) -> Study:
         """A closed study whose stored winner stands."""
         study = cls(plan, searches)
-        study.winner = plan.incumbent
+        study.winner = winner
         study.close()
         return study
 
@@ -154,6 +142,7 @@ class Study:
         for trials in self.pending.values():
             yield from trials
         yield from self.revalidations
+        yield from self.vettings
 
     # Trials
 
@@ -162,27 +151,33 @@ class Study:
         if self._strategy is None or self.cut_short:
             return []
         trials: list[PendingTrial] = []
-        while not trials and (configs := self._strategy.ask(count, capacity)):
+        while not trials and (configs := self._take_required() or self._strategy.ask(count, capacity)):
             for config in configs:
+                untried = [each for each in self.searches if config not in each.results]
                 if self.plan.is_banned(config):
+                    self._excluded[config] = f"{config} is banned"
                     self._strategy.drop(config)
-                    continue
-                self.pending[config] = [
-                    PendingTrial(self, each, config) for each in self.searches if config not in each.results
-                ]
-                trials += self.pending[config]
-                self.effort.asked += 1
+                elif untried:
+                    self.pending[config] = [PendingTrial(self, each, config) for each in untried]
+                    trials += self.pending[config]
+                    self.effort.asked += 1
+                else:
+                    self._tell_strategy(config)
         return trials
+
+    def _take_required(self) -> list[Config]:
+        assert self._strategy is not None
+        required = list(filter(self.plan.admits, dict.fromkeys(self._required)))
+        self._required = []
+        return self._strategy.insist(required)
 
     def plan_revalidations(self) -> None:
         """Stored finalists go through the fleet's compile workers first, so that no final waits for a compile."""
-        task = self.final_task()
-        if task is not None:
-            self.revalidations = [
-                PendingTrial(self, each, config, mode=p.TrialMode.REVALIDATE)
-                for config in finalists.configs_of(task)
-                for each in self.searches
-            ]
+        self.revalidations = [
+            PendingTrial(self, each, config, mode=p.TrialMode.REVALIDATE)
+            for config in finalists.configs_of(self.final_task())
+            for each in self.searches
+        ]
 
     def record(self, trial: PendingTrial, outcome: Outcome) -> bool:
         """Ends a trial with its outcome. Returns whether that is to be stored."""
@@ -198,40 +193,74 @@ class Study:
         self.effort.measured += 1
         if outcome.status is not Status.OK:
             self.effort.failed += 1
+        seemed_broken = trial.case_search.seems_broken
         self._set_result(trial.case_search, config, outcome)
+        if trial.vetting:
+            self.vettings.remove(trial)
+            return True
         if trial.builds:
             self._builds[config] = trial.builds
-        waiting = self.pending[config]
-        waiting.remove(trial)
-        if not waiting:
-            del self.pending[config]
-            self._tell_strategy(config, outcome.resources.compile_s)
+        self._end_pending(trial, outcome.resources.compile_s)
+        if trial.case_search.seems_broken != seemed_broken and len(self.searches) > 1:
+            self._find_best()
         return True
 
-    def _tell_strategy(self, config: Config, compile_s: float | None) -> None:
+    def _end_pending(self, trial: PendingTrial, compile_s: float | None = None) -> None:
+        waiting = self.pending[trial.config]
+        waiting.remove(trial)
+        if not waiting:
+            del self.pending[trial.config]
+            self._tell_strategy(trial.config, compile_s)
+
+    def _tell_strategy(self, config: Config, compile_s: float | None = None) -> None:
         assert self._strategy is not None
-        time_us = mean_time_us(self.searches, config)
-        self._strategy.tell(config, time_us, compile_s)
+        # To the strategy a failure on any case is a failure, so that it goes on looking for what passes them all.
+        if config in self._strategy.pending:  # A default from outside its space is not.
+            self._strategy.tell(config, mean_time_us(self.searches, config), compile_s)
+        time_us = mean_time_us(self._sound_searches(), config)
         if time_us is not None and (self.best is None or time_us < self.best[0]):
             self.best = (time_us, config)
             self.effort.measured_at_best = self.effort.measured
+
+    def _sound_searches(self) -> list[CaseSearch]:
+        """Without the cases that seem broken, unless all do."""
+        return [each for each in self.searches if not each.seems_broken] or self.searches
+
+    def _valid_configs(self) -> dict[Config, float]:
+        """The mean time of each config that has passed all the job's own sound cases."""
+        searches = self._sound_searches()
+        times_us = ((config, mean_time_us(searches, config)) for config in searches[0].results)
+        return {config: time_us for config, time_us in times_us if time_us is not None}
+
+    def _find_best(self) -> None:
+        passed = ((time_us, config) for config, time_us in self._valid_configs().items())
+        self.best = min(passed, key=lambda entry: entry[0], default=None)
 
     def record_later_failure(self, case_search: CaseSearch, config: Config, outcome: Outcome) -> bool:
         """A config that had passed has failed. Returns whether that is to be stored."""
         if blame.overturns_stored_pass(outcome.status) or not case_search.results[config].stored:
             self._set_result(case_search, config, outcome)
             return True
-        self._excluded.add(config)
+        self._pass_over(case_search, config, outcome)
+        return False
+
+    def record_doubtful_failure(self, case_search: CaseSearch, config: Config, outcome: Outcome) -> None:
+        """A finalist has raised what may be the host's fault. It can't win now, and the next job tries it again."""
+        self._pass_over(case_search, config, outcome)
+        self._provisional = True
+        self._note("skipped", self._excluded[config])
+
+    def _pass_over(self, case_search: CaseSearch, config: Config, outcome: Outcome) -> None:
+        self._excluded[config] = f"{config} could not be run again ({describe(outcome.status, outcome.message)})"
         incumbent = self.plan.incumbent
         if incumbent is not None and config == incumbent.config:
             self.failure = f"its winner could not be run ({outcome.status}), and stays"
             self._report_broken_winner(case_search.search, outcome.status, outcome.message)
-        return False
 
     def _set_result(self, case_search: CaseSearch, config: Config, outcome: Outcome) -> None:
         timing = outcome.timing
         if timing is None:
-            case_search.record(config, TrialSummary(outcome.status))
+            case_search.record(config, TrialSummary(outcome.status), outcome.message)
         else:
             case_search.record(config, TrialSummary(outcome.status, timing.time_us, timing.timer))
         history = self.plan.history
@@ -243,7 +272,11 @@ class Study:
         if trial.mode is p.TrialMode.REVALIDATE:
             trial.end()
             self.revalidations.remove(trial)
-            self._excluded.add(trial.config)
+            self._excluded[trial.config] = f"`where` now refuses {trial.config}"
+        elif trial.vetting:
+            trial.end()
+            self.vettings.remove(trial)
+            trial.case_search.refuse(trial.config)
         else:
             self.drop(trial.config)
 
@@ -256,6 +289,37 @@ class Study:
 
     def add_device_time(self, took_s: float) -> None:
         self.effort.spent_s += took_s
+
+    # Cases that drop out
+
+    def set_aside_broken_cases(self) -> list[Case]:
+        """A case that nothing passes is a broken workload, and must not keep a winner from the others."""
+        sound = self._sound_searches()
+        broken = [each for each in self.searches if each not in sound]
+        for each in broken:
+            self._note("broken", each.describe_failure())
+        self.searches = sound
+        self.set_aside += broken
+        return [each.case for each in broken]
+
+    def give_up_case(self, case: Case, reason: str) -> None:
+        """One of its cases can't be run any more. It may be an earlier one, and may not be the last of its own."""
+        for trial in [trial for trial in self.pending_trials() if trial.case_search.case == case]:
+            trial.end()
+        for each in [each for each in (*self.searches, *self.earlier.searches) if each.case == case]:
+            self.earlier.give_up(each, reason)
+            if each in self.searches:
+                self.searches = [other for other in self.searches if other is not each]
+                self.set_aside.append(each)
+                self._provisional = True
+        self.revalidations = [trial for trial in self.revalidations if trial.wanted]
+        self.vettings = [trial for trial in self.vettings if trial.wanted]
+        for trial in [trial for trial in self.pending_trials() if not trial.wanted]:
+            self._end_pending(trial)
+
+    def _note(self, kind: str, message: str) -> None:
+        kernel_key = self.plan.kernel_key
+        self._notes.append(Finding(kind, kernel_key.kernel, kernel_key.key, device=self.target.device, message=message))
 
     # The end of the search
 
@@ -274,42 +338,74 @@ class Study:
 
     # The final
 
+    def plan_vettings(self) -> list[PendingTrial]:
+        """The trials on earlier cases that its final must wait for. Once they have ended, there may be more."""
+        if self.earlier:
+            self.earlier.lapse_outdated(self._valid_configs())
+            pairs = self.earlier.to_vet(lambda: self._best_without(self.earlier.rules_out))
+            self.vettings = [PendingTrial(self, each, config, vetting=True) for each, config in pairs]
+        return list(self.vettings)
+
+    def _final_without(self, is_out: Callable[[Config], bool]) -> p.Final | None:
+        return finalists.final_task(self.plan, self.searches, lambda config: config in self._excluded or is_out(config))
+
+    def _best_without(self, is_out: Callable[[Config], bool]) -> list[Config]:
+        return finalists.configs_of(self._final_without(is_out))
+
     def final_task(self) -> p.Final | None:
-        return finalists.final_task(self.plan, self.searches, self._excluded)
+        """Its verdict may be kept only if ``plan_vettings`` has just found nothing left to do."""
+        task = self._final_without(self.earlier.rules_out)
+        if task is None or not self.earlier.searches:
+            return task
+        slowdowns = {config: self.earlier.slowdowns(config) for config in finalists.configs_of(task)}
+        return dataclasses.replace(task, elsewhere=slowdowns)
 
     def builds_for(self, task: p.Final) -> list[str]:
         return [build for config in finalists.configs_of(task) for build in self._builds.get(config, ())]
 
     def exclude(self, configs: Iterable[Config]) -> None:
-        self._excluded.update(configs)
+        for config in configs:
+            self._excluded.setdefault(config, f"{config} failed in the final")
 
-    def set_winner(self, decided: p.Decided) -> None:
-        config = decided.winner
-        assert config is not None
-        rounds = list(zip(self.searches, decided.rounds, strict=True))
-        alarm = None
-        if self.plan.history is not None:
-            alarm = regressions.worst_slowdown(self.plan.history, [each.search for each in self.searches], decided)
-        if alarm is not None:
-            self.findings.append(alarm)
-        self.winner = Winner(
-            config=config,
-            times=tuple(finalists.case_time(self.plan, each.id, config, round_) for each, round_ in rounds),
-            verified=all(each.search.basis.verified for each in self.searches),
-            flags=(*decided.flags, _PARTIAL) if self.cut_short else decided.flags,
-            signature=self._signature(config),
-            edges=edges(self.plan.space, config),
-            card=decided.card,
-            device_s=decided.device_s,
-            alarm=alarm.kind if alarm else "",
-        )
+    def set_winner(self, task: p.Final, decided: p.Decided) -> None:
+        self._report_on_earlier_cases()
+        self.winner, self._alarm = self._crown(decided)
+        default = task.default
+        if default is None or default == decided.winner or default in self._excluded:
+            return
+        was_timed = all(default in round_.timings for round_ in decided.rounds)
+        if was_timed and mean_time_us(self.searches, default) is not None:
+            flags = (*decided.flags, _BACK_TO_DEFAULT)
+            self._default_as_winner = self._crown(dataclasses.replace(decided, winner=default, flags=flags))
+
+    def _crown(self, decided: p.Decided) -> tuple[Winner, Finding | None]:
+        assert decided.winner is not None
+        signature = self._signature(decided.winner)
+        if self.cut_short:
+            decided = dataclasses.replace(decided, flags=(*decided.flags, _PARTIAL))
+        return finalists.winner_of(self.plan, self.searches, decided, signature=signature)
+
+    def fall_back_to_default(self) -> bool:
+        """Makes the default its winner, if that was valid in the final. Returns whether the winner has changed."""
+        if self._default_as_winner is None:
+            return False
+        self.winner, self._alarm = self._default_as_winner
+        self._default_as_winner = None
+        return True
+
+    def _report_on_earlier_cases(self) -> None:
+        held_back = self.earlier.held_back(self._best_without)
+        if held_back:
+            self._provisional = True
+        for message in self.earlier.notes(held_back):
+            self._note("skipped", message)
 
     def _signature(self, winner: Config) -> str | None:
         """What tells a later job that this search is finished. None if it is not."""
         if self.plan.mode is StudyMode.RECHECK:
             incumbent = self.plan.incumbent
             return incumbent.signature if incumbent and incumbent.config == winner else None
-        if self.cut_short:
+        if self.cut_short or self._provisional:
             return None
         assert self._strategy is not None
         return self.plan.space_signature if self._strategy.complete else self.plan.search_signature
@@ -318,12 +414,30 @@ class Study:
         """It has no winner if no config was left for a final."""
         self.phase = Phase.DECIDED
         self.decided_now = True
+        if self.winner is not None:
+            return
+        self._report_on_earlier_cases()
+        if not self.cut_short:
+            self.failure = f"no config is valid: {why}" if (why := self._why_none_is_valid()) else "no config is valid"
+        self.spares_incumbent = self.plan.incumbent_serves_others and not any(each.is_live for each in self.searches)
+
+    def _why_none_is_valid(self) -> str:
+        times_us = self._valid_configs()
+        fastest = sorted(times_us, key=times_us.__getitem__)[:_REASONS_SHOWN]
+        reasons = [self.earlier.objection(config) or self._excluded[config] for config in fastest]
+        if not reasons:
+            reasons = [each.describe_failure() for each in self.searches if each.best_us is None and each.results]
+            if not reasons and len(self.searches) > 1 and self.searches[0].results:
+                reasons = [f"none passes all of {', '.join(str(each.case) for each in self.searches)}"]
+            reasons += [reason for config, reason in self._excluded.items() if self.plan.is_banned(config)]
+        return "; ".join(reasons[:_REASONS_SHOWN])
 
     # Closing
 
     def revoke_winner(self, reason: str) -> None:
         """Its winner is wrong when it runs with those of the other kernels."""
         self.winner = None
+        self._alarm = None
         self.failure = reason
         self._report_broken_winner(self.searches[0].search, Status.WRONG, reason)
 
@@ -332,19 +446,26 @@ class Study:
         self.winner = None
         self.failure = reason
         self.cut_short = True
+        for trial in self.vettings:
+            trial.end()
+        self.vettings = []
 
     def close(self) -> None:
         """Frees the results, so that a job's memory follows its open studies and not its length."""
+        if self._alarm is not None:
+            self.findings.append(self._alarm)
         self._report_if_last_winner_failed()
+        self.findings += self._notes
         self.phase = Phase.CLOSED
         self._strategy = None
         self._builds = {}
-        for case_search in self.searches:
+        self.earlier.forget_results()
+        for case_search in (*self.searches, *self.set_aside):
             case_search.forget_results()
 
     def _report_if_last_winner_failed(self) -> None:
         history = self.plan.history
-        if history is None:
+        if history is None or self.spares_incumbent:
             return
         unreplaced = self.winner is None and not self.cut_short
         for case_search in self.searches:

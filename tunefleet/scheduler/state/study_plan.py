@@ -8,13 +8,18 @@ from dataclasses import dataclass, field
 
 from tunefleet.model import Config, Winner
 from tunefleet.scheduler.state.regressions import History
-from tunefleet.search_spaces.space import Space
+from tunefleet.search_spaces.space import Grid, Space
 from tunefleet.workers import protocol as p
 
 
 class StudyMode(enum.Enum):
     SEARCH = enum.auto()  # A strategy proposes configs, and a final picks among the best.
     RECHECK = enum.auto()  # An earlier job finished the search, so at most its winner is checked and timed again.
+
+
+def admits(space: Space, default: Config | None, config: Config) -> bool:
+    """Whether a config competes. A listed space has the default unless ``where`` refuses it, but a grid may lack it."""
+    return space.find(config) is not None or (isinstance(space, Grid) and config == default)
 
 
 @dataclass(frozen=True)
@@ -34,8 +39,13 @@ class StudyPlan:
     history: History | None = None  # what a sweep compares the result with
     is_banned: Callable[[Config], bool] = lambda config: False
     reused: int = 0  # how many stored trials it starts with
-    # Each config's slowdowns against the best, on the cases of earlier jobs that have the same key.
+    # The incumbent has passed a live case that is not this job's, so a broken workload here must not unseat it.
+    incumbent_serves_others: bool = False
+    # Each config's slowdowns against the best on the key's earlier cases, as stored. They help to rank the finalists.
     elsewhere: Mapping[Config, tuple[float, ...]] = field(default_factory=dict)
+
+    def admits(self, config: Config) -> bool:
+        return admits(self.space, self.default, config)
 
     @property
     def previous(self) -> Config | None:

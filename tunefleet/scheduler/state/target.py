@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Iterable
 
-from tunefleet.model import Case, Outcome, Status, Target
+from tunefleet.model import Case, Config, Outcome, Status, Target
 from tunefleet.scheduler.job_spec import JobSpec
 from tunefleet.scheduler.state import events as e
 from tunefleet.scheduler.state.ask_order import STUDIES_AT_ONCE, AskOrder
 from tunefleet.scheduler.state.compile_queue import CompileQueue
 from tunefleet.scheduler.state.costs import Costs
 from tunefleet.scheduler.state.discovery import Discovery
+from tunefleet.scheduler.state.doubts import Doubts
 from tunefleet.scheduler.state.finals import Confirmations, FinalsQueue, cases_to_confirm
+from tunefleet.scheduler.state.pending_trial import PendingTrial
 from tunefleet.scheduler.state.studies import Studies
-from tunefleet.scheduler.state.study import PendingTrial, Phase, Study
+from tunefleet.scheduler.state.study import Phase, Study
 from tunefleet.scheduler.state.trial_queue import TrialQueue
 from tunefleet.search_spaces.strategy import Capacity
 from tunefleet.workers import protocol as p
@@ -51,6 +54,7 @@ class TargetState:
         self.new_trials = TrialQueue()  # never sent to a device
         self.retries = TrialQueue()  # sent before, and able to run again: after a compile, say, or a lost worker
         self.compiles = CompileQueue(budgeted)
+        self.doubts = Doubts()
         self.finals = FinalsQueue()
         self.confirmations = Confirmations()
         self.costs = Costs()
@@ -76,6 +80,7 @@ class TargetState:
     def remove_worker(self, worker: str) -> None:
         self.devices.pop(worker, None)
         self.compilers.discard(worker)
+        self.retries.add(doubt.trial for doubt in self.doubts.of_worker(worker))
 
     # To and from the driver
 
@@ -87,11 +92,17 @@ class TargetState:
         instructions += map(e.Conclude, self.studies.take_newly_closed())
         if self.stage is Stage.DISCOVERY and not self.discovery.unanswered:
             self.stage = Stage.PLANNING
-            instructions.append(e.Open(self.target, self.discovery.take_discovered()))
+            earlier = self.discovery.earlier_answers if self.discovery.earlier_cases else None
+            instructions.append(e.Open(self.target, self.discovery.discovered, earlier))
         return instructions
+
+    def discover_earlier_cases(self, tasks: list[p.Discover]) -> None:
+        self.stage = Stage.DISCOVERY
+        self.discovery.start_second_round(tasks)
 
     def open(self, studies: list[Study]) -> None:
         self.stage = Stage.TUNING
+        self.discovery.forget_answers()
         self.studies = Studies(studies)
         self.ask_order.start(studies)
         for study in self.studies.unclosed:
@@ -147,20 +158,26 @@ class TargetState:
             saves.append(e.Save(trial.case_search.id, trial.config, outcome, first=trial.mode is p.TrialMode.FULL))
         if study.failure is not None:
             self.abandon(study, study.failure)
-        self.ask_order.wake(study)
+        self._after_trial(trial)
         return saves
 
     def refuse(self, trial: PendingTrial) -> None:
         """Ends a trial whose config the space's ``where`` condition refuses."""
         trial.study.refuse(trial)
-        self.ask_order.wake(trial.study)
+        self._after_trial(trial)
+
+    def _after_trial(self, trial: PendingTrial) -> None:
+        if not trial.vetting:
+            self.ask_order.wake(trial.study)
+        elif not trial.study.vettings:
+            self.finals.put_back(trial.study)
 
     def drop_stragglers(self, now_s: float) -> None:
         """A search that has an answer, and may skip configs, does not wait for slow compiles alone."""
         late = self.compiles.stragglers(now_s)
         for trial in late:
             study = trial.study
-            if not trial.wanted or trial.mode is p.TrialMode.REVALIDATE:
+            if not trial.wanted or trial.vetting or trial.mode is p.TrialMode.REVALIDATE:
                 continue
             if study.best is None or study.waits_for_every_config:
                 continue
@@ -179,6 +196,8 @@ class TargetState:
     def _end_search(self, study: Study) -> None:
         self.studies.end_search(study)
         self.finals.add(study)
+        for case in study.set_aside_broken_cases():
+            self._detach(study, case)
 
     def abandon(self, study: Study, reason: str | None) -> None:
         """Closes a study with no winner, and leaves the store's answer as it is."""
@@ -188,7 +207,33 @@ class TargetState:
             self.stop_search(study, abandoned=True)
         study.abandon(reason)
         self.studies.close(study)
-        self._queue_confirmations(study)
+        self._queue_confirmations(cases_to_confirm(study))
+
+    # Cases that drop out
+
+    def give_up_case(self, case: Case, reason: str) -> None:
+        """A case can't be run any more. Each study that has other cases of the job goes on with those."""
+        self.confirmations.mark_done(case)
+        for study in self.studies.open_ones():
+            own_cases = [each.case for each in study.searches]
+            if own_cases == [case]:
+                self.abandon(study, reason)
+                continue
+            was_vetting = bool(study.vettings)
+            study.give_up_case(case, reason)
+            if was_vetting and not study.vettings:
+                self.finals.put_back(study)
+            if case in own_cases:
+                self._detach(study, case)
+                self.ask_order.wake(study)
+                self._close_if_confirmed(study)
+
+    def _detach(self, study: Study, case: Case) -> None:
+        self.studies.detach(study, case)
+        if case in self.studies.by_case:
+            self._queue_confirmations([case])
+        else:
+            self.confirmations.mark_done(case)
 
     # Finals
 
@@ -200,7 +245,9 @@ class TargetState:
             result = case_search.results.get(reply.config)
             if case_search.case != reply.case or result is None or result.status is not Status.OK:
                 continue
-            if study.record_later_failure(case_search, reply.config, reply.outcome):
+            if reply.may_be_workers_fault:
+                study.record_doubtful_failure(case_search, reply.config, reply.outcome)
+            elif study.record_later_failure(case_search, reply.config, reply.outcome):
                 saves.append(e.Save(case_search.id, reply.config, reply.outcome, first=False))
         if study.failure is not None:
             self.abandon(study, study.failure)
@@ -209,12 +256,15 @@ class TargetState:
     def on_decided(self, study: Study, task: p.Final, decided: p.Decided, *, took_s: float) -> None:
         if study.phase is not Phase.FINAL:
             return  # It was abandoned while its final ran.
+        if len(task.pinned_cases) != len(study.searches):  # A case was given up while it ran.
+            self.finals.put_back(study)
+            return
         if decided.winner is None:
             study.exclude(task.finalists)
             self.finals.put_back(study)
             return
         self.costs.add_final(study.plan.mode, took_s)
-        study.set_winner(decided)
+        study.set_winner(task, decided)
         self.end_final(study)
 
     def end_final(self, study: Study) -> None:
@@ -222,24 +272,48 @@ class TargetState:
         study.end_final()
         if study.winner is None or not cases_to_confirm(study):
             self.studies.close(study)
-        self._queue_confirmations(study)
+        self._queue_confirmations(cases_to_confirm(study))
 
     # Checking a case's winners together
 
-    def _queue_confirmations(self, study: Study) -> None:
-        """Queues each of the study's cases that has a winner to confirm, and no kernel still undecided."""
-        for case in cases_to_confirm(study):
+    def winners_of(self, case: Case) -> dict[p.KernelKey, Config]:
+        studies = self.studies.by_case.get(case, ())
+        return {study.plan.kernel_key: study.winner.config for study in studies if study.winner is not None}
+
+    def _queue_confirmations(self, cases: Iterable[Case]) -> None:
+        """Queues each of the cases that has a winner to confirm, and no kernel still undecided."""
+        for case in cases:
             phases = {other.phase for other in self.studies.by_case[case]}
             if Phase.DECIDED in phases and phases <= {Phase.DECIDED, Phase.CLOSED}:
                 self.confirmations.add(case)
 
-    def on_confirmed(self, case: Case, failure: str | None) -> None:
+    def on_confirmed(self, task: p.Confirm, confirmed: p.Confirmed) -> list[e.Report]:
+        """Returns what to report. A later report on the same case replaces it."""
+        case = task.pinned_case.case
+        if case not in self.confirmations.unconfirmed:
+            return []  # It was given up while it ran.
+        if task.winners != self.winners_of(case):
+            self.confirmations.put_back(case)  # The confirmation of another case has changed one of them.
+            return []
         self.confirmations.mark_done(case)
-        for study in self.studies.by_case[case]:
-            if study.phase is not Phase.DECIDED:
-                continue
-            if failure is not None:
-                study.revoke_winner(f"the winners of {case} fail together: {failure}")
+        decided = [study for study in self.studies.by_case[case] if study.phase is Phase.DECIDED]
+        if confirmed.failure is not None:
+            for study in decided:
+                study.revoke_winner(f"the winners of {case} fail together: {confirmed.failure}")
                 self.studies.close(study)
-            elif self.confirmations.unconfirmed.isdisjoint(cases_to_confirm(study)):
-                self.studies.close(study)
+        elif confirmed.defaults_are_faster:
+            self._fall_back_to_defaults(decided)
+        for study in decided:
+            self._close_if_confirmed(study)
+        return [e.Report(self.target, case, confirmed)]
+
+    def _fall_back_to_defaults(self, studies: list[Study]) -> None:
+        """Each case whose winners change is confirmed again, so that what is checked and timed is what has won."""
+        for study in studies:
+            if study.fall_back_to_default():
+                self.confirmations.expect(cases_to_confirm(study))
+                self._queue_confirmations(cases_to_confirm(study))
+
+    def _close_if_confirmed(self, study: Study) -> None:
+        if study.phase is Phase.DECIDED and self.confirmations.unconfirmed.isdisjoint(cases_to_confirm(study)):
+            self.studies.close(study)

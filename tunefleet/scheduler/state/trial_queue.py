@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 
-from tunefleet.scheduler.state.study import PendingTrial, Study
+from tunefleet.scheduler.state.pending_trial import PendingTrial
+from tunefleet.scheduler.state.study import Study
 
 _GROUPS_SEARCHED = 64  # bounds the work of one `take`
+
+
+def module_of(workload: str) -> str:
+    return workload.partition(":")[0]
 
 
 class TrialQueue:
@@ -33,9 +38,17 @@ class TrialQueue:
             group.append(trial)
             self.size += 1
 
-    def take(self, batch_size: Callable[[Study], int], unless_failed_on: str | None) -> list[PendingTrial]:
-        """The next batch, all from one group. Trials that failed on the named device are left for another."""
-        for key in list(itertools.islice(self._groups, _GROUPS_SEARCHED)):
+    def take(
+        self, batch_size: Callable[[Study], int], unless_failed_on: str | None, preferred: Collection[str] = ()
+    ) -> list[PendingTrial]:
+        """The next batch, all from one group. Trials that failed on the named device are left for another.
+
+        Groups whose workloads are in one of the ``preferred`` modules go first.
+        """
+        keys = list(itertools.islice(self._groups, _GROUPS_SEARCHED))
+        if preferred:
+            keys.sort(key=lambda key: module_of(self._groups[key][0].case_search.case.workload) not in preferred)
+        for key in keys:
             group = self._groups[key]
             taken: list[PendingTrial] = []
             left: list[PendingTrial] = []

@@ -6,9 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tunefleet.model import Config, Target
-from tunefleet.scheduler.state.study import PendingTrial, Study
+from tunefleet.scheduler.state.pending_trial import PendingTrial
+from tunefleet.scheduler.state.study import Study
 from tunefleet.scheduler.state.target import TargetState
+from tunefleet.scheduler.state.trial_queue import module_of
 from tunefleet.workers import protocol as p
+
+MODULES_KEPT = 16  # A device keeps a child for each of this many workload modules. Another one costs an import.
 
 
 def can_compile_for(hello: p.Hello, target: Target) -> bool:
@@ -63,6 +67,11 @@ class Worker:
     state: TargetState | None  # of a device's target; None for a worker that only compiles
     error_streak: list[str | None] = field(default_factory=list)  # the workload of each error since a clean task
     disagreements: int = 0  # configs that failed here and then passed on another device
+    recent_modules: list[str] = field(default_factory=list)  # of the workloads that it has run, the latest last
+
+    def note_workload(self, workload: str) -> None:
+        module = module_of(workload)
+        self.recent_modules = [*(other for other in self.recent_modules if other != module), module][-MODULES_KEPT:]
 
     def add_error(self, workload: str | None) -> None:
         self.error_streak.append(workload)
@@ -92,6 +101,8 @@ class Workers:
     def assign(self, worker: Worker, assignment: Assignment) -> None:
         del self.idle[worker.name]
         self.assignments[worker.name] = assignment
+        if workload := p.workload_of(assignment.task):
+            worker.note_workload(workload)
 
     def release(self, worker: Worker) -> Assignment | None:
         """Makes the worker idle. Returns what it was doing."""

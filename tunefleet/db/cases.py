@@ -1,0 +1,64 @@
+"""Which cases have been retired. A retirement is a row of ``jobs``, and so is the revival that undoes it."""
+
+from __future__ import annotations
+
+import datetime
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from tunefleet.db import jobs
+from tunefleet.db import tables as t
+from tunefleet.model import Case, Fields
+
+RETIRE = "retire"
+REVIVE = "revive"
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What last became of a case that has been retired at some time."""
+
+    retired: bool
+    since: datetime.datetime
+
+
+def record(connection: sa.Connection, uid: str, command: str, cases: Iterable[Case]) -> int:
+    """Retires or revives cases under every tag, and returns the job's id. A retry with its ``uid`` adds nothing."""
+    listed = [[case.workload, case.params] for case in cases]
+    subject = " ".join(dict.fromkeys(str(workload) for workload, _ in listed))
+    job = jobs.begin(connection, uid=uid, command=command, subject=subject, tag="default", options={"cases": listed})
+    jobs.update(connection, job, status="done")
+    return job
+
+
+def standings(connection: sa.Connection) -> dict[Case, Standing]:
+    job = t.jobs.c
+    query = sa.select(job.command, job.options, job.started_at).where(job.command.in_([RETIRE, REVIVE]))
+    found = {}
+    # By time and not by id, since a merged store numbers the other store's jobs last.
+    for command, options, started_at in connection.execute(query.order_by(job.started_at, job.id)):
+        for workload, params in json.loads(options)["cases"]:
+            found[Case(workload, Fields(params))] = Standing(retired=command == RETIRE, since=started_at)
+    return found
+
+
+def retired(connection: sa.Connection) -> set[Case]:
+    return {case for case, standing in standings(connection).items() if standing.retired}
+
+
+def stored(connection: sa.Connection) -> list[tuple[Case, Fields]]:
+    """Every case that has a search, with its parameters as the workload's defaults completed them."""
+    search = t.searches.c
+    query = sa.select(search.workload, search.given, search.params).distinct()
+    rows = connection.execute(query.order_by(search.workload, search.given, search.params))
+    return [(Case(workload, Fields.parse(given)), Fields.parse(params)) for workload, given, params in rows]
+
+
+def project_paths(connection: sa.Connection, search: int) -> list[str]:
+    """The folders from which the last job to run a search imported its workload."""
+    query = sa.select(t.jobs.c.options).join_from(t.trials, t.jobs).where(t.trials.c.search_id == search)
+    options = connection.scalar(query.order_by(t.jobs.c.started_at.desc()).limit(1))
+    return list(json.loads(options or "{}").get("paths", []))
