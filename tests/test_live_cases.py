@@ -208,8 +208,8 @@ def test_the_default_wins_if_the_whole_operation_is_faster_with_it(world):
 def test_an_error_that_reads_like_the_hosts_is_judged_by_how_other_configs_fare(world, configs, doubtful, stored):
     world.space, world.doubtful = Listed(grid(x=range(configs))), doubtful
     world.tune(NEW)
-    assert len(queries.trials(status="error")) == stored if stored else "no space left" in str(world.pool.problems)
-    assert bool(world.pool.problems) == (not stored)
+    assert sum(trial.status == "error" for trial in queries.trials()) == stored
+    assert ("no space left" in str(world.pool.problems)) == (not stored)
 
 
 def test_one_configs_error_on_many_shapes_retires_no_device(world):

@@ -176,12 +176,9 @@ class Budget:
         too_slow = running_s > share * self._total_s
         if too_slow and self._several_workloads:
             self._discovery_ends_s = self._total_s  # The other workloads' time starts afresh.
-            self._state.discovery.drop_workload_unless_it_works(
-                task.case.workload, f"{task.case} was too slow to set up"
-            )
-            return Overdue(
-                p.WorkloadError(task.case, f"{task.case}: setting it up took over {share:.0%} of the budget")
-            )
+            reason = f"{task.case}: setting it up took over {share:.0%} of the budget"
+            self._state.discovery.drop_workload_unless_it_works(task.case.workload, reason)
+            return Overdue(p.WorkloadError(task.case, reason))
         if (too_slow or now_s >= self._total_s) and now_s >= self._discovery_ends_s:
             return Overdue(_out_of_time(task.case))
         return None

@@ -56,7 +56,8 @@ class CaseSearch:
         return config in self.refused or (self.listed is not None and self.listed.find(config) is None)
 
     def describe_failure(self) -> str:
-        return f"no config that was tried passes {self.case} ({self.first_failure})"
+        cause = f" ({self.first_failure})" if self.first_failure else ""
+        return f"no config that was tried passes {self.case}{cause}"
 
     def refuse(self, config: Config) -> None:
         self.refused.add(config)
@@ -90,3 +91,15 @@ def mean_time_us(searches: Sequence[CaseSearch], config: Config) -> float | None
             return None
         times_us.append(result.time_us)
     return geomean(times_us)
+
+
+def sound_ones(searches: list[CaseSearch]) -> list[CaseSearch]:
+    """Without the cases that seem broken, unless all do."""
+    return [each for each in searches if not each.seems_broken] or searches
+
+
+def valid_configs(searches: list[CaseSearch]) -> dict[Config, float]:
+    """The mean time of each config that has passed all the sound cases."""
+    sound = sound_ones(searches)
+    times_us = ((config, mean_time_us(sound, config)) for config in sound[0].results)
+    return {config: time_us for config, time_us in times_us if time_us is not None}

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tunefleet.findings import Finding
 from tunefleet.model import HELD, CaseTime, Config, Winner, geomean
 from tunefleet.scheduler.state import regressions
-from tunefleet.scheduler.state.case_search import CaseSearch, mean_time_us
+from tunefleet.scheduler.state.case_search import CaseSearch, mean_time_us, valid_configs
+from tunefleet.scheduler.state.earlier_cases import EarlierCases
 from tunefleet.scheduler.state.study_plan import StudyMode, StudyPlan
 from tunefleet.search_spaces.space import edges
 from tunefleet.workers import protocol as p
 
 _MOST_FINALISTS = 6  # for each timing method
 _FRONT_RANKS = 3
+_REASONS_SHOWN = 3
 # How many times slower than the best a finalist may be: in the front ranks, and behind them.
 _MOST_SLOWDOWN = (1.15, 1.05)
 _MOST_SLOWDOWN_ON_CPU = (2.0, 1.5)  # Wall-clock times are noisier.
@@ -87,6 +89,21 @@ def _fastest(candidates: _Candidates, timer: str | None) -> Iterator[Config]:
         allowed = in_front if rank < _FRONT_RANKS else behind
         if slowdown <= allowed * least_slowdown:
             yield config
+
+
+def why_none_is_valid(searches: list[CaseSearch], earlier: EarlierCases, excluded: Mapping[Config, str]) -> str:
+    """The message for a study that has no finalist. ``excluded`` has the reason against each config that is out."""
+    times_us = valid_configs(searches)
+    fastest = sorted(times_us, key=times_us.__getitem__)[:_REASONS_SHOWN]
+    reasons = [earlier.objection(config) or excluded[config] for config in fastest]
+    if not reasons:
+        reasons = [each.describe_failure() for each in searches if each.best_us is None and each.results]
+        if not reasons and len(searches) > 1 and searches[0].results:
+            reasons = [f"none passes all of {', '.join(str(each.case) for each in searches)}"]
+        reasons += excluded.values()
+    if not reasons:
+        return "no config is valid"
+    return f"no config is valid: {'; '.join(reasons[:_REASONS_SHOWN])}"
 
 
 def winner_of(

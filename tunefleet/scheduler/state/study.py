@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tunefleet.findings import Finding
 from tunefleet.model import Case, Config, Outcome, Search, Status, Target, TrialSummary, Winner
 from tunefleet.scheduler.state import finalists, regressions
-from tunefleet.scheduler.state.case_search import CaseSearch, describe, mean_time_us
+from tunefleet.scheduler.state.case_search import CaseSearch, describe, mean_time_us, sound_ones, valid_configs
 from tunefleet.scheduler.state.earlier_cases import EarlierCases
 from tunefleet.scheduler.state.pending_trial import PendingTrial
 from tunefleet.scheduler.state.study_plan import StudyMode, StudyPlan
@@ -20,7 +20,6 @@ from tunefleet.workers import protocol as p
 
 _PARTIAL = "partial: the budget ended the search"
 _BACK_TO_DEFAULT = "the default, because the whole operation was slower with the configs that are fastest alone"
-_REASONS_SHOWN = 3
 
 
 class Phase(enum.Enum):
@@ -217,23 +216,13 @@ class Study:
         # To the strategy a failure on any case is a failure, so that it goes on looking for what passes them all.
         if config in self._strategy.pending:  # A default from outside its space is not.
             self._strategy.tell(config, mean_time_us(self.searches, config), compile_s)
-        time_us = mean_time_us(self._sound_searches(), config)
+        time_us = mean_time_us(sound_ones(self.searches), config)
         if time_us is not None and (self.best is None or time_us < self.best[0]):
             self.best = (time_us, config)
             self.effort.measured_at_best = self.effort.measured
 
-    def _sound_searches(self) -> list[CaseSearch]:
-        """Without the cases that seem broken, unless all do."""
-        return [each for each in self.searches if not each.seems_broken] or self.searches
-
-    def _valid_configs(self) -> dict[Config, float]:
-        """The mean time of each config that has passed all the job's own sound cases."""
-        searches = self._sound_searches()
-        times_us = ((config, mean_time_us(searches, config)) for config in searches[0].results)
-        return {config: time_us for config, time_us in times_us if time_us is not None}
-
     def _find_best(self) -> None:
-        passed = ((time_us, config) for config, time_us in self._valid_configs().items())
+        passed = ((time_us, config) for config, time_us in valid_configs(self.searches).items())
         self.best = min(passed, key=lambda entry: entry[0], default=None)
 
     def record_later_failure(self, case_search: CaseSearch, config: Config, outcome: Outcome) -> bool:
@@ -294,7 +283,7 @@ class Study:
 
     def set_aside_broken_cases(self) -> list[Case]:
         """A case that nothing passes is a broken workload, and must not keep a winner from the others."""
-        sound = self._sound_searches()
+        sound = sound_ones(self.searches)
         broken = [each for each in self.searches if each not in sound]
         for each in broken:
             self._note("broken", each.describe_failure())
@@ -341,7 +330,7 @@ class Study:
     def plan_vettings(self) -> list[PendingTrial]:
         """The trials on earlier cases that its final must wait for. Once they have ended, there may be more."""
         if self.earlier:
-            self.earlier.lapse_outdated(self._valid_configs())
+            self.earlier.lapse_outdated(valid_configs(self.searches))
             pairs = self.earlier.to_vet(lambda: self._best_without(self.earlier.rules_out))
             self.vettings = [PendingTrial(self, each, config, vetting=True) for each, config in pairs]
         return list(self.vettings)
@@ -418,19 +407,8 @@ class Study:
             return
         self._report_on_earlier_cases()
         if not self.cut_short:
-            self.failure = f"no config is valid: {why}" if (why := self._why_none_is_valid()) else "no config is valid"
+            self.failure = finalists.why_none_is_valid(self.searches, self.earlier, self._excluded)
         self.spares_incumbent = self.plan.incumbent_serves_others and not any(each.is_live for each in self.searches)
-
-    def _why_none_is_valid(self) -> str:
-        times_us = self._valid_configs()
-        fastest = sorted(times_us, key=times_us.__getitem__)[:_REASONS_SHOWN]
-        reasons = [self.earlier.objection(config) or self._excluded[config] for config in fastest]
-        if not reasons:
-            reasons = [each.describe_failure() for each in self.searches if each.best_us is None and each.results]
-            if not reasons and len(self.searches) > 1 and self.searches[0].results:
-                reasons = [f"none passes all of {', '.join(str(each.case) for each in self.searches)}"]
-            reasons += [reason for config, reason in self._excluded.items() if self.plan.is_banned(config)]
-        return "; ".join(reasons[:_REASONS_SHOWN])
 
     # Closing
 
