@@ -82,7 +82,7 @@ def test_queries(cli, workloads, store):
         ("plain.py:total N=4", "not a workload"),
         ("plain.py:sums", "needs N"),
         ("plain.py:sums N=4 strat=1", "Did you mean start?"),
-        ("plain.py:sums N=4,oops", "input builder plain:sums failed: TypeError"),
+        ("plain.py:sums N=oops", "input builder plain:sums failed: TypeError"),
         ("plain.py:sums N=4,", "empty value"),
         ("plain.py:sums N", "NAME=VALUE"),
         ("plain.py:sums N=4 --budget soon", "duration"),

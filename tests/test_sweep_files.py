@@ -166,3 +166,10 @@ def test_a_total_may_still_count_a_row_that_was_commented_out():
 def test_a_total_that_does_not_add_up_is_kept_with_a_note():
     sizes, (note,) = read("name,M,N / qkv,16,64 / up,32,128 / total,7,9")
     assert sizes == [16, 32, 7] and "line 4: 'total' is taken as a case" in note
+
+
+def test_a_sweep_names_the_rows_that_it_passed_over(cli, write, workloads):
+    write("name,N\na,4\n# b,5\nc,6\nTotal,10\n", "shapes.csv")
+    write('[[sweep]]\nworkload = "plain.py:sums"\nshapes = "shapes.csv"', "nightly.toml")
+    said = cli("sweep nightly.toml --dry-run").err
+    assert "shapes.csv, line 3: commented out" in said and "shapes.csv, line 5: 'Total' sums up" in said

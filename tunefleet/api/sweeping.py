@@ -121,7 +121,11 @@ def _run(
             extra_options={"sweep": sweep_id, "threshold": file.threshold},
             more_findings=lambda outcome: [*found, *spec.skipped, *_misses_not_tuned(spec, outcome)],
         )
-        return running.run(job, watcher)
+        try:
+            return running.run(job, watcher)
+        finally:
+            for note in file.notes_on_rows:
+                watcher.note(note)
 
 
 def _sweep_id(file: sweep_file.SweepFile, options: Options) -> str:
