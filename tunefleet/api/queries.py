@@ -15,6 +15,8 @@ from tunefleet.db.database import Database
 from tunefleet.db.sections import StoredSection
 from tunefleet.errors import BadInput, NoAnswer, suggest
 from tunefleet.model import Answer, Fields, Key, Record, Status, Target, arch_of, dtype_name, is_size, plain
+from tunefleet.naming.kernels import plain_name
+from tunefleet.naming.summaries import function_label, is_function
 from tunefleet.runtime.keys import has_fields
 from tunefleet.runtime.lookup import family_name, lookup
 
@@ -24,14 +26,21 @@ _SEARCHES_PER_QUERY = 500  # Databases limit the number of values in a statement
 
 
 def resolve_kernel(database: Database, name: Any) -> str:
-    """The stored name of a kernel, given the kernel itself, its full name, or a short name that is unique."""
+    """The stored name of a kernel, given the kernel itself, its full name, or a part of that which is unique.
+
+    The module and the suffix may each be left out.
+    """
+    is_kernel = hasattr(name, "name")
     name = getattr(name, "name", name)
     known = database.read(winners.kernel_names, empty=[])
     if not known:
         raise NoAnswer(f"nothing has been tuned in {database.address} yet: run `tunefleet tune`, or check --store")
     if name in known:
         return str(name)
-    found = [full for full in known if full.endswith((f":{name}", f".{name}"))]
+    if is_kernel and plain_name(name) in known:
+        return plain_name(name)
+    endings = (f":{name}", f".{name}")
+    found = [full for full in known if full.endswith(endings) or f":{plain_name(full)}".endswith(endings)]
     if len(found) > 1:
         raise BadInput(f"{name} could be any of these, so give the full name: {', '.join(found)}")
     if not found:
@@ -47,7 +56,13 @@ def normal_fields(fields: Mapping[str, Any] | None) -> Key:
     normal = {}
     for name, value in (fields or {}).items():
         is_dtype = name.lower().endswith("dtype") and value is not None
-        normal[name] = dtype_name(value) if is_dtype else plain(value)
+        is_unnamed = is_function(value) and "<lambda>" in getattr(value, "__qualname__", "<lambda>")
+        if is_dtype:
+            normal[name] = dtype_name(value)
+        elif is_unnamed and "dtype" not in type(value).__name__.lower():
+            normal[name] = function_label(value)
+        else:
+            normal[name] = plain(value)
     return Key(normal)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from tunefleet.model import Config, Key, Target
 from tunefleet.naming import qualified_name
+from tunefleet.naming.kernels import kernel_name, suffixed_name
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,22 @@ class KernelCall(abc.ABC):
     @property
     def kernel(self) -> str:
         """The kernel's name in stores and tables."""
+        return kernel_name(self.owner, self.function)
+
+    @property
+    def plain_name(self) -> str:
+        """Its name without the suffix that tells it from other kernels of the same function."""
         return qualified_name(self.function)
+
+    @property
+    def suffixed_name(self) -> str:
+        """Its name with that suffix, whether or not it needs one in this process."""
+        return suffixed_name(self.owner, self.function)
+
+    @property
+    def launch_grid(self) -> Any:
+        """The argument, if any, that only says how many programs to launch. It is no part of a key or a token."""
+        return None
 
     @property
     @abc.abstractmethod

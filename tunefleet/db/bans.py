@@ -13,6 +13,7 @@ from tunefleet.db import tables as t
 from tunefleet.db import winners
 from tunefleet.db.database import clean, find_or_add, now, shown_time
 from tunefleet.model import Config, Key, Record, Target, digest, is_size
+from tunefleet.naming.kernels import plain_name
 from tunefleet.runtime.keys import has_fields
 
 
@@ -47,10 +48,10 @@ def lift(connection: sa.Connection, id: int) -> None:
 
 
 def in_force(connection: sa.Connection, tag: str, kernel: str | None = None) -> list[Ban]:
-    """The bans that have not been lifted, oldest first."""
+    """The bans that have not been lifted, oldest first. One on a plain name holds for that name with any suffix."""
     query = sa.select(t.bans).where(t.bans.c.tag == clean(tag), t.bans.c.lifted_at.is_(None))
     if kernel:
-        query = query.where(t.bans.c.kernel == kernel)
+        query = query.where(t.bans.c.kernel.in_([kernel, plain_name(kernel)]))
     return [
         Ban(
             id=row.id,
@@ -95,7 +96,10 @@ def _sizes(key: Key) -> dict[str, Any]:
 
 def revoke_banned(connection: sa.Connection) -> None:
     """Withdraws every winner whose config is banned, under all tags and in all versions of its kernel."""
-    for tag, kernel in connection.execute(sa.select(t.bans.c.tag, t.bans.c.kernel).distinct()).all():
+    kernels = winners.kernel_names(connection)
+    named = connection.execute(sa.select(t.bans.c.tag, t.bans.c.kernel).distinct()).all()
+    covered = {(tag, kernel) for tag, name in named for kernel in kernels if name in (kernel, plain_name(kernel))}
+    for tag, kernel in sorted(covered):
         banned = Banned(in_force(connection, tag, kernel))
         for stored in winners.find_winners(connection, tag, kernel):
             if banned(stored.target, stored.key, stored.winner.config):

@@ -21,8 +21,8 @@ import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from tunefleet.naming.syntax import SourceFile, bound_names, serialize, source_file, walk
 from tunefleet.runtime.keys import is_tensor
-from tunefleet.runtime.syntax import SourceFile, bound_names, serialize, source_file, walk
 
 # Raise this with any change to what is hashed, or to its order. Fingerprints of different versions never compare equal.
 FINGERPRINT_VERSION = 1

@@ -48,6 +48,10 @@ class _OverriddenCall(KernelCall):
         return self._inner.function
 
     @property
+    def launch_grid(self) -> Any:
+        return self._inner.launch_grid
+
+    @property
     def code(self) -> tuple[Any, ...]:
         return (*self._inner.code, self._override.key)
 

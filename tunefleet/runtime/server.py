@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.backends.registry import BACKENDS
 from tunefleet.errors import NoAnswer
 from tunefleet.model import Config, Fields, Key, Target, arch_of
+from tunefleet.naming.kernels import plain_name
 from tunefleet.runtime import hardware
-from tunefleet.runtime.keys import first_device, make_key, marks
+from tunefleet.runtime.keys import first_device, key_without_objects, make_key, marks
 from tunefleet.runtime.lookup import Choice, Section, lookup
 from tunefleet.runtime.misses import MissLog
 from tunefleet.search_spaces.space import as_space
@@ -27,11 +29,15 @@ Served = tuple[Config | None, str | None]
 
 
 class _Usable(NamedTuple):
-    """The sections that may answer for one kernel on one device."""
+    """The sections that may answer for one kernel on one device, from under one of its names."""
 
     own: list[Section]  # of this device model
     others: list[Section]  # of other models of its architecture
     target: Target  # to give to the user's `space` and `where`
+
+    @property
+    def sections(self) -> list[Section]:
+        return [*self.own, *self.others]
 
 
 class Server:
@@ -57,9 +63,10 @@ class Server:
         self.memo: dict[Hashable, Served] = {}
         self._lock = threading.RLock()
         self._by_kernel: dict[str, list[Section]] | None = None
+        self._with_suffixes: set[str] = set()  # the plain names of the tables' kernels that have a suffix
         # Kernels are known here by the id of their tunable or autotuner, which is kept alive so that no id is reused.
         self._owners: list[Any] = []
-        self._usable: dict[tuple[int, Target], _Usable] = {}
+        self._usable: dict[tuple[int, str, Target], _Usable] = {}
         self._ignored: set[int] = set()  # kernels that no table has, and whose calls need not be logged
         self._said: set[str] = set()
         self._logging = os.environ.get("TUNEFLEET_LOG", "0") not in ("", "0")
@@ -72,6 +79,7 @@ class Server:
                 for section in self._load():
                     section.index()
                     by_kernel.setdefault(section.kernel, {})[section.target.device] = section  # A later table wins.
+                self._with_suffixes = {plain_name(kernel) for kernel in by_kernel if plain_name(kernel) != kernel}
                 self._by_kernel = {kernel: list(sections.values()) for kernel, sections in by_kernel.items()}
             return self._by_kernel
 
@@ -80,7 +88,7 @@ class Server:
         if id(call.owner) in self._ignored:
             return call.untuned()
         values = call.key_values()
-        token = (values, marks(call.args, call.kwargs, values is None))
+        token = (values, marks(call.args, call.kwargs, values is None, call.launch_grid))
         config = self.config_for((id(call.owner), token), lambda: call)
         if config is None:
             return call.untuned()
@@ -104,20 +112,38 @@ class Server:
             self.misses.count(miss)
         return config
 
+    def _sections_by_name(self, call: KernelCall) -> dict[str, list[Section]]:
+        """The tables' sections under the kernel's suffixed name, and then under its plain one.
+
+        Both are tried, because a script may call a kernel before it has defined the others that make a suffix needed,
+        and because release 0.1.0 had no suffixes.
+        """
+        tables = self.tables()
+        plain = call.plain_name
+        names = [call.suffixed_name, plain] if plain in self._with_suffixes else [plain]
+        return {name: tables[name] for name in names if name in tables}
+
     def _choose(self, call: KernelCall) -> Served:
-        sections = self.tables().get(call.kernel, [])
+        by_name = self._sections_by_name(call)
         arguments, fields = call.key_parts()
         key = make_key(arguments, fields)
-        here = self._device_of(arguments, sections)
-        usable = self._usable_sections(call, here, sections)
-        if not sections and self.misses is None and not self._logging:
+        here = self._device_of(arguments, [section for sections in by_name.values() for section in sections])
+        usables = [self._usable_sections(call, here, sections) for sections in by_name.values()]
+        usables = [usable for usable in usables if usable.sections]
+        if not by_name and self.misses is None and not self._logging:
             self._ignored.add(id(call.owner))
-        config, choice = _first_allowed(call, key, usable)
+            self._owners.append(call.owner)
+        older_key = key_without_objects(arguments, fields) if usables else key
+        config, choice = _first_allowed(call, usables, key=key, older_key=older_key)
         if choice is None:
-            config = _fallback(call, key, usable)
+            config = call.fallback(key, usables[0].target if usables else here)
+            if config is not None and _default_is_refused(config, usables, keys=(key, older_key)):
+                cause = "its default failed in tuning or is banned"
+                raise NoAnswer(f"{call.kernel} has no tuned config for {key}, and {cause}")
         if self._logging:
             reason = "default: the table has nothing for it" if choice is None else f"{choice.match}: {choice.why()}"
-            message = f"{call.kernel} {key} on {here.device}: {config or 'its own choice'} ({reason})"
+            shown = "its own choice" if config is None else str(config) or "{}"
+            message = f"{call.kernel} {key} on {here.device}: {shown} ({reason})"
             if self._is_news(message):
                 print(f"tunefleet: {message}", file=sys.stderr)
         if self.misses is None or (choice is not None and choice.match == "exact"):
@@ -137,18 +163,19 @@ class Server:
         return hardware.target_of(device)
 
     def _usable_sections(self, call: KernelCall, here: Target, sections: list[Section]) -> _Usable:
+        place = (id(call.owner), sections[0].kernel, here)
         with self._lock:
-            if (id(call.owner), here) not in self._usable:
+            if place not in self._usable:
                 usable = [section for section in sections if section.target.arch.lower() == here.arch.lower()]
                 if usable and not self._allow_stale:
                     usable = self._without_stale(call, usable)
-                self._usable[id(call.owner), here] = _Usable(
+                self._usable[place] = _Usable(
                     own=[section for section in usable if section.target.device == here.device],
                     others=[section for section in usable if section.target.device != here.device],
                     target=Target(here.device, here.arch, usable[0].target.toolchain) if usable else here,
                 )
                 self._owners.append(call.owner)
-            return self._usable[id(call.owner), here]
+            return self._usable[place]
 
     def _without_stale(self, call: KernelCall, sections: list[Section]) -> list[Section]:
         from tunefleet.runtime.fingerprint import Walk
@@ -157,7 +184,12 @@ class Server:
         backends = [backend for name, backend in BACKENDS.items() if name in walk.libraries]
         packages = [package for backend in backends for package in backend.checked_when_serving]
         causes = [_why_stale(section, walk.fingerprint, packages) for section in sections]
-        if first_cause := next((cause for cause in causes if cause), None):
+        first_cause = next((cause for cause in causes if cause), None)
+        # Entries under the plain name may be another kernel's, and are not missed by one that has entries of its own.
+        is_borrowed = sections[0].kernel == call.plain_name != call.kernel
+        if first_cause is not None and not (is_borrowed and call.kernel in self.tables()):
+            if is_borrowed:
+                first_cause += f", or they are those of another {call.plain_name}"
             advice = "Tune it again, or pass allow_stale=True to tunefleet.use."
             message = f"the table's entries for {call.kernel} are skipped: {first_cause}. {advice}"
             if self._is_news(message):
@@ -183,23 +215,65 @@ def _why_stale(section: Section, fingerprint: str, packages: Sequence[str]) -> s
     return None
 
 
-def _first_allowed(call: KernelCall, key: Key, usable: _Usable) -> tuple[Config, Choice] | tuple[None, None]:
+def _choices(usables: Sequence[_Usable], key: Key, older_key: Key) -> Iterator[Choice]:
+    """The configs for a key, the best first. Entries with the plain name or the older key follow those without."""
+    if len(usables) == 1 and older_key == key:
+        yield from lookup(usables[0].own, usables[0].others, key)
+        return
+    sections = [section for usable in usables for section in usable.sections]
+    # An entry with the older key does not say which function it was tuned with. It is trusted until the key is tuned
+    # again, and is offered to other shapes until any key is.
+    added = key.keys() - older_key.keys()
+    tuned_again = [
+        {name: value for name, value in tuned.items() if name not in added}
+        for section in sections
+        for tuned in section.keys
+        if added and all(tuned.get(name) is not None for name in added)
+    ]
+    exact_keys = [key] if older_key in tuned_again else [key, older_key]
+    nearest_keys = [key] if tuned_again else [key, older_key]
+    exact = (
+        next(section.choices(each))
+        for each in dict.fromkeys(exact_keys)
+        for usable in usables
+        for section in usable.own
+        if each in section.keys
+    )
+    nearest = (
+        choice
+        for each in dict.fromkeys(nearest_keys)
+        for usable in usables
+        for choice in lookup(usable.own, usable.others, each)
+    )
+    own = [section for usable in usables for section in usable.own]
+    for choice in itertools.chain(exact, nearest):
+        is_own_winner = choice.match == "exact" and key in choice.section.keys and choice.section in usables[0].own
+        if is_own_winner or not any(section.refuses(key, choice.config) for section in own):
+            yield choice
+
+
+def _first_allowed(
+    call: KernelCall, usables: Sequence[_Usable], *, key: Key, older_key: Key
+) -> tuple[Config, Choice] | tuple[None, None]:
     """The lookup's best choice that this call may run, and the user's own config that it stands for."""
-    if not usable.own and not usable.others:
+    if not usables:
         return None, None
-    space = as_space(call.space(usable.target))
-    for choice in lookup(usable.own, usable.others, key):
+    target = usables[0].target
+    space = as_space(call.space(target))
+    default = call.default()
+    for choice in _choices(usables, key, older_key):
         is_exact = choice.match == "exact"
         config = space.find(choice.config)
+        if config is None and choice.config == default:
+            config = default  # It competes whether or not the space has it.
         if config is None and is_exact and call.has_hints:
             config = choice.config  # It may have been a hint, and those can take seconds to list.
-        if config is not None and (is_exact or call.serves_nearest) and call.allows(config, usable.target):
+        if config is not None and (is_exact or call.serves_nearest) and call.allows(config, target):
             return config, choice
     return None, None
 
 
-def _fallback(call: KernelCall, key: Key, usable: _Usable) -> Config | None:
-    config = call.fallback(key, usable.target)
-    if config is not None and any(each.refuses_default(config, key) for each in (*usable.own, *usable.others)):
-        raise NoAnswer(f"{call.kernel} has no tuned config for {key}, and its default failed in tuning or is banned")
-    return config
+def _default_is_refused(config: Config, usables: Sequence[_Usable], keys: Sequence[Key]) -> bool:
+    return any(
+        section.refuses_default(config, key) for usable in usables for section in usable.sections for key in keys
+    )

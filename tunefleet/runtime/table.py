@@ -63,7 +63,7 @@ def _section_json(section: Section) -> dict[str, Any]:
         "kernel": section.kernel,
         "fingerprint": section.fingerprint,
         "target": section.target.to_json(),
-        "default": section.default,
+        "default": None if section.default is None else json.loads(section.default.text),
         "default_is_wrong": section.default_is_wrong,
         "failures": [
             {"key": json.loads(key.text), "configs": sorted(section.failures[key])}

@@ -14,6 +14,7 @@ from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.errors import BadInput, NoAnswer, suggest
 from tunefleet.model import Config, Key, Target
 from tunefleet.naming import qualified_name
+from tunefleet.naming.kernels import kernel_name
 from tunefleet.runtime.hardware import target_of
 from tunefleet.runtime.keys import first_device, make_key, marks
 from tunefleet.search_spaces.space import Space, as_config, as_space
@@ -39,7 +40,7 @@ class KeyFunction:
         if not callable(function):
             raise BadInput(f"{role} must be a function, not {function!r}")
         self._role = role
-        self._function = function
+        self.function = function
         self._among = among
         parameters = list(inspect.signature(function).parameters.values())[positional:]
         self._wants_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -53,7 +54,7 @@ class KeyFunction:
                 hint = suggest(parameter.name, known)
                 raise BadInput(f"{self._role} asks for {parameter.name}, which is not {self._among}. {hint}")
         named = {p.name: known[p.name] for p in self._named if p.name in known}
-        return functools.partial(self._function, **({**key, **named} if self._wants_all else named))
+        return functools.partial(self.function, **({**key, **named} if self._wants_all else named))
 
 
 class Tunable:
@@ -75,10 +76,11 @@ class Tunable:
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function = function
-        self.name = name or qualified_name(function)
+        self.given_name = name
         signature = inspect.signature(function)
         if "config" not in signature.parameters:
-            raise BadInput(f"{self.name} has no config parameter: write def {function.__name__}(..., *, config)")
+            shown = name or qualified_name(function)
+            raise BadInput(f"{shown} has no config parameter: write def {function.__name__}(..., *, config)")
         self._signature = signature.replace(parameters=[p for n, p in signature.parameters.items() if n != "config"])
         if key is not None and not callable(key):
             raise BadInput(f"key must be a function such as lambda a, b: dict(M=a.shape[0]), not {key!r}")
@@ -88,6 +90,17 @@ class Tunable:
         self.hints = KeyFunction("hints", hints) if callable(hints) else as_space(hints)
         self._where = None if where is None else KeyFunction("where", where, positional=1)
         self.has_where = where is not None
+
+    @property
+    def name(self) -> str:
+        """Its name in stores and tables."""
+        return self.given_name or kernel_name(self, self.function)
+
+    def decorator_options(self) -> tuple[Any, ...]:
+        """What tells it from another tunable of the same function."""
+        space = self._space.function if isinstance(self._space, KeyFunction) else self._space.digest
+        where = None if self._where is None else self._where.function
+        return space, self.key, where, None if self.default is None else self.default.text
 
     def __call__(self, *args: Any, config: Any = None, **kwargs: Any) -> Any:
         if config is not None:
@@ -107,9 +120,12 @@ class Tunable:
     def _pinned(self, config: Config) -> Config:
         """Restores the dtypes, functions and tuples of a config from a store, which has names and lists for them."""
         may_be_stored = any(type(value) in (str, list) for value in config.values())
-        if may_be_stored and not isinstance(self._space, KeyFunction):
-            return self._space.find(config) or config
-        return config
+        if not may_be_stored:
+            return config
+        found = None if isinstance(self._space, KeyFunction) else self._space.find(config)
+        if found is not None:
+            return found
+        return self.default if self.default is not None and self.default == config else config
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """Lets a method be tunable."""
@@ -157,6 +173,14 @@ class TunableCall(KernelCall):
     @property
     def kernel(self) -> str:
         return self.tunable.name
+
+    @property
+    def plain_name(self) -> str:
+        return self.tunable.given_name or super().plain_name
+
+    @property
+    def suffixed_name(self) -> str:
+        return self.tunable.given_name or super().suffixed_name
 
     @property
     def code(self) -> tuple[Any, ...]:
@@ -233,7 +257,7 @@ def tunable(
         key: takes the function's arguments and returns the sizes that the best config depends on.
         where: takes a config and any key fields, and says whether the config may run.
         default: the config to use where nothing was tuned.
-        name: the kernel's name in the store; ``module:qualname`` unless given.
+        name: the kernel's name in the store; ``module:qualname`` unless given, with a suffix if others share that.
         hints: configs to try first, given as ``space`` is. Those that it lacks join it. Serving never asks for them.
     """
     if inspect.isfunction(space) and "config" in inspect.signature(space).parameters:

@@ -14,11 +14,12 @@ import cloudpickle
 from triton.runtime.jit import JITCallable
 
 from tunefleet.backends.attachment import ATTRIBUTE
+from tunefleet.naming import kernels
 
 # A kernel's attributes that are not pickled: caches and launch-time hooks, which a compile doesn't need.
 # Its hash is pickled, because Triton's hash depends on the order in which a process met its kernels.
 _LEFT_OUT = {"fn", "__globals__", "_hash_lock", "device_caches", "compile", "CompiledKernel", "ASTSource", "run"}
-_LEFT_OUT |= {"used_global_vals", ATTRIBUTE}
+_LEFT_OUT |= {"used_global_vals", ATTRIBUTE, kernels.ATTRIBUTE}
 # Modules that a compile worker can import for itself.
 _EVERYWHERE = ("triton", "torch", *sys.stdlib_module_names)
 # Attributes that are replaced by these empty values.

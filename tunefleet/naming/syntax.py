@@ -1,4 +1,4 @@
-"""For fingerprints: finds the syntax tree of live code, and turns it into the same text on every Python version."""
+"""Finds the syntax tree of live code, and turns it into the same text on every Python version."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+_CHANGING_METHODS = ("add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update")
 
 
 class SourceFile:
@@ -44,6 +45,15 @@ class SourceFile:
         positions = [(line, start) for line, _, start, end in code.co_positions() if line and start and end]
         enclosing = [node for node in found if all(_body_contains(node, position) for position in positions)]
         return max(enclosing or found, key=lambda node: node.col_offset)
+
+    def count_definitions(self, name: str) -> int:
+        """How many of the file's functions have this name, at any depth."""
+        return sum(len(nodes) for (defined, _), nodes in self.functions.items() if defined == name)
+
+    def assigned_at_top_level(self) -> set[str]:
+        """The variables that get their values on import: by an assignment outside any loop, branch or function."""
+        assignments = [statement for statement in self.tree.body if isinstance(statement, ast.Assign | ast.AnnAssign)]
+        return _assigned_names([node for statement in assignments for node in ast.walk(statement)]) - self.rebound
 
     def statements_setting(self, name: str) -> list[ast.stmt]:
         """The top-level statements that bind a name or change its object, directly or by a function of this file."""
@@ -125,6 +135,24 @@ def _changed_names(statement: ast.stmt) -> Iterator[str]:
             target = target.value
         if isinstance(target, ast.Name):
             yield target.id
+
+
+def changed_state(function: FunctionNode) -> set[str]:
+    """What a function may use as a cache or a counter: ``x`` for ``x[i] = ...``, and ``a`` for ``x.a.append(...)``."""
+    names = set()
+    for node in ast.walk(function):
+        target: Any = None
+        if isinstance(node, ast.Subscript | ast.Attribute) and not isinstance(node.ctx, ast.Load):
+            target = node
+        elif isinstance(node, ast.Attribute) and node.attr in _CHANGING_METHODS:
+            target = node.value
+        while isinstance(target, ast.Subscript):
+            target = target.value
+        if isinstance(target, ast.Name):
+            names.add(target.id)
+        elif isinstance(target, ast.Attribute):
+            names.add(target.attr)
+    return names
 
 
 def _assigned_names(nodes: Sequence[ast.AST]) -> set[str]:
