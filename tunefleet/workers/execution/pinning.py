@@ -14,6 +14,7 @@ from tunefleet.model import Config, Target
 from tunefleet.runtime.keys import make_key
 from tunefleet.runtime.tunable import Tunable, TunableCall
 from tunefleet.search_spaces.space import Space, as_space
+from tunefleet.workers.execution.backward_pins import call_and_intercept_backward
 from tunefleet.workers.protocol import KernelKey
 
 Pins = Mapping[KernelKey, Config]
@@ -43,18 +44,27 @@ class Operation:
 def pinned_function(function: Callable[..., Any], pins: Pins, target: Target) -> Callable[..., Any]:
     """The function with these configs, for use in the caller's own process.
 
-    Unless the function is itself the one kernel, the pins hold for all threads while it runs.
+    Unless the function is itself the one kernel, the pins hold for all threads while it runs. They hold again while
+    torch runs its part of a backward pass.
     """
     visit = Spaces(target).pinned(pins)
-    operation = Operation(function, visit)
+    pinned_names = {kernel_key.kernel for kernel_key in pins}
     registry.route_calls()
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def handler(call: KernelCall) -> Any:
+        name = call.kernel
+        if name not in pinned_names and call.suffixed_name in pinned_names:
+            name = call.suffixed_name  # A script may not yet have defined the other kernels of this name.
+        return visit(call, KernelKey(name, make_key(*call.key_parts())))
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
         if isinstance(function, Tunable) and len(pins) == 1:
-            call = TunableCall(function, args, kwargs)
-            return visit(call, kernel_key_of(call))
-        with operation.intercepting():
+            return handler(TunableCall(function, args, kwargs))
+        with interception.intercepting(handler):
             return function(*args, **kwargs)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return call_and_intercept_backward(handler, forward, *args, **kwargs)
 
     return run
 
@@ -104,8 +114,10 @@ class Spaces:
     def _for_unpinned_key(self, pins: Pins, call: KernelCall, kernel_key: KernelKey) -> Config:
         """A key can depend on the inputs' values, or on another kernel's config, so a run may meet a new one."""
         for other, config in pins.items():
-            in_space = other.kernel == kernel_key.kernel and self.of(call, kernel_key).find(config)
-            if in_space and call.allows(self.live(call, kernel_key, config), self._target):
+            if other.kernel != kernel_key.kernel:
+                continue
+            is_listed = self.of(call, kernel_key).find(config) is not None or config == call.default()
+            if is_listed and call.allows(self.live(call, kernel_key, config), self._target):
                 return config
         first = next(self.first_configs(call, kernel_key), None)
         if first is None:
