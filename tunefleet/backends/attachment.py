@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunefleet.backends.kernel_call import Wrap
 
 ATTRIBUTE = "_tunefleet"
+
+
+class Pruned(NamedTuple):
+    """What a library's pruner returned for one kind of call. Both dicts are by the text of the config."""
+
+    configs: dict[str, Any]
+    copies: dict[str, Any]  # the autotuner pinned to each, as in `Attachment.copies`
 
 
 @dataclass(slots=True)
@@ -25,6 +32,12 @@ class Attachment:
     best_config_was_read: bool = False  # Other code uses this kernel's config too.
     shortcuts: dict[Hashable, Any] = field(default_factory=dict)  # the pinned copy for each token already served
     shortcuts_server: Any = None  # the server that chose them; they are void under any other
+
+    # On a Triton autotuner that has a pruner
+    listed: list[Any] | None = None  # the library's list of configs that `first_copies` was made from
+    first_copies: list[tuple[Any, Any]] = field(default_factory=list)  # each config, and a copy from before any pruning
+    added: list[Any] = field(default_factory=list)  # the configs that its override added last
+    pruned: dict[Hashable, Pruned] = field(default_factory=dict)  # for each kind of call
 
     # On one of our copies of a Triton autotuner
     is_copy: bool = False

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tilelang
-from tilelang.autotuner.tuner import AutoTuneImpl
+from tilelang.autotuner.tuner import AutoTuneImpl, _normalize_value
 
 from tunefleet.backends import interception
 from tunefleet.backends.attachment import attachment_of
@@ -61,10 +61,19 @@ class AutotuneCall(KernelCall):
         left_out = self._tuned_names() | set(self.owner.do_not_specialize or ())
         return {name: value for name, value in self.arguments().items() if name not in left_out}, None
 
+    def _arguments_for_configs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """TileLang gives a ``configs`` function its own cache key, in which a tensor is a tuple that describes it."""
+        args, kwargs = self.args, self.kwargs
+        if left_out := self.owner.do_not_specialize:
+            args = ()
+            kwargs = {name: value for name, value in self.arguments().items() if name not in left_out}
+        return _normalize_value(args, sort_dict_items=True), dict(_normalize_value(kwargs, sort_dict_items=True))
+
     def space(self, target: Target | None, more: Iterable[Config] = ()) -> list[Config]:
         configs = self.owner.configs
         if callable(configs):
-            configs = configs(*self.args, **self.kwargs)
+            args, kwargs = self._arguments_for_configs()
+            configs = configs(*args, **kwargs)
         return [*map(Config, configs), *more]
 
     def _is_factory(self) -> bool:

@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import triton
 
-from tunefleet.backends.attachment import ATTRIBUTE, Attachment, attachment_of
+from tunefleet.backends.attachment import ATTRIBUTE, Attachment, Pruned, attachment_of
 from tunefleet.backends.kernel_call import KernelCall
+from tunefleet.backends.triton import pruning
 from tunefleet.model import Config, Target
+from tunefleet.naming.kernels import kernel_name
 
 # What a triton.Config holds beside the kernel's own arguments, such as num_warps.
 _OPTIONS = [name for name in inspect.signature(triton.Config).parameters if name not in ("kwargs", "pre_hook")]
 _LAUNCH_DEFAULTS = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "maxnreg": None}
 _SCALAR_TYPES = frozenset([int, bool, str, float, type(None)])
 _MAX_SHORTCUTS = 4096  # for each kernel
+_MAX_PRUNED = 1024  # kinds of call, for each kernel
 
 
 def key_names(autotuner: Any) -> Iterable[str]:
     """The arguments in the autotuner's ``key``. Triton-Ascend's subclass keeps them as a dict from axis to name."""
     return autotuner.keys.values() if type(autotuner.keys) is dict else autotuner.keys
-
-
-def own_configs(autotuner: Any) -> list[Any]:
-    """The configs that the library listed. Triton-Ascend's subclass keeps them apart from those it generates."""
-    return vars(autotuner).get("user_configs", autotuner.configs)
 
 
 def key_values(autotuner: Any, args: tuple[Any, ...], given: Mapping[str, Any]) -> Hashable:
@@ -58,6 +57,10 @@ class _TritonCall(KernelCall):
             inner = inner.fn
         return inner
 
+    @property
+    def launch_grid(self) -> Any:
+        return self.kwargs.get("grid")
+
     def arguments(self) -> dict[str, Any]:
         """The kernel's arguments by name, in its own order. A TMA descriptor counts as the tensor that it describes."""
         given = {**dict(zip(self.owner.arg_names, self.args, strict=False)), **self.kwargs}
@@ -77,7 +80,7 @@ class AutotunerCall(_TritonCall):
 
     @property
     def code(self) -> tuple[Any, ...]:
-        pre_hooks = dict.fromkeys(config.pre_hook for config in own_configs(self.owner))
+        pre_hooks = dict.fromkeys(config.pre_hook for config in pruning.unpruned_configs(self.owner))
         return (self.owner, tuple(key_names(self.owner)), *pre_hooks)
 
     def key_parts(self) -> tuple[Mapping[str, Any], Mapping[str, Any] | None]:
@@ -93,8 +96,8 @@ class AutotunerCall(_TritonCall):
         return key_values(self.owner, self.args, self.kwargs)
 
     def _triton_config(self, config: Config) -> Any:
-        """The library's own object, which may hold a hook. A config that it lacks gets the hook of its first."""
-        listed = own_configs(self.owner)
+        """As the library lists it, with any hook. A config that it lacks gets the hook of its first."""
+        listed = pruning.unpruned_configs(self.owner)
         for candidate in listed:
             if Config(candidate.all_kwargs()) == config:
                 return candidate
@@ -112,16 +115,62 @@ class AutotunerCall(_TritonCall):
             attributes.update(user_configs=configs, gen_configs=[], auto_gen_config=False)
         return tuner
 
-    def space(self, target: Target | None, more: Iterable[Config] = ()) -> list[Config]:
-        tuner = self._copy_with([*own_configs(self.owner), *map(self._triton_config, more)])
+    def _prune(self, added: Iterable[Config]) -> list[Any]:
+        # The added configs are copied, because the pruner may change them.
+        more = [copy.copy(self._triton_config(config)) for config in added]
+        for config in more:
+            config.kwargs = dict(config.kwargs)
+        configs = [*pruning.listed_objects(self.owner), *more]
+        if len(configs) == 1:  # Triton runs a lone config without asking the pruner.
+            return configs
+        tuner = self._copy_with(configs)
         tuner.nargs = dict(zip(tuner.arg_names, self.args, strict=False))
-        return [Config(config.all_kwargs()) for config in tuner.prune_configs(dict(self.kwargs))]
+        return pruning.prune(self.owner, tuner, dict(self.kwargs))
+
+    @functools.cached_property
+    def _kind(self) -> Hashable:
+        """Calls of one kind share the pruner's answer. Triton shares it among all that have one key and dtypes."""
+        has_own_key = attachment_of(self.owner).override is not None  # That may have any of the sizes in it.
+        parts: list[Any] = [repr(self.key_values())]
+        for value in self.arguments().values():
+            if hasattr(value, "stride"):
+                parts.append((value.dtype, value.shape if has_own_key else None))
+            elif isinstance(value, bool | str | None) or (has_own_key and isinstance(value, int)):
+                parts.append(value)
+        return tuple(parts)
+
+    def _keep(self, configs: list[Any]) -> Pruned:
+        kept = attachment_of(self.owner).pruned
+        if len(kept) >= _MAX_PRUNED:
+            kept.clear()
+        # Where the pruner has made several configs equal, the first stands for them, as it does in the space.
+        by_text = {Config(config.all_kwargs()).text: config for config in reversed(configs)}
+        pruned = kept[self._kind] = Pruned(by_text, copies={})
+        return pruned
+
+    def space(self, target: Target | None, more: Iterable[Config] = ()) -> list[Config]:
+        added = attachment_of(self.owner).added = list(more)
+        configs = self._prune(added)
+        if pruning.has_pruner(self.owner):
+            self._keep(configs)
+        return [Config(config.all_kwargs()) for config in configs]
+
+    def _pruners_config(self, config: Config, pruned: Pruned) -> Any:
+        """If the pruner did not return it for this call, then as it did for another, or else as it is listed."""
+        for each in (pruned, *attachment_of(self.owner).pruned.values()):
+            if config.text in each.configs:
+                return each.configs[config.text]
+        return self._triton_config(config)
 
     def _pinned(self, config: Config) -> tuple[Any, Any]:
         """The copy of the autotuner that has only this config, and the config as a ``triton.Config``."""
-        copies = attachment_of(self.owner).copies
+        own = attachment_of(self.owner)
+        pruned = None
+        if pruning.has_pruner(self.owner):
+            pruned = own.pruned.get(self._kind) or self._keep(self._prune(own.added))
+        copies = own.copies if pruned is None else pruned.copies
         if config.text not in copies:
-            chosen = self._triton_config(config)
+            chosen = self._triton_config(config) if pruned is None else self._pruners_config(config, pruned)
             tuner = self._copy_with([chosen])
             tuner.prune_configs = lambda kwargs: [chosen]
             tuner.best_config = chosen
@@ -145,13 +194,20 @@ class AutotunerCall(_TritonCall):
             raise RuntimeError(f"{type(tuner).__name__} was given {config} alone, and ran a config of its own choice")
         return result
 
+    def untuned(self) -> Any:
+        if pruning.has_pruner(self.owner) and attachment_of(self.owner).listed is None:
+            # Triton is about to give the library's configs to a pruner that may change them, and with them the name.
+            pruning.unpruned_configs(self.owner)
+            kernel_name(self.owner, self.function)
+        return super().untuned()
+
     def remember(self, server: Any, token: Hashable, config: Config) -> None:
-        tuner, chosen = self._pinned(config)
+        tuner, _ = self._pinned(config)
         attachment = attachment_of(self.owner)
         if attachment.shortcuts_server is not server:
             attachment.shortcuts = {}
             attachment.shortcuts_server = server
-        if chosen.pre_hook is None and len(attachment.shortcuts) < _MAX_SHORTCUTS:
+        if len(attachment.shortcuts) < _MAX_SHORTCUTS:
             attachment.shortcuts[token] = tuner
 
     def affects_other_code(self) -> bool:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from typing import Any
 
 import triton
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import KernelInterface
 
 from tunefleet.backends import interception
 from tunefleet.backends.attachment import ATTRIBUTE, attachment_of
 from tunefleet.backends.kernel_call import Wrap
-from tunefleet.backends.triton.calls import AutotunerCall, LaunchCall, key_values, own_configs
+from tunefleet.backends.triton import caching_wrappers
+from tunefleet.backends.triton.calls import AutotunerCall, LaunchCall, key_values
+from tunefleet.backends.triton.pruning import own_configs
 
 _TESTED_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
 
@@ -21,6 +25,11 @@ def _defines_outermost_run(kind: type, autotuner: Any) -> bool:
     """A subclass's ``run`` calls ``super().run``, which is patched too. Only the first of the two routes the call."""
     actual = type(autotuner)
     return actual is kind or next(base for base in actual.__mro__ if "run" in vars(base)) is kind
+
+
+def _has_one_config(autotuner: Any) -> bool:
+    """There is then nothing to serve, but still a kernel to check. One that generates its configs is left to itself."""
+    return len(own_configs(autotuner)) == 1 and not vars(autotuner).get("auto_gen_config")
 
 
 def _patch_run(kind: type) -> None:
@@ -44,17 +53,21 @@ def _patch_run(kind: type) -> None:
         server = attachment.shortcuts_server
         if attachment.shortcuts and server is interception.server and interception.interceptor is None:
             try:
-                tuner = attachment.shortcuts[key_values(self, args, kwargs), server.marks(args, kwargs, False)]
+                marks = server.marks(args, kwargs, False, kwargs.get("grid"))
+                tuner = attachment.shortcuts[key_values(self, args, kwargs), marks]
             except (KeyError, TypeError):  # A call of a new kind, or one with a key argument that can't be hashed.
                 pass
             else:
-                attributes["best_config"] = tuner.best_config
+                chosen = attributes["best_config"] = tuner.best_config
+                if chosen.pre_hook is not None:  # Triton keeps the hook's arguments on the tuner, which threads share.
+                    return launch(copy.copy(tuner), *args, **kwargs)
                 if is_stock:
                     return tuner.fn.run(*args, **kwargs, **vars(tuner)[ATTRIBUTE].pinned_arguments)
                 return launch(tuner, *args, **kwargs)
 
         has_choice = len(own_configs(self)) > 1 or attachment.override is not None
-        if not has_choice or kwargs.get("warmup") or not _defines_outermost_run(kind, self):
+        is_routed = has_choice or (interception.interceptor is not None and _has_one_config(self))
+        if not is_routed or kwargs.get("warmup") or not _defines_outermost_run(kind, self):
             return launch(self, *args, **kwargs)
         return interception.route(AutotunerCall(self, args, kwargs, launch=launch), attachment.override)
 
@@ -76,12 +89,20 @@ def _set_best_config(autotuner: Any, config: Any) -> None:
     vars(autotuner)["best_config"] = config
 
 
+def _patch_new_wrapper(kind: Any, **options: Any) -> None:
+    super(KernelInterface, kind).__init_subclass__(**options)
+    caching_wrappers.patch(kind)
+
+
 @functools.cache
 def install() -> None:
     interception.check_version("Triton", triton.__version__, _TESTED_VERSIONS)
     for kind in _with_subclasses(Autotuner):
         _patch_run(kind)
     Autotuner.__init_subclass__ = classmethod(_patch_run)
+    for kind in _with_subclasses(KernelInterface):
+        caching_wrappers.patch(kind)
+    KernelInterface.__init_subclass__ = classmethod(_patch_new_wrapper)
     if interception.observer is not None:
         # Some libraries launch a second kernel with the first one's winner. The tuner must know when one does.
         Autotuner.best_config = property(_get_best_config, _set_best_config)
@@ -89,7 +110,7 @@ def install() -> None:
 
 def override(kernel: Any, wrap: Wrap) -> bool:
     """False if this is not a Triton kernel."""
-    if not isinstance(kernel, triton.runtime.KernelInterface):
+    if not isinstance(kernel, KernelInterface):
         return False
     # Go down through wrappers such as `heuristics`, to the autotuner or else to the jitted function.
     while not isinstance(kernel, Autotuner) and not inspect.isfunction(kernel.fn):
