@@ -16,6 +16,8 @@ from tunefleet.db.database import Database
 from tunefleet.errors import BadInput, TunefleetError, Unavailable
 from tunefleet.findings import Finding
 from tunefleet.model import Key, Target, digest
+from tunefleet.naming.kernels import plain_name
+from tunefleet.naming.summaries import name_in_label
 from tunefleet.reports import webhook
 from tunefleet.scheduler.driver import JobOutcome, Watcher
 from tunefleet.scheduler.options import Options
@@ -172,9 +174,12 @@ def _unreported_regressions(database: Database, sweep_id: str) -> list[Finding]:
 
 def _misses_not_tuned(spec: SweepSpec, outcome: JobOutcome) -> Iterator[Finding]:
     """The misses whose cases gave another key, as when the key has a layout that the workload never builds."""
-    tuned: set[tuple[Target, str, Key]] = {
-        (study.target, study.plan.kernel_key.kernel, study.plan.kernel_key.key) for study in outcome.studies
-    }
+    tuned: set[tuple[Target, str, Key]] = set()
+    for study in outcome.studies:
+        kernel, key = study.plan.kernel_key.kernel, study.plan.kernel_key.key
+        # A log from release 0.1.0 has no suffix on a kernel's name, and no function in a key.
+        older_key = Key({name: value for name, value in key.items() if not name_in_label(str(value))})
+        tuned |= {(study.target, kernel, key), (study.target, plain_name(kernel), older_key)}
     for (target, case), missed in spec.missed.items():
         for kernel, key in missed:
             if (target, kernel, key) not in tuned:

@@ -17,6 +17,7 @@ from tunefleet.db.database import Database, shown_time
 from tunefleet.db.winners import StoredWinner
 from tunefleet.errors import BadInput, NoAnswer
 from tunefleet.model import HELD, CaseTime, Config, Key, Record, Target, Timing, Winner, digest, geomean, plain
+from tunefleet.naming.kernels import plain_name
 from tunefleet.runtime.keys import has_fields
 
 
@@ -337,8 +338,10 @@ def lift(id: int, *, tag: str = "default", store: Store = None) -> Ban:
         bans.lift(connection, id)
         covered = [
             stored.id
-            for stored in winners.find_winners(connection, tag, lifted.kernel)
-            if lifted.holds_on(stored.target) and has_fields(stored.key, lifted.key)
+            for stored in winners.find_winners(connection, tag)
+            if lifted.kernel in (stored.kernel, plain_name(stored.kernel))
+            and lifted.holds_on(stored.target)
+            and has_fields(stored.key, lifted.key)
         ]
         winners.clear_signatures(connection, covered)
 

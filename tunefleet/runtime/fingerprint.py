@@ -45,15 +45,6 @@ _FINGERPRINT_DIGITS = 24
 _MISSING = object()
 
 
-def wrapped_by(wrapper: Any) -> Any:
-    """What a JIT function, an autotuner, a ``partial`` or the like wraps. None for anything else."""
-    attributes = _attributes(wrapper)
-    for name in _WRAPPED_ATTRIBUTES:
-        if callable(attributes.get(name)):
-            return attributes[name]
-    return None
-
-
 def is_installed(path: str) -> bool:
     """Whether a file belongs to Python or to an installed package, rather than to the user's project."""
     if path.startswith((_STANDARD_LIBRARY, "<frozen")) or "site-packages" in path or "dist-packages" in path:
@@ -133,9 +124,13 @@ class Walk:
     """One pass over the code that some roots reach. The constructor makes the pass, and nothing changes after it.
 
     Each ``_add_*`` method feeds one kind of thing to the hash, followed by whatever that thing refers to.
+
+    Release 0.1.0 did not look inside a wrapper of a launcher that can't be called, such as ``triton.heuristics``.
+    ``into_launchers=False`` gives the fingerprint that its tables hold for such a kernel.
     """
 
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, *roots: Any, into_launchers: bool = True) -> None:
+        self._into_launchers = into_launchers
         self._hash = hashlib.sha256()
         # By id, each object's number in the order of the visit, and the object, so that its id is not reused.
         self._seen: dict[int, tuple[int, Any]] = {}
@@ -154,6 +149,14 @@ class Walk:
         if top == "tunefleet" and not str(module).startswith("tunefleet.kernels"):
             return False
         return top in self._own_packages or (path is not None and not is_installed(path))
+
+    def _wrapped_by(self, wrapper: Any) -> Any:
+        """What a JIT function, an autotuner, a ``partial`` or the like wraps. None for anything else."""
+        attributes = _attributes(wrapper)
+        candidates = [attributes.get(name) for name in _WRAPPED_ATTRIBUTES]
+        functions = [candidate for candidate in candidates if callable(candidate)]
+        launchers = [candidate for candidate in candidates if self._into_launchers and hasattr(type(candidate), "run")]
+        return next(iter(functions + launchers), None)
 
     def _add_text(self, text: str) -> None:
         self._hash.update(text.encode("utf-8", "backslashreplace") + b"\0")
@@ -196,7 +199,7 @@ class Walk:
         cls = type(value)
         attributes = _attributes(value)
         self.reached.append(value)
-        wrapped = wrapped_by(value)
+        wrapped = self._wrapped_by(value)
         if cls.__name__ == _CONSTEXPR_CLASS:
             self._add_value(value.value)
         elif _is_dtype(value) or cls.__name__ == "ufunc" or getattr(value, "shape", None) == ():

@@ -183,7 +183,10 @@ class Server:
         walk = Walk(*call.code)
         backends = [backend for name, backend in BACKENDS.items() if name in walk.libraries]
         packages = [package for backend in backends for package in backend.checked_when_serving]
-        causes = [_why_stale(section, walk.fingerprint, packages) for section in sections]
+        fingerprints = {walk.fingerprint}
+        if any(section.fingerprint != walk.fingerprint for section in sections):
+            fingerprints.add(Walk(*call.code, into_launchers=False).fingerprint)
+        causes = [_why_stale(section, fingerprints, packages) for section in sections]
         first_cause = next((cause for cause in causes if cause), None)
         # Entries under the plain name may be another kernel's, and are not missed by one that has entries of its own.
         is_borrowed = sections[0].kernel == call.plain_name != call.kernel
@@ -205,8 +208,8 @@ class Server:
             return True
 
 
-def _why_stale(section: Section, fingerprint: str, packages: Sequence[str]) -> str | None:
-    if section.fingerprint != fingerprint:
+def _why_stale(section: Section, fingerprints: set[str], packages: Sequence[str]) -> str | None:
+    if section.fingerprint not in fingerprints:
         return "the kernel has changed"
     for name in packages:
         then = section.target.toolchain.get(name)

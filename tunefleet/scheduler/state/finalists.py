@@ -56,13 +56,7 @@ def final_task(plan: StudyPlan, searches: Sequence[CaseSearch], is_out: Callable
 
 
 def configs_of(task: p.Final | None) -> list[Config]:
-    """Every config that a final times, each once."""
-    if task is None:
-        return []
-    configs = list(task.finalists)
-    if task.default is not None and task.default not in configs:
-        configs.append(task.default)
-    return configs
+    return [] if task is None else task.configs
 
 
 def _candidates_by_timer(

@@ -13,6 +13,7 @@ from typing import Any
 from tunefleet.errors import BadInput, suggest
 from tunefleet.findings import Finding
 from tunefleet.model import Case, Fields, Key, Target, plain
+from tunefleet.naming.summaries import name_in_label
 from tunefleet.scheduler.job_spec import JobKind, JobSpec, SearchSettings
 from tunefleet.scheduler.sweeps.file import SweepEntry
 from tunefleet.workers import protocol as p
@@ -111,7 +112,8 @@ class SweepSpec(JobSpec):
         mean_count = statistics.fmean(miss["count"] for miss in commonest) if commonest else 1.0
         for miss in commonest:
             key = Key(miss["key"])
-            params = {name: value for name, value in {**defaults, **key}.items() if name in signature.parameters}
+            given = {**defaults, **{name: _as_parameter(value) for name, value in key.items()}}
+            params = {name: value for name, value in given.items() if name in signature.parameters}
             if lacking := sorted(signature.required - params.keys()):
                 why = f"this miss does not give {', '.join(lacking)} for {signature.workload}: add a case that does"
                 self.skipped.append(Finding("skipped", miss["kernel"], key, device=target.device, message=why))
@@ -119,6 +121,11 @@ class SweepSpec(JobSpec):
             case = Case(signature.workload, Fields(params))
             self.missed[target, case].append((miss["kernel"], key))
             yield case, miss["count"] / mean_count
+
+
+def _as_parameter(field: Any) -> Any:
+    """A key's field as a case gives it. A function argument is given by its name."""
+    return (isinstance(field, str) and name_in_label(field)) or field
 
 
 def _check_parameters(params: Mapping[str, Any], signature: p.Signature) -> None:

@@ -6,13 +6,12 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Iterable
-from typing import Any
 
 from tunefleet.backends import registry
 from tunefleet.errors import BadInput
 from tunefleet.model import Basis, Config, Fields, digest, plain
-from tunefleet.naming import qualified_name
-from tunefleet.runtime.fingerprint import Walk, first_fingerprint, wrapped_by
+from tunefleet.naming.kernels import names_of
+from tunefleet.runtime.fingerprint import Walk, first_fingerprint
 from tunefleet.runtime.tunable import Tunable, TunableCall
 from tunefleet.runtime.workload import Workload
 from tunefleet.workers import protocol as p
@@ -28,13 +27,6 @@ _CALLED_ONCE = (
     "it runs on the first call only, so its result or its compiled kernel is cached. "
     "To tune it, write a workload that calls it every time."
 )
-
-
-def _kernel_name(wrapper: Any) -> str | None:
-    if isinstance(wrapper, Tunable):
-        return wrapper.name
-    function = wrapped_by(wrapper)
-    return qualified_name(function) if inspect.isfunction(function) else None
 
 
 def _is_fractional(parameter: inspect.Parameter) -> bool:
@@ -54,7 +46,7 @@ def signature(runner: TrialRunner, task: p.Inspect) -> p.Signature:
         required=frozenset(without_default - workload.grid.keys()),
         fractional=frozenset(name for name, parameter in parameters.items() if _is_fractional(parameter)),
         open_ended=open_ended,
-        kernels=frozenset(name for name in map(_kernel_name, reached) if name),
+        kernels=frozenset(name for each in reached for name in names_of(each)),
         grid={name: plain(list(values)) for name, values in workload.grid.items()},
     )
 
