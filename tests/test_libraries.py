@@ -100,11 +100,13 @@ def test_check_finds_a_real_autotuned_kernel_in_the_interpreter(cli, write):
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_tilelang_autotune_in_both_styles(workloads, where):
+def test_tilelang_autotune_in_both_styles(cli, workloads, where):
     for style, size, count in (("factory", 64, 2), ("eager", 128, 3)):
         (winner,) = tunefleet.tune(f"autotuned_tilelang.py:{style}_style", [dict(M=size)]).winners
         assert winner.verified and (winner.target.arch == "cpu") == (where == "cpu") and len(trials(style)) == count
         assert all((trial.status == "wrong") == trial.config["skip"] and trial.compile_s for trial in trials(style))
+    for trial in trials("eager"):  # It has no reference but its own `ref_prog`.
+        assert cli.json(f"repro {trial.id}", code=int(trial.status != "ok"))["status"] == trial.status
     tunefleet.export("tuned.json")
     assert (
         python("""if 1:

@@ -222,6 +222,29 @@ def test_shapes_misses_and_a_dry_run(sweep, cli, write):
     assert {(item.action, item.assumed) for item in after.plan} == {("check", False)} and 0 < after.estimated_s < 60
 
 
+def test_misses_of_a_suffixed_kernel_with_a_function_argument_are_tuned(sweep, write):
+    write("""
+        import tunefleet
+        def halve(x): return x / 2
+        def double(x): return x * 2
+        def make(*blocks):
+            @tunefleet.tunable(tunefleet.grid(block=blocks), key=lambda M, f: dict(M=M), default=dict(block=1))
+            def apply(M, f, *, config): return f(M)
+            return apply
+        small, large = make(1, 2), make(1, 8)
+        @tunefleet.workload(small, reference=lambda M, f: f(M))
+        def work(M=1, f="halve"): return M, globals()[f]
+    """)
+    write('[[sweep]]\nworkload = "work.py:work"\nmisses = "misses.jsonl"', "nightly.toml")
+    (winner,) = tunefleet.tune("work.py:work", [dict(M=3, f="double")], store="elsewhere.db").winners
+    assert "@" in winner.kernel and winner.key["f"].startswith("double#")
+    released = dict(kernel=winner.kernel.partition("@")[0], key=dict(M=5), count=1)
+    write("\n".join(map(json.dumps, [dict(kernel=winner.kernel, key=winner.key, count=1), released])), "misses.jsonl")
+    result = sweep()
+    tuned = {(each.key["M"], each.key["f"].partition("#")[0]) for each in result.winners}
+    assert {(3, "double"), (5, "halve")} <= tuned and not result.findings
+
+
 def test_one_lock_holds_at_a_time_and_ends_with_its_holder(store):
     from tunefleet.db.database import Database
     from tunefleet.db.locks import locked

@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,10 @@ import tunefleet
 from tunefleet.api.queries import trials
 from tunefleet.backends import interception, registry
 from tunefleet.model import Config, Fields, Target
+from tunefleet.runtime import table
+from tunefleet.runtime.fingerprint import Walk
 from tunefleet.runtime.keys import make_key, marks
+from tunefleet.runtime.lookup import Entry, Section
 from tunefleet.workers.execution.pinning import pinned_function
 from tunefleet.workers.protocol import KernelKey
 
@@ -170,3 +174,44 @@ def test_a_pinned_function_pins_its_own_backward_kernels_and_no_others():
         assert node() is None
     finally:
         gc.enable()
+
+
+STACKED = """
+import triton, triton.language as tl
+{}
+@triton.jit
+def kernel(x, n, BLOCK: tl.constexpr, EVEN: tl.constexpr):
+    tl.store(x + tl.arange(0, BLOCK), 1)
+"""
+AUTOTUNE = '@triton.autotune([triton.Config({"BLOCK": 8}), triton.Config({"BLOCK": 16})], ["n"])'
+HEURISTICS = '@triton.heuristics({"EVEN": lambda args: args["n"] % 2 == 0})'
+
+
+@pytest.mark.parametrize("decorators", [(AUTOTUNE, HEURISTICS), (HEURISTICS, AUTOTUNE)])
+def test_an_edit_behind_stacked_launchers_changes_the_fingerprint(write, decorators):
+    source = STACKED.format("\n".join(decorators))
+    versions = [source, "# moved" + source, source.replace("BLOCK), 1)", "BLOCK), 2)"), source.replace("% 2", "% 4")]
+    kernels = [
+        runpy.run_path(str(write(text, f"v{n}.py")), run_name="ops")["kernel"] for n, text in enumerate(versions)
+    ]
+    original, moved, *edited = [Walk(kernel).fingerprint for kernel in kernels]
+    assert original == moved and len({original, *edited}) == 3
+
+
+@pytest.mark.parametrize("into_launchers", [True, False])
+def test_a_table_answers_whether_or_not_its_fingerprint_looks_inside_launchers(library, into_launchers):
+    launch = library["first"].fn[(1,)]
+    calls = []
+    with interception.intercepting(calls.append):
+        launch(np.ones(4), np.ones(4), 4)
+    (call,) = calls
+    assert Walk(*call.code, into_launchers=False).fingerprint != Walk(*call.code).fingerprint
+    entry = Entry.of(make_key(*call.key_parts()), call.space(None)[1], 1.0, True, {})
+    version = Walk(*call.code, into_launchers=into_launchers).fingerprint
+    Path("tuned.json").write_text(table.dumps([Section.of(call.kernel, version, CPU, None, [entry], {})]))
+    tunefleet.use("tuned.json")
+    try:
+        launch(np.ones(4), np.ones(4), 4)
+    finally:
+        tunefleet.use(None)
+    assert library["launches"][-1] == 4

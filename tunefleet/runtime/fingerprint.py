@@ -24,7 +24,8 @@ from typing import Any
 from tunefleet.naming.syntax import SourceFile, bound_names, serialize, source_file, walk
 from tunefleet.runtime.keys import is_tensor
 
-# Raise this with any change to what is hashed, or to its order. Fingerprints of different versions never compare equal.
+# Fingerprints of different versions never compare equal, so raising this makes every exported table stale. A change to
+# what is hashed must keep a way to compute the released fingerprint, as `into_launchers` does.
 FINGERPRINT_VERSION = 1
 
 # Packages whose wrapper objects hold kernels.

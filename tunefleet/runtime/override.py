@@ -16,7 +16,7 @@ from tunefleet.search_spaces.space import as_space
 
 
 class _Override:
-    """Holds what was given to ``override``. Its calls add to ``names`` as they list their spaces."""
+    """Holds what was given to ``override``, for all calls of that kernel."""
 
     def __init__(
         self, space: Any, key: Callable[..., Any] | Sequence[str] | None, where: Callable[..., bool] | None
@@ -27,7 +27,8 @@ class _Override:
         self.key = key
         self.key_function = KeyFunction("key", key, among="an argument of the kernel") if callable(key) else None
         self.where = None if where is None else KeyFunction("where", where, positional=1)
-        self.names: set[str] = set()  # the parameters that the space sets
+        # The parameters that the space sets. A space may depend on the key, so each call that lists one adds to these.
+        self.names: set[str] = set()
 
 
 class _OverriddenCall(KernelCall):
@@ -39,8 +40,9 @@ class _OverriddenCall(KernelCall):
         self.owner = inner.owner
         self.args = inner.args
         self.kwargs = inner.kwargs
-        # A launch argument that was right for one shape may be wrong for another, as a block shorter than the row is.
-        has_autotuner = inner.own_choice(()) is None
+        has_autotuner = inner.own_choice(()) is None  # Only a plain launch has values that the library chose for it.
+        # A library may derive a launch argument from the shape, such as a BLOCK_SIZE that must cover a whole row.
+        # Another shape's value could then give a wrong result, so it is served only if `where` can rule that out.
         self.serves_nearest = has_autotuner or override.where is not None
 
     @property
@@ -78,8 +80,8 @@ class _OverriddenCall(KernelCall):
         return added
 
     def space(self, target: Target | None, more: Iterable[Config] = ()) -> list[Config]:
-        added = self._added(target)  # This comes first, because the default has the parameters that it sets.
-        default = self.default()
+        added = [*self._added(target), *more]
+        default = self.default()  # the library's own values for the parameters that `_added` has just noted
         return list(self._inner.space(target, added if default is None else [default, *added]))
 
     def allows(self, config: Config, target: Target | None) -> bool:
