@@ -172,6 +172,20 @@ def test_a_case_that_nothing_passes_neither_blocks_nor_unseats(world, jobs):
     assert served() == [2]
 
 
+@pytest.mark.parametrize(("configs", "passed_before"), [(6, False), (30, True)])
+def test_a_case_is_not_called_broken_because_few_configs_were_tried(world, configs, passed_before):
+    last = configs - 1
+    world.space, world.default = Listed(grid(x=range(configs))), Config(x=0)
+    world.timing = lambda config: Timing(100.0 - config["x"], 0.0, 8, "events")
+    if passed_before:
+        world.wrong[NEW] = range(last)
+        assert world.tune(NEW, strategy="exhaustive") == last
+        world.tune(OLD, tag="other")
+        world.code[NEW] = "edited"
+    world.wrong[NEW] = range(last)
+    assert world.tune(OLD, NEW, trials=1, tag="few") == last
+
+
 def test_a_case_that_fails_in_mid_job_leaves_its_key_to_the_others(world):
     world.breaks_later.add(OLD)
     assert world.tune(OLD, NEW) == 2

@@ -254,3 +254,25 @@ def test_a_winner_that_is_empty_or_is_the_default_outside_the_space_is_served(wi
     assert dict(kernel(8)) == dict(kernel(9)) == winner
     exact, nearest = capsys.readouterr().err.splitlines()
     assert "(exact:" in exact and "(nearest:" in nearest and "own choice" not in exact
+
+
+def test_best_answers_from_both_names_of_a_kernel_that_was_stored_without_its_suffix(write):
+    source = """
+        import tunefleet
+        def make(*blocks):
+            @tunefleet.tunable(tunefleet.grid(block=blocks), key=lambda M: dict(M=M))
+            def kernel(M, *, config): return M
+            return kernel
+        first, second = make(1), make(2)
+        if RELEASED: first.name = "work:make.<locals>.kernel"
+        @tunefleet.workload(first, reference=lambda M: M)
+        def work(M): return (M,)
+    """
+    write(source.replace("RELEASED", "True"))
+    (older,) = tunefleet.tune("work.py:work", [dict(M=16)]).winners
+    write(source.replace("RELEASED", "False"))
+    (newer,) = tunefleet.tune("work.py:work", [dict(M=32)]).winners
+    assert plain_name(newer.kernel) == older.kernel != newer.kernel
+    for name in ("kernel", older.kernel, newer.kernel):
+        assert [answer.match for M in (16, 32) for answer in tunefleet.best(name, dict(M=M))] == ["exact"] * 2
+        assert len(tunefleet.best(name)) == 2 and len(tunefleet.best(name, dict(M=20))) == 1

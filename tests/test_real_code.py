@@ -53,6 +53,25 @@ def test_torch_patterns(write):
     assert "never written" in trials("double", status="wrong")[0].message
 
 
+def test_a_write_just_past_an_argument_is_seen_however_the_builder_made_it(write):
+    write("""
+        import ctypes, torch, tunefleet
+
+        @tunefleet.tunable(space=tunefleet.grid(past=["none", "ones", "empty", "product"]))
+        def total(tensors, *, config):
+            if config["past"] != "none":
+                tensor = tensors[config["past"]]
+                ctypes.memset(tensor.data_ptr() + tensor.nbytes, 0, 4)
+            return tensors["ones"].sum()
+
+        @tunefleet.workload(total, reference=lambda tensors: tensors["ones"].sum())
+        def work():
+            return (dict(ones=torch.ones(8), empty=torch.empty(8), product=torch.randn(8) * 2),)
+    """)
+    tunefleet.tune("work.py:work")
+    assert statuses("total", "past") == dict(none="ok", ones="wrong", empty="wrong", product="wrong")
+
+
 SOUND = """
 import functools, random, time, numpy as np, tunefleet
 
@@ -162,11 +181,10 @@ def test_a_dirty_workspace_costs_no_other_config_its_pass(write, bug, order):
     assert {split for split, status in statuses("total", "split").items() if status == "ok"} >= {1, 2, 8}
 
 
-def test_a_config_that_is_wrong_only_now_and_then_is_not_cleared_by_a_fresh_child(write):
-    write(
-        "import os\n"
-        + WORKSPACE.format(bug="result += not os.path.exists('ran'); open('ran', 'w').close()", order=(1, 3, 2, 8))
-    )
+@pytest.mark.parametrize("wrong_in_a_new_process", ["False", "next(calls) % 2"])
+def test_a_config_that_is_wrong_only_now_and_then_is_not_cleared_by_a_fresh_child(write, wrong_in_a_new_process):
+    bug = f"result += {wrong_in_a_new_process} if os.path.exists('ran') else 1; open('ran', 'w').close()"
+    write("import itertools, os\ncalls = itertools.count()\n" + WORKSPACE.format(bug=bug, order=(1, 3, 2, 8)))
     tunefleet.tune("work.py:work")
     assert statuses("total", "split") == {1: "ok", 3: "wrong", 2: "ok", 8: "ok"}
 

@@ -202,6 +202,15 @@ def test_a_workload_that_hangs_leaves_the_budget_to_the_others(sweep, write, whe
     assert all("% of the budget" in finding.message for finding in result.findings)
 
 
+def test_a_night_on_a_host_with_no_compiler_leaves_the_store_as_it_was(sweep, tmp_path):
+    (winner,) = sweep().winners
+    (tmp_path / "no_compiler").touch()
+    result = sweep()
+    assert result.exit_code == 3 and "C compiler" in result.findings[0].message
+    assert {trial.status for trial in trials()} == {"ok"}
+    assert [answer.config for answer in tunefleet.best("scale")] == [winner.config]
+
+
 def test_shapes_misses_and_a_dry_run(sweep, cli, write):
     write("m;Weight\n3;2,5\n", "lists/shapes.csv")
     missed = [("nightly:scale", "model_a", 7), ("nightly:scale", "sm_90", 8), ("other:kernel", "model_a", 9)]

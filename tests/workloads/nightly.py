@@ -18,6 +18,8 @@ def flagged(name):
     default=dict(tile=4),
 )
 def scale(values, *, config):
+    if flagged("no_compiler"):
+        raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
     work_for(3.0 * config["tile"])
     return [2 * value + flagged(f"wrong{config['tile']}") for value in values]
 

@@ -41,6 +41,9 @@ def resolve_kernel(database: Database, name: Any) -> str:
         return plain_name(name)
     endings = (f":{name}", f".{name}")
     found = [full for full in known if full.endswith(endings) or f":{plain_name(full)}".endswith(endings)]
+    plain_names = {plain_name(full) for full in found}
+    if len(found) == 2 and len(plain_names) == 1 and plain_names <= set(found):
+        return plain_names.pop()  # It is one kernel, which release 0.1.0 stored without its suffix.
     if len(found) > 1:
         raise BadInput(f"{name} could be any of these, so give the full name: {', '.join(found)}")
     if not found:
@@ -215,9 +218,48 @@ def best_in(database: Database, kernel: Any, key: Mapping[str, Any] | None, arch
         sections = section_rows.sections(connection, tag, name)
         if not sections:
             raise NoAnswer(f"no job has finished tuning {name} under the tag {tag}")
-        return _best(sections, normal_fields(key), arch)
+        answers: list[Answer] = []
+        refusal = None
+        for each in _with_other_name(connection, sections, tag):
+            try:
+                answers += _best(each, normal_fields(key), arch)
+            except (NoAnswer, BadInput) as error:
+                refusal = refusal or error
+        if not answers:
+            raise refusal or NoAnswer(f"no config is known for {name}")
+        return _best_of_both_names(answers)
 
     return database.read(ask, empty=[])
+
+
+def _with_other_name(connection: Any, sections: list[StoredSection], tag: str) -> list[list[StoredSection]]:
+    """Release 0.1.0 stored every kernel without its suffix. The same code under both names is one kernel.
+
+    The sections with the suffix, which are the newer, come first.
+    """
+    name = sections[0].kernel
+    plain = plain_name(name)
+    names = (
+        [plain] if name != plain else [each for each in winners.kernel_names(connection) if plain_name(each) == name]
+    )
+    others = [each for each in names if each != name]
+    if len(others) != 1:
+        return [sections]
+    fingerprints = {section.fingerprint for section in sections}
+    same = [each for each in section_rows.sections(connection, tag, others[0]) if each.fingerprint in fingerprints]
+    if not same:
+        return [sections]
+    return [same, sections] if name == plain else [sections, same]
+
+
+def _best_of_both_names(answers: list[Answer]) -> list[Answer]:
+    """For each key and device model, an exact answer if there is one, and else the first."""
+    if len({answer.kernel for answer in answers}) == 1:
+        return answers
+    best: dict[tuple[str, Key], Answer] = {}
+    for answer in [answer for answer in answers if answer.match == "exact"] or answers:
+        best.setdefault((answer.target.device, answer.key), answer)
+    return list(best.values())
 
 
 def trials(

@@ -96,6 +96,10 @@ class Tunable:
         """Its name in stores and tables."""
         return self.given_name or kernel_name(self, self.function)
 
+    @name.setter
+    def name(self, name: str) -> None:
+        self.given_name = name
+
     def decorator_options(self) -> tuple[Any, ...]:
         """What tells it from another tunable of the same function."""
         space = self._space.function if isinstance(self._space, KeyFunction) else self._space.digest

@@ -52,6 +52,14 @@ def other_live_cases(store: StoreView, searches: Sequence[Search]) -> list[LiveC
     return live
 
 
+def former_passes(store: StoreView, search: Search) -> list[Config]:
+    """What passed one of a job's own cases when anything last did, with any version of the code. The fastest first."""
+    for row in reversed(store.searches_at(search)):
+        if row.target.device == search.target.device and is_own(row, [search]) and (passes := store.passes(row.id)):
+            return passes
+    return []
+
+
 def has_passed(store: StoreView, config: Config, live: LiveCase, search: Search) -> bool:
     """Whether a config passed the case when that was last run with the version of the kernel that ``search`` has."""
     row = next((row for row in live.rows if _same_version(row, search)), None)

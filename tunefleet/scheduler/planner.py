@@ -32,7 +32,7 @@ from tunefleet.workers.sources import Sources
 
 ALWAYS_EXHAUSTED = 32  # The `auto` strategy tries all of a space as small as this, and never models it.
 _RELATED_SEARCHES = 4  # how many stored searches a guided search learns from
-_FORMER_PASSES = 3  # how many are run on an earlier case that the finalists fail, to see whether it is broken
+_FORMER_PASSES = 3  # how many are run on a case that all other configs fail, to see whether it is broken
 # Added to the distance between two keys, on which scale a size that doubles counts as 1.
 _OTHER_VERSION_DISTANCE = 0.5
 _OTHER_DEVICE_DISTANCE = 1
@@ -189,6 +189,10 @@ class Planner:
         plan = dataclasses.replace(plan, history=self._history(searches, plan), elsewhere=elsewhere)
         strategy = None
         if plan.mode is StudyMode.SEARCH:
+            if len(case_searches) > 1:  # A key's only case is never set aside as broken.
+                for each in case_searches:
+                    passes = filter(plan.admits, live_cases.former_passes(self._store, each.search))
+                    each.former_passes = list(itertools.islice(passes, _FORMER_PASSES))
             hints = self._hints(uses[0], draft.live)
             strategy = self._strategy(case_searches, plan.space, draft.settings, hints=hints)
         study = Study(plan, case_searches, strategy, earlier)

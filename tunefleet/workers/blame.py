@@ -186,6 +186,7 @@ def outcome_of(death: Death) -> Outcome:
 
 
 TRIALS_REPLAYED = 8  # of those before a failure, to see whether they cause it
+REPEATS_TO_CLEAR = 16  # checks that a config must pass alone, once it has been wrong after others
 
 
 class ChildState(enum.IntEnum):
@@ -210,7 +211,7 @@ def earlier_config_could_cause(failure: Status, child_was: ChildState, *, ended:
 
 
 def may_be_a_race(failure: Status, child_was: ChildState) -> bool:
-    """Whether a pass in a fresh child is too little to clear a config: a race is wrong in some runs only.
+    """Whether passes in a fresh child clear a config only if the earlier trials are shown to make it fail.
 
     After another config's failure, that is explanation enough.
     """

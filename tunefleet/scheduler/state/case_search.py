@@ -5,14 +5,16 @@ A case is one set of inputs. Several can have the same key, as when a library's 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tunefleet.model import Case, Config, Search, Status, TrialSummary, geomean
-from tunefleet.search_spaces.space import Listed
+from tunefleet.search_spaces.space import Listed, Space
 from tunefleet.workers import protocol as p
 
 _MOST_KNOWN_GOOD = 3
+_FAILURES_TO_BE_BROKEN = 8
 
 
 @dataclass(eq=False)
@@ -27,8 +29,9 @@ class CaseSearch:
     known_good: list[Config] = field(default_factory=list)  # a few configs that passed, to test a suspect device with
     passed_before: bool = False  # Some config that is not among `results` has passed it, so the case is sound.
     first_failure: str = ""  # as "status: message", to tell the user if nothing passes
-    # The rest is for an earlier job's case.
     former_passes: Sequence[Config] = ()  # a few configs that passed it before its code or the kernel's changed
+    may_be_sound: bool = False  # Its search was stopped before it had its `second_chances`.
+    # The rest is for an earlier job's case.
     listed: Listed | None = None  # its own space, unless that is too large to list
     refused: set[Config] = field(default_factory=set)  # by `where`, when they were run
 
@@ -47,7 +50,14 @@ class CaseSearch:
     @property
     def seems_broken(self) -> bool:
         """Whether configs have run on it, and none has ever passed."""
-        return bool(self.results) and not self.is_live
+        return bool(self.results) and not self.is_live and not self.may_be_sound
+
+    def second_chances(self, space: Space) -> list[Config]:
+        """What has yet to fail on it before it is called broken, however few trials the job allows."""
+        wanted = max(0, _FAILURES_TO_BE_BROKEN - len(self.results))
+        untried = (config for config in space if config not in self.results) if isinstance(space, Listed) else ()
+        former = (config for config in self.former_passes if config not in self.results)
+        return [*former, *itertools.islice(untried, wanted)]
 
     def has_failed(self, config: Config) -> bool:
         return config in self.results and self.results[config].status is not Status.OK
@@ -96,6 +106,12 @@ def mean_time_us(searches: Sequence[CaseSearch], config: Config) -> float | None
 def sound_ones(searches: list[CaseSearch]) -> list[CaseSearch]:
     """Without the cases that seem broken, unless all do."""
     return [each for each in searches if not each.seems_broken] or searches
+
+
+def broken_ones(searches: list[CaseSearch]) -> list[CaseSearch]:
+    """Those that ``sound_ones`` leaves out."""
+    sound = sound_ones(searches)
+    return [each for each in searches if each not in sound]
 
 
 def valid_configs(searches: list[CaseSearch]) -> dict[Config, float]:

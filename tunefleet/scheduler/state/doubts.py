@@ -9,6 +9,7 @@ from tunefleet.model import Outcome
 from tunefleet.scheduler.state.pending_trial import PendingTrial
 from tunefleet.scheduler.state.study import Study
 from tunefleet.workers import blame
+from tunefleet.workers import protocol as p
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +73,11 @@ class Doubts:
         for doubt in doubts:
             by_cause.setdefault(doubt.cause, []).append(doubt)
         alike = max(by_cause.values(), key=_distinct_configs)
-        # Any other result, even a failure, shows that the worker can run this kernel.
-        has_other_results = len(by_cause) > 1 or any(each.results for each in study.searches)
+        # Any other result, even a failure, shows that the worker can run this kernel. A stored one is taken to show it
+        # too, but not against a config that has passed before.
+        has_other_results = len(by_cause) > 1 or study.effort.measured > 0 or study.effort.revalidated > 0
+        if all(doubt.trial.mode is p.TrialMode.FULL for doubt in alike):
+            has_other_results = has_other_results or any(each.results for each in study.searches)
         culprit = blame.for_shared_cause(
             _distinct_configs(alike), others_fared_differently=has_other_results or alike[0].workload in self._working
         )

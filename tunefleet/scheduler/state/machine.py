@@ -267,7 +267,7 @@ class Machine:
     def _store_as_configs_errors(self, state: TargetState, doubts: list[Doubt]) -> None:
         for doubt in doubts:
             if doubt.trial.wanted:  # An earlier one may just have closed its study.
-                self._instructions += state.record(doubt.trial, doubt.outcome)
+                self._instructions += state.record(doubt.trial, doubt.outcome, doubtful=True)
 
     # Failures that are not a config's
 

@@ -10,7 +10,14 @@ from dataclasses import dataclass
 from tunefleet.findings import Finding
 from tunefleet.model import Case, Config, Outcome, Search, Status, Target, TrialSummary, Winner
 from tunefleet.scheduler.state import finalists, regressions
-from tunefleet.scheduler.state.case_search import CaseSearch, describe, mean_time_us, sound_ones, valid_configs
+from tunefleet.scheduler.state.case_search import (
+    CaseSearch,
+    broken_ones,
+    describe,
+    mean_time_us,
+    sound_ones,
+    valid_configs,
+)
 from tunefleet.scheduler.state.earlier_cases import EarlierCases
 from tunefleet.scheduler.state.pending_trial import PendingTrial
 from tunefleet.scheduler.state.study_plan import StudyMode, StudyPlan
@@ -38,6 +45,7 @@ class Effort:
     asked: int = 0  # configs
     measured: int = 0  # trials
     failed: int = 0  # trials
+    revalidated: int = 0  # stored passes that have passed again
     measured_at_best: int = 0  # what `measured` was when the best config so far was found
     spent_s: float = 0.0  # of devices' time
 
@@ -150,7 +158,7 @@ class Study:
         if self._strategy is None or self.cut_short:
             return []
         trials: list[PendingTrial] = []
-        while not trials and (configs := self._take_required() or self._strategy.ask(count, capacity)):
+        while not trials and (configs := self._next_configs(count, capacity)):
             for config in configs:
                 untried = [each for each in self.searches if config not in each.results]
                 if self.plan.is_banned(config):
@@ -164,11 +172,18 @@ class Study:
                     self._tell_strategy(config)
         return trials
 
-    def _take_required(self) -> list[Config]:
+    def _next_configs(self, count: int, capacity: Capacity) -> list[Config]:
         assert self._strategy is not None
-        required = list(filter(self.plan.admits, dict.fromkeys(self._required)))
+        configs = self._insist(self._required) or self._strategy.ask(count, capacity)
         self._required = []
-        return self._strategy.insist(required)
+        if configs or self.pending:
+            return configs
+        broken = broken_ones(self.searches)
+        return self._insist(config for each in broken for config in each.second_chances(self.plan.space))
+
+    def _insist(self, configs: Iterable[Config]) -> list[Config]:
+        assert self._strategy is not None
+        return self._strategy.insist(filter(self.plan.admits, dict.fromkeys(configs)))
 
     def plan_revalidations(self) -> None:
         """Stored finalists go through the fleet's compile workers first, so that no final waits for a compile."""
@@ -178,14 +193,18 @@ class Study:
             for each in self.searches
         ]
 
-    def record(self, trial: PendingTrial, outcome: Outcome) -> bool:
-        """Ends a trial with its outcome. Returns whether that is to be stored."""
+    def record(self, trial: PendingTrial, outcome: Outcome, *, doubtful: bool = False) -> bool:
+        """Ends a trial. Returns whether to store its outcome. ``doubtful``: its error reads like the host's."""
         trial.end()
         config = trial.config
         if trial.mode is p.TrialMode.REVALIDATE:
             self.revalidations.remove(trial)
             self._builds[config] = trial.builds
             if outcome.status is Status.OK:
+                self.effort.revalidated += 1
+                return False
+            if doubtful:
+                self.record_doubtful_failure(trial.case_search, config, outcome)
                 return False
             return self.record_later_failure(trial.case_search, config, outcome)
 
@@ -283,11 +302,13 @@ class Study:
 
     def set_aside_broken_cases(self) -> list[Case]:
         """A case that nothing passes is a broken workload, and must not keep a winner from the others."""
-        sound = sound_ones(self.searches)
-        broken = [each for each in self.searches if each not in sound]
+        if self.cut_short:
+            for each in broken_ones(self.searches):
+                each.may_be_sound = bool(each.second_chances(self.plan.space))
+        broken = broken_ones(self.searches)
         for each in broken:
             self._note("broken", each.describe_failure())
-        self.searches = sound
+        self.searches = sound_ones(self.searches)
         self.set_aside += broken
         return [each.case for each in broken]
 

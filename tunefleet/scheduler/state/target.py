@@ -150,11 +150,11 @@ class TargetState:
             config_s = max(trial_s * sharing / devices, self.compiles.mean_s / compilers)
         return Capacity(max(_LEAST_WINDOW, math.ceil(fleet_window / sharing)), config_s)
 
-    def record(self, trial: PendingTrial, outcome: Outcome) -> list[e.Save]:
+    def record(self, trial: PendingTrial, outcome: Outcome, *, doubtful: bool = False) -> list[e.Save]:
         """Ends a trial with its outcome. Returns what to store."""
         study = trial.study
         saves = []
-        if study.record(trial, outcome):
+        if study.record(trial, outcome, doubtful=doubtful):
             saves.append(e.Save(trial.case_search.id, trial.config, outcome, first=trial.mode is p.TrialMode.FULL))
         if study.failure is not None:
             self.abandon(study, study.failure)

@@ -45,8 +45,9 @@ class Poison:
     There are two variants, because one fill may happen to be the right answer, or be ignored as NaN is by ``max``.
     """
 
-    def __init__(self, variant: int = 0) -> None:
+    def __init__(self, variant: int = 0, *, guard_bands: bool = True) -> None:
         self._variant = variant % 2
+        self._guard_bands = guard_bands
         self._guarded: dict[int, _Guarded] = {}  # by the address of the tensor's memory
         self._guarded_bytes = 0
 
@@ -98,6 +99,9 @@ class Poison:
         """Moves a new tensor to memory that is poisoned and ends in a guard band."""
         if not _can_poison(tensor) or not tensor.numel():
             return tensor
+        if not self._guard_bands:
+            self.poison_in_place(tensor)
+            return tensor
         size = tensor.untyped_storage().nbytes()
         whole = memory.filled(tensor, size + memory.GUARD_BYTES, _fill_byte(tensor, self._variant))
         guard = whole[size:].fill_(memory.GUARD_FILL)
@@ -109,7 +113,7 @@ class Poison:
         return tensor
 
     def poison_in_place(self, array: Any) -> None:
-        """For memory that can't be moved, and so gets no guard band."""
+        """For memory that is not to be moved, and so gets no guard band."""
         raw = memory.raw_bytes(array)
         if raw is not None:
             raw[:] = _fill_byte(array, self._variant)

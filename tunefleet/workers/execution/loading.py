@@ -91,8 +91,9 @@ def build_inputs(workload: Workload, params: Mapping[str, Any], *, seed: int, de
     """Runs the input builder with ``device`` as torch's default."""
     seed_everything(seed, device)
     on_device = sys.modules["torch"].device(device) if "torch" in sys.modules else contextlib.nullcontext()
-    # An output parameter made with torch.empty is poisoned too.
-    with blaming(f"the input builder {workload.name} failed"), on_device, Poison().active():
+    # An output parameter made with torch.empty is poisoned too. `Arguments` gives each its guard band, which would
+    # miss a write past the end if the tensor's memory already ended in another.
+    with blaming(f"the input builder {workload.name} failed"), on_device, Poison(guard_bands=False).active():
         built = workload.build(**params)
     if built is None:
         raise BadInput(f"{workload.name} returned None: return a tuple of arguments, or a dict of keyword arguments")

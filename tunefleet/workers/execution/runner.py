@@ -55,6 +55,7 @@ class TrialRunner:
         self.context = context
         self.spaces = Spaces(context.hello.target)
         self._prepared: collections.OrderedDict[Case, PreparedCase] = collections.OrderedDict()
+        self._has_prepared = False
         self._on_device: dict[Case, bool] = {}  # whether each case was seen to use the accelerator
         self.last_precision = "float64"  # of the outputs in the latest check
         self.last_launches: list[Binary] = []  # the subject's, in the latest check
@@ -77,8 +78,9 @@ class TrialRunner:
             return self.operation(prepared, pinned_case, pinned_case.pins)
 
         prepared = PreparedCase(self.context, pinned_case, seed=seed, substitute=substitute)
-        if not self._prepared:  # No config has run yet, as a rule.
+        if not self._has_prepared:  # No config has run yet.
             self.context.background.accept_present_threads()
+        self._has_prepared = True
         return prepared
 
     def prepared(self, pinned_case: PinnedCase) -> PreparedCase:

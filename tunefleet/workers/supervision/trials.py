@@ -60,15 +60,26 @@ class SupervisedTrials:
         second = self._run_until_failure(self._task, [first.reply.config], hold_back_pass)
         if not passes:
             return second
+        if first.status is Status.WRONG and self._fails_when_repeated(first):
+            return first
         if blame.may_be_a_race(first.status, first.child_was) and not self._earlier_trials_explain(first):
             return first
         self._emit(passes[0])
         return None
 
+    def _fails_when_repeated(self, failure: _Failure) -> bool:
+        """One pass is too little to clear a config that has been wrong: a race is wrong in some runs only."""
+        repeats = (failure.reply.config,) * blame.REPEATS_TO_CLEAR
+        return self._replay_fails([replace(self._task, configs=repeats, mode=p.TrialMode.REVALIDATE)])
+
     def _earlier_trials_explain(self, failure: _Failure) -> bool:
         """Replays the trials that came before it, and then the failed one. A victim of theirs fails again."""
         this = replace(self._task, configs=(failure.reply.config,))
-        for task in (*failure.earlier, this):
+        return bool(failure.earlier) and self._replay_fails([*failure.earlier, this])
+
+    def _replay_fails(self, tasks: list[p.Measure]) -> bool:
+        """Nothing that is replayed is reported."""
+        for task in tasks:
             replayed = replace(task, compile_here=True)
             if self._run_until_failure(replayed, list(task.configs), lambda reply: None) is not None:
                 self._children.replace()

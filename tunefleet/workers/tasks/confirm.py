@@ -20,7 +20,10 @@ def _problem_with(runner: TrialRunner, prepared: PreparedCase, operation: Operat
             if problem := prepared.check(operation, poison_variant=count).problem:
                 return problem
     except Exception as error:
-        return runner.failure(error).message
+        outcome = runner.failure(error)
+        if runner.last_error_may_be_workers:  # It says nothing about the winners.
+            raise
+        return outcome.message
     return None
 
 
