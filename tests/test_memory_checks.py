@@ -3,13 +3,15 @@
 import collections
 import concurrent.futures
 import dataclasses
+import functools
 import threading
+import types
 
 import numpy as np
 import pytest
 import torch
 
-from tunefleet.workers.accuracy import memory
+from tunefleet.workers.accuracy import memory, unwritten
 from tunefleet.workers.accuracy.arguments import Arguments
 from tunefleet.workers.accuracy.compare import Expected
 from tunefleet.workers.accuracy.poison import Poison
@@ -104,6 +106,87 @@ def test_a_copy_is_the_same_to_the_code_that_receives_it():
         counter()
         assert arguments.changed_paths(call) == [(0, 0, "scales"), (0, 2, "cache"), (0, 3, 0, 0), (0, 4, "calls")]
     assert weight.scales.sum() == 2
+
+
+class Layout:
+    def __init__(self, name):
+        self.name = name
+
+
+class Cache:
+    def __init__(self):
+        self.buffer = np.zeros(4)
+        self.on_result = self.store
+
+    def store(self, index, value):
+        self.buffer[index] = value
+
+
+COLUMNS, Layout.ROWS, CACHE = Layout("columns"), Layout("rows"), Cache()
+
+
+def test_named_constants_keep_their_identity_unless_they_hold_arrays():
+    unnamed = Layout("other")
+    (columns, nested, other, cache), _ = Arguments(((COLUMNS, {Layout.ROWS: [COLUMNS]}, unnamed, CACHE), {})).fresh()
+    assert columns is COLUMNS and nested[Layout.ROWS][0] is COLUMNS
+    assert other is not unnamed and cache is not CACHE
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Cache().store,
+        lambda: np.zeros(4).__setitem__,
+        lambda: np.zeros(4).put,
+        lambda: functools.partial(Cache.store, Cache()),
+        lambda: functools.partial(Cache().store),
+    ],
+)
+def test_writes_through_a_method_or_a_partial_are_seen_and_undone(make):
+    arguments = Arguments(((make(), COLUMNS.__init__, np.add), {}))
+    for _ in range(2):
+        call = arguments.fresh()
+        assert not arguments.changed_paths(call) and call[0][1] is arguments.original[0][1]
+        call[0][0](1, 5.0)
+        assert [path[:2] for path in arguments.changed_paths(call)] == [(0, 0)]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_meta_sparse_and_inference_tensors_and_mapping_proxies_are_copied():
+    with torch.inference_mode():
+        inference = torch.ones(2)
+    meta = Weight(torch.empty(3, device="meta"), bits=4)
+    proxy = types.MappingProxyType({"inner": types.MappingProxyType({"w": np.ones(2)})})
+    arguments = Arguments(((meta, torch.eye(2).to_sparse_csr(), inference, proxy, torch.ones(1)), {}))
+    for _ in range(2):
+        (m, csr, i, p, plain), _ = call = arguments.fresh()
+        assert (type(m), m.is_meta, m.bits, i.is_inference(), plain.is_inference()) == (Weight, True, 4, True, False)
+        assert type(p) is types.MappingProxyType and p["inner"]["w"].sum() == csr.values().sum() == 2
+        assert not arguments.on_device() and not arguments.changed_paths(call)
+        csr.values().zero_()
+        p["inner"]["w"][0] = 0
+        assert arguments.changed_paths(call) == [(0, 1), (0, 3, "inner", "w")]
+    assert mismatch(m, meta) is None and mismatch(m[:2], meta) and mismatch(m, torch.ones(3))
+
+
+def test_a_mask_is_compared_and_what_lies_under_it_is_not():
+    want = np.ma.array([1.0, 2.0], mask=[False, True])
+    assert mismatch(np.ma.array([1.0, np.nan], mask=[False, True]), want) is None
+    assert "mask" in mismatch(want.data, want) and "mask" in mismatch(want, want.data)
+    assert mismatch(want + 1, want) and "shape" in mismatch(want[:1], want)
+
+
+@pytest.mark.parametrize("library", [np, torch])
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_unwritten_bools_are_found(library, is_computed):
+    def run(variant):
+        with Poison(variant).active():
+            padded = library.empty(4, dtype=float if is_computed else bool)
+        padded[:2] = 0
+        return {"output": padded > 0 if is_computed else padded}
+
+    assert unwritten.holds_poison(run(0), 0)
+    assert unwritten.find(run(0), run(1))["output",].tolist() == [False, False, True, True]
 
 
 def mismatch(got, want, tf32=False, **tolerance):

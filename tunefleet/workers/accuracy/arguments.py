@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import sys
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +15,7 @@ from tunefleet.workers.accuracy.pytree import Path
 # Positional and keyword arguments. So a path into one starts with 0 or 1, and then has a position or a name.
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes)
+_BUILTIN_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 
 
 class Arguments:
@@ -29,9 +32,17 @@ class Arguments:
                 self._arrays.append((leaf, self._blocks[memory.address(raw)]))
             elif _must_be_shared(leaf):
                 self._not_copied[id(leaf)] = leaf
-        for array, _ in self._arrays:
+        nodes = pytree.nodes(call)
+        for array in (node for node in nodes if pytree.is_torch(node) or pytree.is_numpy(node)):
             inside = (leaf for _, leaf in pytree.leaves(pytree.attributes(array)))
             self._not_copied.update({id(leaf): leaf for leaf in inside if _must_be_shared(leaf)})
+        self._not_copied.update({id(constant): constant for constant in _named_constants(nodes)})
+        # deepcopy refuses these, shares them, or drops their attributes.
+        self._cloned = [node for node in nodes if _is_meta_or_sparse(node)]
+        self._proxies = [node for node in nodes if isinstance(node, types.MappingProxyType)]
+        self._builtin_methods = [
+            node for node in nodes if isinstance(node, _BUILTIN_METHODS) and not pytree.is_code(node)
+        ]
         # A change to a list, a dict or another object can't be seen cheaply, so every run is assumed to change them.
         args, kwargs = call
         self.has_objects = not all(map(_is_array_or_constant, (*args, *kwargs.values())))
@@ -45,13 +56,25 @@ class Arguments:
             block.restore()
         views = {id(array): memory.view_like(array, block.clean, block.live) for array, block in self._arrays}
         try:
-            # deepcopy takes whatever it finds in its memo, by id, to be copied already.
-            memo = {**self._not_copied, **views}
-            for array, _ in self._arrays:
-                _copy_attributes(array, views[id(array)], memo)
-            return copy.deepcopy(self.original, memo)
+            return self._copy_around(views)
         except (TypeError, RuntimeError, copy.Error) as error:
             raise BadInput(f"the workload's arguments can't be copied: {error}") from None
+
+    def _copy_around(self, views: dict[int, Any]) -> Call:
+        """Copies the arguments, with these views in place of the arrays that have their ids."""
+        # deepcopy takes whatever it finds in its memo, by id, to be copied already.
+        memo = {**self._not_copied, **views}
+        memo.update({id(tensor): memory.clone(tensor) for tensor in self._cloned})
+        # The proxies are made empty and filled last, because what they hold may refer to them.
+        contents: dict[int, dict[Any, Any]] = {id(proxy): {} for proxy in self._proxies}
+        memo.update({key: types.MappingProxyType(items) for key, items in contents.items()})
+        for method in self._builtin_methods:
+            memo[id(method)] = getattr(copy.deepcopy(method.__self__, memo), method.__name__)
+        for array in [*(array for array, _ in self._arrays), *self._cloned]:
+            _copy_attributes(array, memo[id(array)], memo)
+        for proxy in self._proxies:
+            contents[id(proxy)].update(copy.deepcopy(dict(proxy), memo))
+        return copy.deepcopy(self.original, memo)
 
     def changed_blocks(self) -> list[memory.Block]:
         return [block for block in self._blocks.values() if block.changed()]
@@ -112,6 +135,25 @@ def _must_be_shared(leaf: Any) -> bool:
     return False
 
 
+def _named_constants(nodes: list[Any]) -> list[Any]:
+    """The objects that code may tell by identity, as in ``layout is COLUMNS``, and that hold no array.
+
+    Such an object is a global of its class's module, or an attribute of a class there.
+    """
+    objects = [node for node in nodes if type(node).__module__ != "builtins"]
+    classes = {base for node in objects for base in type(node).__mro__ if base.__module__ != "builtins"}
+    modules = (sys.modules.get(name) for name in {each.__module__ for each in classes})
+    named = [value for module in modules for value in getattr(module, "__dict__", {}).values()]
+    classes.update(value for value in named if issubclass(type(value), type))
+    named += [value for each in classes for value in vars(each).values()]
+    named_ids = set(map(id, named))
+    return [node for node in objects if id(node) in named_ids and not pytree.holds_arrays(node)]
+
+
+def _is_meta_or_sparse(value: Any) -> bool:
+    return pytree.is_torch(value) and (value.is_meta or bool(memory.sparse_parts(value)))
+
+
 def _copy_attributes(array: Any, view: Any, memo: dict[int, Any]) -> None:
     """Libraries note a tensor's format in its attributes, and choose their code by them."""
     for name, value in pytree.attributes(array).items():
@@ -122,6 +164,9 @@ def _copy_attributes(array: Any, view: Any, memo: dict[int, Any]) -> None:
 
 def _differs(before: Any, after: Any) -> bool:
     """An object with no ``==`` of its own differs from any copy of it, which says nothing."""
+    if old_parts := memory.sparse_parts(before):
+        new_parts = memory.sparse_parts(after)
+        return len(old_parts) != len(new_parts) or not all(map(sys.modules["torch"].equal, old_parts, new_parts))
     has_equality = type(before).__eq__ is not object.__eq__
     if not has_equality or pytree.is_torch(before) or pytree.is_numpy(before):
         return False

@@ -52,6 +52,26 @@ def _as_array(value: Any, like: Any = None) -> Any:
     return sys.modules["torch"].as_tensor(value, device=like.device) if pytree.is_torch(like) else value
 
 
+def _is_meta(value: Any) -> bool:
+    return pytree.is_torch(value) and value.is_meta
+
+
+def _is_masked(value: Any) -> bool:
+    return "numpy.ma" in sys.modules and isinstance(value, sys.modules["numpy.ma"].MaskedArray)
+
+
+def _mask_of(value: Any) -> Any:
+    """True where a cell is masked. An array of another kind has no such cell."""
+    import numpy
+
+    return numpy.ma.getmaskarray(value) if _is_masked(value) else numpy.zeros(numpy.shape(value), bool)
+
+
+def _masked_as_zero(value: Any) -> Any:
+    """What lies under a mask is arbitrary."""
+    return value.filled(sys.modules["numpy"].zeros((), value.dtype)) if _is_masked(value) else value
+
+
 def _cast(array: Any, dtype: Any) -> Any:
     return array.to(dtype) if pytree.is_torch(array) else array.astype(dtype)
 
@@ -72,6 +92,8 @@ def _typical_size(size: Any) -> Any:
 
 
 def _outline(value: Any) -> str:
+    if _is_meta(value):
+        return f"a meta tensor of shape {tuple(value.shape)} and {value.dtype}"
     if hasattr(value, "shape"):
         return f"a tensor of shape {tuple(value.shape)}"
     items = pytree.children(value)
@@ -120,6 +142,13 @@ class Expected:
             if _is_numeric(want) == _is_numeric(got) and got == want:
                 return None
             return f"{label}: got {_outline(got)}, want {_outline(want)}"
+        if _is_meta(got) or _is_meta(want):  # It has no values, so its outline is all there is to it.
+            return None if _outline(got) == _outline(want) else f"{label}: got {_outline(got)}, want {_outline(want)}"
+        if _is_masked(got) or _is_masked(want):
+            got_mask, want_mask = _mask_of(got), _mask_of(want)
+            if got_mask.shape == want_mask.shape and (found := _Exact(want_mask).mismatch(got_mask)):
+                return f"the mask of {label}: {found}"
+            got, want = _masked_as_zero(got), _masked_as_zero(want)
         got = _as_array(got, like=want)
         which = (label, str(got.dtype), self._tolerance.tf32)
         if which not in self._bounds:

@@ -44,6 +44,11 @@ def view_like(array: Any, old: Any, new: Any) -> Any:
         view = sys.modules["numpy"].ndarray(array.shape, array.dtype, new, offset, array.strides).view(type(array))
         view.flags.writeable = array.flags.writeable
         return view
+    with sys.modules["torch"].inference_mode(array.is_inference()):
+        return _tensor_like(array, new)
+
+
+def _tensor_like(array: Any, new: Any) -> Any:
     torch = sys.modules["torch"]
     view = torch.empty(0, dtype=array.dtype, device=array.device)
     view.set_(new.untyped_storage(), array.storage_offset(), array.shape, array.stride())
@@ -51,6 +56,17 @@ def view_like(array: Any, old: Any, new: Any) -> Any:
         view = view.conj()
     if array.is_neg():
         view = view._neg_view()
+    return _with_class_of(array, view)
+
+
+def clone(tensor: Any) -> Any:
+    """A copy of a tensor that is not a view of one block, such as a sparse one."""
+    with sys.modules["torch"].inference_mode(tensor.is_inference()):
+        return _with_class_of(tensor, tensor.detach().clone())
+
+
+def _with_class_of(array: Any, view: Any) -> Any:
+    torch = sys.modules["torch"]
     if type(array) is torch.Tensor:
         return view.requires_grad_(array.requires_grad)
     return torch.Tensor._make_subclass(type(array), view, array.requires_grad)  # Its constructor is not run.
@@ -70,6 +86,20 @@ def same_bytes(one: Any, other: Any) -> bool:
     if len(one) % 8 == 0:
         one, other = _words(one), _words(other)
     return bool(sys.modules["torch"].equal(one, other))
+
+
+def sparse_parts(value: Any) -> list[Any]:
+    """The indices and the values of a sparse tensor. Empty for anything else."""
+    if not pytree.is_torch(value):
+        return []
+    torch = sys.modules["torch"]
+    if value.layout is torch.sparse_coo:
+        return [value._indices(), value._values()]
+    if value.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [value.crow_indices(), value.col_indices(), value.values()]
+    if value.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [value.ccol_indices(), value.row_indices(), value.values()]
+    return []
 
 
 def checksum(value: Any) -> list[int]:

@@ -31,20 +31,33 @@ def is_numpy(value: object) -> bool:
 
 
 def has_own_memory(tensor: Any) -> bool:
-    """Whether a tensor is a view of one block, and not sparse, quantized, or a wrapper around other tensors."""
+    """Whether a tensor is a view of one block, and not meta, sparse, quantized, or a wrapper around others."""
     torch = sys.modules["torch"]
+    if tensor.is_meta:
+        return False
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return not is_wrapper and tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_nested
 
 
 def is_code(value: Any) -> bool:
-    """Whether it is a function, a class, a module or a kernel, as against a callable object that holds data."""
+    """Whether it is a function, a class, a module or a kernel, as against a callable that holds data."""
+    if _bound_to(value):
+        return not holds_arrays(value)
     if isinstance(value, type | types.ModuleType | functools.partial) or inspect.isroutine(value):
         return True
     if not callable(value) or hasattr(value, "parameters"):  # A torch module has those.
         return False
     is_wrapper = hasattr(value, "__wrapped__")
     return is_wrapper or any(base.__module__.partition(".")[0] in _PACKAGES_OF_CODE for base in type(value).__mro__)
+
+
+def _bound_to(value: Any) -> dict[str, Any]:
+    """What a method or a partial passes to its function unseen. Empty for anything else."""
+    if isinstance(value, functools.partial):
+        return {"func": value.func, "args": value.args, "keywords": value.keywords}
+    if isinstance(value, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
+        return {"__self__": value.__self__}
+    return {}
 
 
 @functools.cache
@@ -75,7 +88,38 @@ def children(value: Any) -> Mapping[Any, Any] | None:
         return dict(enumerate(value))
     if isinstance(value, enum.Enum) or is_code(value):
         return None
-    return attributes(value) or None
+    return _bound_to(value) or attributes(value) or None
+
+
+def nodes(value: Any) -> list[Any]:
+    """Every object in a nested value, once each, with containers and their keys. Each comes after what it holds."""
+    seen: dict[int, Any] = {}  # It keeps them alive, so that no id is used twice.
+    found = []
+
+    def visit(node: Any) -> None:
+        if id(node) in seen:
+            return
+        seen[id(node)] = node
+        for item in _held_by(node):
+            visit(item)
+        found.append(node)
+
+    visit(value)
+    return found
+
+
+def _held_by(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return [*value, *value.values()]
+    if isinstance(value, set | frozenset):
+        return list(value)
+    if is_torch(value) or is_numpy(value):
+        return list(attributes(value).values())
+    return list((_bound_to(value) or children(value) or {}).values())
+
+
+def holds_arrays(value: Any) -> bool:
+    return any(is_torch(node) or is_numpy(node) for node in nodes(value))
 
 
 def leaves(value: Any, path: Path = (), ancestors: tuple[int, ...] = ()) -> Iterator[tuple[Path, Any]]:

@@ -15,16 +15,19 @@ Masks = dict[Path, Any]  # True where a cell is unwritten, by the path of the ar
 
 def _arrays(outputs: dict[str, Any]) -> dict[Path, Any]:
     return {
-        path: leaf.detach() if pytree.is_torch(leaf) else leaf
+        path: leaf.detach() if pytree.is_torch(leaf) else sys.modules["numpy"].asarray(leaf)
         for path, leaf in pytree.leaves(outputs)
         if memory.raw_bytes(leaf) is not None and (pytree.is_torch(leaf) or leaf.dtype.kind in "bfciu")
     }
 
 
+def _is_bool(array: Any) -> bool:
+    return "bool" in str(array.dtype)
+
+
 def holds_poison(outputs: dict[str, Any], variant: int) -> bool:
-    """Bools don't count, because their poison is one of their two values."""
-    arrays = (array for array in _arrays(outputs).values() if "bool" not in str(array.dtype))
-    return any(bool(looks_poisoned(array, variant).any()) for array in arrays)
+    """Whether some cell may be unwritten. Any bool may be: only ``find`` can tell its poison from a result."""
+    return any(_is_bool(array) or bool(looks_poisoned(array, variant).any()) for array in _arrays(outputs).values())
 
 
 def find(first: dict[str, Any], second: dict[str, Any]) -> Masks:
@@ -35,8 +38,10 @@ def find(first: dict[str, Any], second: dict[str, Any]) -> Masks:
         other = seconds.get(path)
         if other is None or other.shape != array.shape:
             continue
-        both_nan = (array != array) & (other != other)
-        mask = looks_poisoned(array, 0) & (array != other) & ~both_nan
+        mask = array != other
+        if not _is_bool(array):  # A bool that was computed from poison may have either value.
+            both_nan = (array != array) & (other != other)
+            mask = mask & looks_poisoned(array, 0) & ~both_nan
         if mask.any():
             masks[path] = mask
     return masks
