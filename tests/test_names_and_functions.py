@@ -276,3 +276,73 @@ def test_best_answers_from_both_names_of_a_kernel_that_was_stored_without_its_su
     for name in ("kernel", older.kernel, newer.kernel):
         assert [answer.match for M in (16, 32) for answer in tunefleet.best(name, dict(M=M))] == ["exact"] * 2
         assert len(tunefleet.best(name)) == 2 and len(tunefleet.best(name, dict(M=20))) == 1
+
+
+class Mask:
+    def __init__(self, setting, hidden=None):
+        self.setting, self._hidden = setting, hidden
+        self.calls, self._steps, self.last, self._seen = 0, 0, None, {}
+
+    def __call__(self, x):
+        self.calls += 1
+        self._remember(x)
+
+    def _remember(self, x):
+        self.last = self._seen[x] = x
+
+    def apply(self, x):
+        return self(x)
+
+    def step(self):
+        self._steps += 1
+
+    def configure(self, setting):
+        self.setting = setting
+
+
+@dataclasses.dataclass
+class Leaky:
+    slope: float
+
+    def __call__(self, x):
+        return self.slope * x
+
+
+def test_a_callables_settings_join_the_key_and_its_state_does_not():
+    settings = [True, False, 1, 2, 0.1, 0.2, (1, 0.1), (1, 0.2), Mask(1), Mask(2), Scaled(), Shifted()]
+    settings += [types.SimpleNamespace(a=0.1), types.SimpleNamespace(a=0.2), dict(a=True), dict(a=False), dict(b=True)]
+    masks = [*map(Mask, settings), Mask(1, True), Mask(1, False)]
+    functions = [*masks, *(mask.apply for mask in masks), *(functools.partial(masked, each) for each in settings)]
+    functions += [Leaky(0.1), Leaky(0.2), masked(dict(causal=True)), masked(dict(causal=False))]
+
+    def identities():
+        return [make_key(dict(f=f), {}) for f in functions], [marks([f], {}, False) for f in functions]
+
+    keys, tokens = identities()
+    assert len(set(keys)) == len(set(tokens)) == len(functions)
+    for mask in masks:
+        mask(3), mask.step()
+    assert identities() == (keys, tokens)
+    for same in (lambda n: masked(True, n / 2), lambda n: masked(dict(calls=n)), lambda n: Mask(np.full(2, n))):
+        assert make_key(dict(f=same(1))) == make_key(dict(f=same(2)))
+
+
+def test_a_torch_module_is_known_by_its_settings_and_submodules_but_not_its_weights():
+    nn = pytest.importorskip("torch").nn
+
+    def keys():
+        leaves = [nn.LeakyReLU(0.0), nn.LeakyReLU(0.2), nn.ReLU(), nn.GELU()]
+        nested = [nn.Sequential(nn.Linear(2, 2), nn.ModuleList([leaf])) for leaf in leaves]
+        return [make_key(dict(f=module)) for module in (*leaves, *nested)]
+
+    assert keys() == keys() and len(set(keys())) == 8
+
+
+def test_a_captured_objects_private_settings_tell_kernels_apart_and_its_counters_do_not():
+    def name(mask):
+        return tunefleet.tunable([dict(tile=1)])(lambda x, *, config: mask(x)).name
+
+    stepped = Mask(1, True)
+    stepped.step()
+    assert name(stepped) == name(Mask(1, True))
+    assert len({name(Mask(1, hidden)) for hidden in (True, False, 0.5, (1, 2), (1, 3), causal, capped)}) == 7

@@ -6,6 +6,7 @@ describes, so a closure that is made afresh for each call has one summary and is
 
 from __future__ import annotations
 
+import ast
 import enum
 import functools
 import re
@@ -25,6 +26,8 @@ _DECORATOR_OPTIONS = ("keys", "early_config_prune", "perf_model", "values", "out
 # What these define goes by its name, so that upgrading one of them renames nothing.
 _TOOLCHAIN_PACKAGES = frozenset(["triton", "tilelang", "torch", "tvm", "numpy", "tunefleet", *sys.stdlib_module_names])
 _EXACT_TYPES = frozenset([type(None), bool, int, str])
+_CONSTRUCTORS = ("__init__", "__post_init__", "__new__", "__setstate__")
+_CALL_METHODS = ("__call__", "forward")  # A torch module's call leads to `forward`.
 _MAX_DEPTH = 12
 _MAX_DEFINITIONS = 4096
 _DIGITS = 8
@@ -82,6 +85,7 @@ class _Definition(NamedTuple):
     has_namesakes: bool  # Its name alone does not say which of its file's functions it is.
     rebound: Collection[str]  # variables that a `nonlocal` or `global` statement lets change
     changed: Collection[str]  # containers and attributes that it changes
+    counters: Collection[str]  # attributes that it changes with `+=` or the like
     in_toolchain: bool
 
 
@@ -94,6 +98,11 @@ def _bytecode(code: types.CodeType) -> Hashable:
         for constant in code.co_consts
     ]
     return code.co_code, code.co_names, tuple(constants)
+
+
+def _counters(function: syntax.FunctionNode) -> set[str]:
+    targets = (node.target for node in ast.walk(function) if isinstance(node, ast.AugAssign))
+    return {target.attr for target in targets if isinstance(target, ast.Attribute)}
 
 
 def _read_definition(function: types.FunctionType) -> _Definition:
@@ -117,6 +126,7 @@ def _read_definition(function: types.FunctionType) -> _Definition:
         has_namesakes=is_lambda or source is None or source.count_definitions(code.co_name) > 1,
         rebound=() if source is None else source.rebound,
         changed=() if node is None else syntax.changed_state(node),
+        counters=() if node is None else _counters(node),
         in_toolchain=in_toolchain,
     )
     if len(_definitions) >= _MAX_DEFINITIONS:
@@ -130,13 +140,80 @@ def _class_name(cls: type) -> str:
     return f"{module_name(cls)}:{cls.__qualname__}"
 
 
+def _methods(cls: type) -> Iterator[tuple[str, _Definition]]:
+    """The methods and property getters that the user wrote for a class and its bases, but for the constructors."""
+    for base in cls.__mro__:
+        if _in_toolchain(base.__module__):
+            continue
+        for name, member in vars(base).items():
+            for layer in layers(member.fget if isinstance(member, property) else member):
+                if isinstance(layer, types.FunctionType) and name not in _CONSTRUCTORS:
+                    yield name, _definitions.get(id(layer.__code__)) or _read_definition(layer)
+
+
+@functools.lru_cache(maxsize=_MAX_DEFINITIONS)
+def _state(cls: type, called: tuple[str, ...] | None) -> frozenset[str]:
+    """The attributes that are counters or caches. ``called`` names the methods that are run; None is for any.
+
+    An attribute that only some other method assigns, such as a setter, is a setting.
+    """
+    methods = list(_methods(cls))
+    state = {name for name in dir(cls) if isinstance(getattr(cls, name, None), functools.cached_property)}
+    state.update(counter for _, method in methods for counter in method.counters)
+    waiting = [name for name, _ in methods] if called is None else list(called)
+    reached = set()
+    while waiting:
+        wanted = waiting.pop()
+        if wanted in reached:
+            continue
+        reached.add(wanted)
+        for name, method in methods:
+            if name == wanted:
+                state.update(method.changed)
+                waiting += method.code.co_names
+    return frozenset(state)
+
+
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, bool | str | enum.Enum) or "dtype" in type(value).__name__.lower()
+
+
+def _is_immutable(value: Any) -> bool:
+    if isinstance(value, tuple | frozenset):
+        return all(map(_is_immutable, value))
+    return value is None or _is_flag(value) or isinstance(value, int | float | bytes | type | types.FunctionType)
+
+
+def _is_torch_module(value: Any) -> bool:
+    return isinstance(getattr(value, "__dict__", {}).get("_modules"), dict)
+
+
+def _own_settings(value: Any, called: tuple[str, ...] | None) -> list[tuple[str, Any]]:
+    """An object's public attributes, its private ones that are immutable or callable, and its submodules."""
+    kind: Any = type(value)
+    is_module = _is_torch_module(value)
+    holds_settings = is_module or isinstance(value, types.SimpleNamespace) or hasattr(kind, "all_kwargs")
+    if _in_toolchain(kind.__module__) and not holds_settings:
+        return []
+    state = _state(kind, called)
+    settings = [
+        (name, item)
+        for name, item in sorted(attributes_of(value).items())
+        if name not in state
+        and not name.startswith("__")
+        and (name[:1] != "_" or _is_immutable(item) or callable(item))
+    ]
+    return [*settings, *value._modules.items()] if is_module else settings
+
+
 class _Summariser:
     """Summarises values in one of two ways. It never changes.
 
     A function argument is summarised on every served call, and may capture that call's data. So only its code counts,
-    and the flags, names, integers and functions that it captures. A kernel is summarised once, and ``in_full``: floats,
-    containers, objects' attributes and tensors' shapes count too. Its code counts only where its name is not enough,
-    because an edit should make a new version of a kernel and not a new kernel.
+    the flags, names, integers and functions that it captures, and the settings of a callable object or a partial.
+    A kernel is summarised once, and ``in_full``: floats, containers, objects' attributes and tensors' shapes count too.
+    Its code counts only where its name is not enough, because an edit should make a new version of a kernel and not a
+    new kernel.
 
     ``path`` has the ids of the values that led to this one. ``changed`` names the state that running the code changes.
     """
@@ -207,9 +284,11 @@ class _Summariser:
         if not self._in_full:
             if len(container) > MAX_OPTION_TUPLE_LENGTH or isinstance(container, set):
                 return ()
-            if isinstance(container, list | dict):
-                members = container.values() if isinstance(container, dict) else container
-                return tuple([self.of(member, path) for member in members if callable(member)])
+            if isinstance(container, dict):  # Its numbers may be counters.
+                kept = [item for item in container.items() if callable(item[1]) or _is_flag(item[1])]
+                return tuple(sorted([self.of(item, path) for item in kept], key=repr))
+            if isinstance(container, list):
+                return tuple([self.of(member, path) for member in container if callable(member)])
         if isinstance(container, tuple | list):
             return tuple([self.of(member, path) for member in container])
         items = container.items() if isinstance(container, dict) else container
@@ -219,36 +298,74 @@ class _Summariser:
         kind: Any = type(value)
         if isinstance(value, functools.partial):
             given = (*value.args, *sorted(value.keywords.items()))
-            return self.of(value.func, path), *(self.of(argument, path) for argument in given)
+            return self.of(value.func, path), *(self._setting(argument, path) for argument in given)
         if isinstance(value, types.MethodType):
             if isinstance(value.__func__, types.FunctionType):
                 changed = (_definitions.get(id(value.__code__)) or _read_definition(value.__func__)).changed
-            return self.of(value.__func__, path), self.of(value.__self__, path, changed)
+            return self.of(value.__func__, path), self._receiver(value, path, changed)
         wrapped = _wrapped(value)
         if wrapped is not None and (callable(value) or hasattr(kind, "run")):
             # The compiler's own class is left out, because its interpreter has another.
             name = None if _in_toolchain(kind.__module__) else _class_name(kind)
-            return name, self.of(wrapped, path), self.of(_decorator_options(value), path) if self._in_full else None
+            if self._in_full:
+                return name, self.of(wrapped, path), self.of(_decorator_options(value), path)
+            return name, self.of(wrapped, path), self._configured(value, _CALL_METHODS, path, changed)
         parts: list[Hashable] = [_class_name(kind)]
         if callable(value) and hasattr(value, "__name__"):  # a builtin, a ufunc or an operator
             parts += [str(getattr(value, "__module__", None)), str(getattr(value, "__qualname__", value.__name__))]
+        if callable(value) and not self._in_full:
+            return *parts, self._configured(value, _CALL_METHODS, path, changed)
         for name, attribute in self._settings(value):
             if name not in changed and attribute is not None:
                 parts.append((name, self.of(attribute, path, changed)))
         return tuple(parts)
 
+    def _receiver(self, method: types.MethodType, path: tuple[int, ...], changed: Collection[str]) -> Hashable:
+        """The object that a method is bound to."""
+        receiver = method.__self__
+        if self._in_full or isinstance(receiver, type | enum.Enum | tuple | list | dict):
+            return self._setting(receiver, path, changed)
+        kind: Any = type(receiver)
+        called = (getattr(method, "__name__", "__call__"), *_CALL_METHODS)
+        return _class_name(kind), self._configured(receiver, called, (*path, id(receiver)), changed)
+
+    def _configured(
+        self, value: Any, called: tuple[str, ...], path: tuple[int, ...], changed: Collection[str]
+    ) -> Hashable:
+        """The settings of an object that is passed to have these methods called."""
+        kind: Any = type(value)
+        changed = _state(kind, called).union(changed)
+        settings = [(name, item) for name, item in _own_settings(value, called) if item is not None]
+        return tuple([(name, self._setting(item, path, changed)) for name, item in settings if name not in changed])
+
+    def _setting(self, value: Any, path: tuple[int, ...], changed: Collection[str] = ()) -> Hashable:
+        """A value that a callable object or a partial was given. Unlike a closure's, its floats are not data."""
+        if self._in_full or callable(value) or _is_flag(value) or type(value) in _EXACT_TYPES:
+            return self.of(value, path, changed)
+        if type(value) is float:
+            return repr(value)
+        if isinstance(value, tuple) and len(value) <= MAX_OPTION_TUPLE_LENGTH:
+            return tuple([self._setting(member, path, changed) for member in value])
+        if hasattr(value, "flat") and getattr(value, "shape", None) == ():  # a NumPy scalar
+            return _KERNELS.of(value)
+        # An object of options is read one level deep, because any other object may lead to a whole program's state.
+        options = [(name, item) for name, item in _own_settings(value, None) if name not in changed]
+        kept = [(name, self._setting(item, path)) for name, item in options if item is not None and _is_immutable(item)]
+        return self.of(value, path, changed), *kept
+
     def _settings(self, value: Any) -> list[tuple[str, Any]]:
         """The attributes of an object that say what it is, as against those that say what it has done."""
-        kind = type(value)
+        kind: Any = type(value)
         if hasattr(kind, "__dataclass_fields__"):
             fields = [(name, getattr(value, name, None)) for name in value.__dataclass_fields__]
             if self._in_full or value.__dataclass_params__.frozen:
                 return fields
             return [(name, field) for name, field in fields if type(field) is not int]  # An integer may be a counter.
-        holds_settings = isinstance(value, types.SimpleNamespace) or hasattr(kind, "all_kwargs")
-        if self._in_full and (holds_settings or not _in_toolchain(kind.__module__)):
-            return sorted((name, item) for name, item in attributes_of(value).items() if not name.startswith("_"))
-        return []
+        if not self._in_full:
+            return []
+        # A kernel is summarised once, so a public attribute counts even if a method may assign it.
+        state = _state(kind, None)
+        return [(name, item) for name, item in _own_settings(value, ()) if name[:1] != "_" or name not in state]
 
 
 def _decorator_options(wrapper: Any) -> Any:

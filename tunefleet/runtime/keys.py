@@ -56,7 +56,7 @@ def _flatten(name: str, value: Any, is_data: bool = False) -> Iterator[tuple[str
     """
     if hasattr(type(value), "__dataclass_fields__"):
         if callable(value):
-            yield name, type(value), is_data
+            yield name, value, is_data
         parts: Any = ((field, getattr(value, field, None)) for field in value.__dataclass_fields__)
     elif isinstance(value, list | tuple | dict):
         parts = value.items() if isinstance(value, dict) else enumerate(value)
