@@ -1,5 +1,6 @@
 """Whole jobs, with real children that crash and hang."""
 
+import errno
 import signal
 import sqlite3
 from pathlib import Path
@@ -10,6 +11,7 @@ from servers import wait_until
 
 import tunefleet
 from tunefleet.api.queries import trials
+from tunefleet.workers import blame, devices
 
 
 def stored_trials():
@@ -150,3 +152,34 @@ def test_repro_runs_one_trial_in_the_foreground(cli, workloads):
     assert "planted.py" in cli(f"repro {ids['raises']}", code=1).err
     cli(f"repro {ids['segfault']}", code=-signal.SIGSEGV)
     assert "no trial 99" in cli("repro 99", code=2).err
+
+
+def test_no_error_of_one_builder_or_config_ends_the_job(cli, write):
+    write("""
+        import asyncio, errno, tunefleet
+        class Skipped(BaseException): pass
+        ERRORS = dict(skip=Skipped("no flash"), full=OSError(errno.ENOSPC, "scratch is full"))
+        @tunefleet.tunable(space=tunefleet.grid(way=["sound", "unavailable", "cancelled"]))
+        def kernel(x, *, config):
+            if config["way"] == "unavailable": raise tunefleet.Unavailable("needs TMA")
+            if config["way"] == "cancelled": raise asyncio.CancelledError
+            return x
+        @tunefleet.workload(kernel, reference=lambda x: x)
+        def work(form):
+            if form in ERRORS: raise ERRORS[form]
+            return (1,)
+    """)
+    ran = cli("tune work.py:work form=skip,full,good", code=1)
+    assert "no flash" in ran.err and "scratch is full" in ran.err
+    found = {trial.config["way"]: trial.status for trial in trials("kernel")}
+    assert found == dict(sound="ok", unavailable="error", cancelled="error")
+
+
+def test_a_full_disk_a_missing_compiler_and_our_own_unavailable_stay_the_workers(monkeypatch):
+    full = OSError(errno.ENOSPC, "full")
+    assert blame.is_set_ups_mistake(full, lambda: True) and not blame.is_set_ups_mistake(full, lambda: False)
+    assert not blame.is_set_ups_mistake(RuntimeError("Failed to find C compiler"), lambda: True)
+    monkeypatch.setenv(devices.DEVICE_VARIABLE, "no_such_module:Device")
+    with pytest.raises(tunefleet.Unavailable) as ours:
+        devices.open_device(0)
+    assert blame.surely_not_configs(ours.value, lambda: True) and blame.surely_not_configs(full, lambda: False)

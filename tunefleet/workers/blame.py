@@ -16,10 +16,12 @@ from __future__ import annotations
 import enum
 import errno
 import re
-from collections.abc import Collection, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from tunefleet.backends.base import CompileFailure
+from tunefleet.errors import BadInput, TunefleetError, Unavailable
 from tunefleet.model import Outcome, Status
 from tunefleet.workers.protocol import Stage
 
@@ -33,9 +35,11 @@ class Culprit(enum.Enum):
 # An exception in the child
 
 _MACHINE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ESTALE)
-_MACHINE = re.compile(
+_DISK_FAULT = re.compile(
     r"No space left on device|Disk quota exceeded|Read-only file system|Stale file handle|Too many open files"
-    r"|Failed to find C compiler|requires a C\+\+ compiler|Cannot find ptxas|libcuda\.so cannot|Python\.h: No such file"
+)
+_MISSING_TOOL = re.compile(
+    r"Failed to find C compiler|requires a C\+\+ compiler|Cannot find ptxas|libcuda\.so cannot|Python\.h: No such file"
     r"|CUDA_HOME\W+(environment variable )?(is )?not (set|found)"
     r"|Cannot find cuda path|No such file or directory: '[^']*(nvcc|ptxas|g\+\+|gcc|clang)[^']*'"
     r"|ASCEND_HOME_PATH|BISHENG_HOME|driver version is insufficient|CUDA-capable device\(s\) is/are busy"
@@ -96,7 +100,51 @@ def machine_fault(error: BaseException) -> bool:
     its own or the scheduler sees other configs fail alike.
     """
     has_errno = any(isinstance(link, OSError) and link.errno in _MACHINE_ERRNOS for link in _chain(error))
-    return has_errno or device_broken(error) or bool(_MACHINE.search(_text(error)))
+    return has_errno or bool(_DISK_FAULT.search(_text(error))) or _tool_or_device_fault(error)
+
+
+def _tool_or_device_fault(error: BaseException) -> bool:
+    return device_broken(error) or bool(_MISSING_TOOL.search(_text(error)))
+
+
+def _is_ours(module: object) -> bool:
+    return str(module).partition(".")[0] == "tunefleet"
+
+
+def _is_signal(error: BaseException) -> bool:
+    """Whether this is no failure, but how tunefleet stops the user's code half-way, as on a miss of the build cache."""
+    return not isinstance(error, Exception) and _is_ours(type(error).__module__)
+
+
+def _raised_by_us(error: BaseException) -> bool:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return not frames or _is_ours(frames[-1].f_globals.get("__name__"))
+
+
+def may_be_workers(error: BaseException) -> bool:
+    """Whether an error from a config's run is only stored once other configs have shown that the worker is sound."""
+    return isinstance(error, Unavailable) or machine_fault(error)
+
+
+def surely_not_configs(error: BaseException, disks_are_sound: Callable[[], bool]) -> bool:
+    """Whether an error from a config's run says nothing about the config."""
+    if _is_signal(error) or (isinstance(error, Unavailable) and _raised_by_us(error)):
+        return True
+    return machine_fault(error) and not disks_are_sound()
+
+
+def is_set_ups_mistake(error: BaseException, disks_are_sound: Callable[[], bool]) -> bool:
+    """Whether an error from a workload's import, builder or reference is that code's own.
+
+    Such code may fill a disk that only it uses, so an error about a disk is the worker's only if the worker's fail.
+    """
+    if _is_signal(error) or (isinstance(error, TunefleetError) and not isinstance(error, BadInput)):
+        return False
+    if isinstance(error, KeyboardInterrupt):  # `repro` runs this code in the user's terminal.
+        return False
+    if _tool_or_device_fault(error):
+        return False
+    return not machine_fault(error) or disks_are_sound()
 
 
 def out_of_memory(error: BaseException) -> bool:

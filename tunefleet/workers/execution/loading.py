@@ -17,10 +17,9 @@ from typing import Any
 from tunefleet.backends import interception
 from tunefleet.errors import BadInput, TunefleetError, suggest
 from tunefleet.runtime.workload import Workload
-from tunefleet.workers import script_guard
+from tunefleet.workers import blame, host_info, script_guard
 from tunefleet.workers.accuracy.arguments import Call
 from tunefleet.workers.accuracy.poison import Poison
-from tunefleet.workers.blame import machine_fault
 from tunefleet.workers.execution.settings import seed_everything
 
 _OUR_FOLDER = str(Path(__file__).parents[2]) + os.sep
@@ -46,8 +45,8 @@ def blaming(what: str) -> Iterator[None]:
     """Turns an error in the user's set-up code into ``BadInput``, with ``what`` in front. The worker's own pass."""
     try:
         yield
-    except (Exception, SystemExit) as error:
-        if machine_fault(error) or (isinstance(error, TunefleetError) and not isinstance(error, BadInput)):
+    except BaseException as error:  # such as pytest's skip, which is no `Exception`
+        if not blame.is_set_ups_mistake(error, host_info.disks_are_sound):
             raise
         raise BadInput(f"{what}: {users_traceback(error)}") from None
 
