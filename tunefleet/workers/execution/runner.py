@@ -10,7 +10,7 @@ from typing import Any
 
 from tunefleet.backends.base import Binary
 from tunefleet.backends.kernel_call import KernelCall
-from tunefleet.errors import BadInput, Unavailable
+from tunefleet.errors import BadInput
 from tunefleet.model import Case, Config, Outcome, Resources, Status, Timing
 from tunefleet.runtime.tunable import Tunable, TunableCall
 from tunefleet.workers import blame, host_info
@@ -26,8 +26,9 @@ _KEPT_SHARE = 0.3  # of the device's memory, which the kept cases may fill
 _TIMED_CALLS = 4  # of one kernel at one key, within one run of the workload
 _INSPECTED_LAUNCHES = 64
 
-# What the user's code may raise and still leave the child running.
-USER_ERRORS = (Exception, SystemExit, KeyboardInterrupt)
+# What the user's code may raise and still leave the child running: anything, such as pytest's skip or asyncio's
+# cancellation. `TrialRunner.failure` raises tunefleet's own signals again.
+USER_ERRORS = (BaseException,)
 
 MakeWatch = Callable[[str], Stopwatch]  # takes the name of a timing method
 TakeTimes = Callable[[dict[Any, MakeWatch]], dict[Any, Timing]]  # decides how many samples to take of each
@@ -191,9 +192,9 @@ class TrialRunner:
     def failure(self, error: BaseException) -> Outcome:
         """The outcome for an exception from a config's run. Raises it again if it is surely not the config's fault."""
         context = self.context
-        reads_like_host = blame.machine_fault(error)
-        if isinstance(error, Unavailable) or (reads_like_host and not host_info.disks_are_sound()):
+        if blame.surely_not_configs(error, host_info.disks_are_sound):
             raise error
+        reads_like_host = blame.may_be_workers(error)
         self.on_error(error)
         if context.device_lost():
             status = Status.CRASHED
