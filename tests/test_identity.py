@@ -188,3 +188,10 @@ def test_values_that_reach_a_kernel_indirectly_count(write, code):
             fingerprint("import work; from tunefleet.runtime.fingerprint import fingerprint as f; print(f(work.root))")
         )
     assert len(found) == 2
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_compressed_sparse_tensor_has_a_key_and_a_token_of_its_own():
+    dense, sparse = torch.eye(4), torch.eye(4).to_sparse_csr()
+    assert make_key(dict(x=sparse))["layout"] == "sparse"
+    assert marks([dense], {}, True) != marks([sparse], {}, True)

@@ -235,11 +235,12 @@ def test_the_default_competes_from_outside_the_space(write, options):
     assert winners(tunefleet.tune("work.py:work", **options)) == [dict(ms=1)]
 
 
-def test_no_winner_makes_the_whole_operation_slower(write):
-    write("""
+@pytest.mark.parametrize("default", ["dict(ms=8)", "None"])
+def test_no_winner_makes_the_whole_operation_slower(write, default):
+    write(f"""
         import time, tunefleet
 
-        @tunefleet.tunable(space=tunefleet.grid(ms=[8, 5, 3]), default=dict(ms=8))
+        @tunefleet.tunable(space=tunefleet.grid(ms=[8, 5, 3]), default={default})
         def produce(x, *, config):
             time.sleep(config["ms"] / 1e3)
             return x, config["ms"] == 3
@@ -357,3 +358,66 @@ def test_no_error_of_one_config_retires_the_device(write):
     assert [found.pop(way) for way in ("sound", "fork", "loud")] == ["ok", "ok", "crashed"]
     assert list(found.values()) == ["error"] * 7 and max(len(trial.message) for trial in trials()) < 5000
     assert "last words" in trials(status="crashed")[0].message
+
+
+LEANS = """
+import functools, time, types, numpy as np, tunefleet
+PLANS, BUFFER, size, calls = {{}}, np.zeros(100), None, 0
+
+@functools.cache
+def shared_list(n):
+    return []
+
+def covered(n, block):
+    global size, calls
+    {keep}
+
+@tunefleet.tunable(space=tunefleet.grid(block=[1, 64, 10]), default=dict(block=1))
+def double(x, *, config):
+    time.sleep({{1: 0.012, 10: 0.005, 64: 0.001}}[config["block"]])
+    return 2 * x * (np.arange(len(x)) < covered(len(x), config["block"]))
+
+@tunefleet.workload(double, reference=lambda x: 2 * x)
+def work():
+    return (np.linspace(1, 2, 100),)
+"""
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        "return PLANS.setdefault(n, n // block * block)",
+        "size = size or n // block * block; return size",
+        "shared_list(n).append(n // block * block); return shared_list(n)[0]",
+        "BUFFER[: n // block * block] = 1; return BUFFER.sum()",
+    ],
+)
+def test_no_config_wins_on_what_another_has_left_in_its_module(write, keep):
+    write(LEANS.format(keep=keep))
+    assert winners(tunefleet.tune("work.py:work")) == [dict(block=10)]
+    assert statuses("double", "block") == {1: "ok", 64: "wrong", 10: "ok"}
+
+
+def test_a_library_that_breaks_when_its_module_is_put_back_keeps_its_winner(write):
+    write(LEANS.format(keep="calls += 1; time.calls = getattr(time, 'calls', 0) + 1; return n * (calls == time.calls)"))
+    assert winners(tunefleet.tune("work.py:work")) == [dict(block=64)]
+
+
+@pytest.mark.parametrize("sizes", [(8, 16), (16, 8)])
+def test_a_flag_that_one_cases_builder_sets_in_a_module_reaches_no_other_case(write, sizes):
+    write("""
+        import time, tunefleet
+        MODE = dict(scale=1)
+
+        @tunefleet.tunable(space=tunefleet.grid(scales=[True, False]))
+        def scaled(n, *, config):
+            time.sleep(0.005 * config["scales"])
+            return n * MODE["scale"] if config["scales"] else n
+
+        @tunefleet.workload(scaled, reference=lambda n: n * MODE["scale"])
+        def work(n):
+            MODE["scale"] = 3 if n == 8 else 1
+            return (n,)
+    """)
+    result = tunefleet.tune("work.py:work", [dict(n=n) for n in sizes])
+    assert {winner.key["n"]: winner.config["scales"] for winner in result.winners} == {8: True, 16: False}

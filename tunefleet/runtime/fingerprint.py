@@ -62,6 +62,10 @@ def _holds_installed_packages(folder: str) -> bool:
     return False
 
 
+def in_toolchain(package: str) -> bool:
+    return package in _TOOLCHAIN_PACKAGES
+
+
 def _top_package(module: str) -> str:
     return module.partition(".")[0]
 
@@ -145,7 +149,7 @@ class Walk:
 
     def _in_project(self, module: str | None, path: str | None) -> bool:
         top = _top_package(module or "")
-        if top in _TOOLCHAIN_PACKAGES:
+        if in_toolchain(top):
             return False
         if top == "tunefleet" and not str(module).startswith("tunefleet.kernels"):
             return False

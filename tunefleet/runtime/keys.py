@@ -35,8 +35,11 @@ def is_tensor(value: object) -> bool:
 def layout_class(tensor: Any) -> str:
     """``contiguous``; ``padded``, with unit stride in the last dimension; ``transposed``, in another; ``strided``."""
     if hasattr(tensor, "is_contiguous"):  # torch
-        if tensor.is_contiguous():
-            return "contiguous"
+        try:
+            if tensor.is_contiguous():
+                return "contiguous"
+        except RuntimeError:  # A compressed sparse tensor has no strides.
+            return "sparse"
         strides = tensor.stride()
     else:  # NumPy, whose strides are in bytes
         if tensor.flags.c_contiguous:
@@ -110,14 +113,11 @@ def marks(args: Iterable[Any], kwargs: Mapping[str, Any], sized: bool, launch_gr
     for value in (*args, *kwargs.values()):
         kind = type(value)
         if kind in _tensor_types:
-            add(
-                (
-                    value.dtype,
-                    value.get_device(),
-                    "contiguous" if value.is_contiguous() else layout_class(value),
-                    value.shape if sized else None,
-                )
-            )
+            try:
+                layout = "contiguous" if value.is_contiguous() else layout_class(value)
+            except RuntimeError:
+                layout = layout_class(value)
+            add((value.dtype, value.get_device(), layout, value.shape if sized else None))
         elif kind in _OPTION_TYPES:
             add(value)
         elif kind is int:

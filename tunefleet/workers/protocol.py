@@ -288,6 +288,7 @@ class Decided:
     device_s: float = 0.0
     card: str = ""  # the physical device
     candidates: tuple[Config, ...] = ()  # the configs that might have won, the winner among them
+    may_lean_on_others: bool = False  # The winner failed once the caches that other configs had filled were emptied.
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,12 @@ def final_task(plan: StudyPlan, searches: Sequence[CaseSearch], is_out: Callable
             finalists += [config for config in _fastest(candidates, timer) if config not in finalists]
     if not finalists:
         return None
+    pinned_case = searches[0].pinned_case
+    if plan.mode is StudyMode.SEARCH and plan.default is None and pinned_case.scope is p.Scope.CALLS:
+        # The whole operation must be no slower with the winner than with some config. The pin stands in for a default.
+        pin = pinned_case.pins.get(plan.kernel_key)
+        if pin is not None and pin in eligible and pin not in finalists:
+            finalists.append(pin)
 
     only_rechecks_winner = plan.mode is StudyMode.RECHECK and len(finalists) == 1
     alarms_us = {}

@@ -25,9 +25,13 @@ def _is_bool(array: Any) -> bool:
     return "bool" in str(array.dtype)
 
 
+def shows_poison(outputs: dict[str, Any], variant: int) -> bool:
+    return any(looks_poisoned(array, variant).any() for array in _arrays(outputs).values() if not _is_bool(array))
+
+
 def holds_poison(outputs: dict[str, Any], variant: int) -> bool:
     """Whether some cell may be unwritten. Any bool may be: only ``find`` can tell its poison from a result."""
-    return any(_is_bool(array) or bool(looks_poisoned(array, variant).any()) for array in _arrays(outputs).values())
+    return any(map(_is_bool, _arrays(outputs).values())) or shows_poison(outputs, variant)
 
 
 def find(first: dict[str, Any], second: dict[str, Any]) -> Masks:

@@ -18,6 +18,7 @@ from tunefleet.workers.accuracy.pytree import Path
 from tunefleet.workers.accuracy.tf32 import Tf32Watch
 from tunefleet.workers.execution import loading
 from tunefleet.workers.execution.context import Context
+from tunefleet.workers.execution.module_state import Modules
 from tunefleet.workers.execution.parameters import bind_params
 from tunefleet.workers.execution.pinning import Operation
 from tunefleet.workers.execution.settings import seed_everything
@@ -64,7 +65,8 @@ class PreparedCase:
             self.workload = loading.load_workload(pinned_case.case.workload)
         self.params = bind_params(self.workload, pinned_case.case)
         with context.staged("inputs"), context.compiling_here():
-            context.settings.begin_build()
+            self.modules = Modules(self.workload)
+            context.settings.begin_build(self.modules)
             try:
                 call = loading.build_inputs(self.workload, self.params, seed=seed, device=context.device.torch_device)
             finally:
@@ -231,7 +233,8 @@ class PreparedCase:
                 self._ignore_unwritten_cells()
                 if self._unwritten:
                     return self.check(operation, poison_variant)
-            problem += _UNWRITTEN_HINT
+            if unwritten.shows_poison(got, poison_variant):
+                problem += _UNWRITTEN_HINT
         if self._own_check is not None:
             return Verdict(problem, on_device)
         return Verdict(problem, on_device, tolerance.coarsest_in(run.result))

@@ -16,6 +16,7 @@ from tunefleet.runtime.tunable import Tunable, TunableCall
 from tunefleet.workers import blame, host_info
 from tunefleet.workers.accuracy import memory
 from tunefleet.workers.execution.context import Context
+from tunefleet.workers.execution.module_state import Snapshot
 from tunefleet.workers.execution.pinning import Operation, Pins, Spaces, Visit
 from tunefleet.workers.execution.prepared_case import PreparedCase, Verdict
 from tunefleet.workers.protocol import KernelKey, PinnedCase, Reference, Scope
@@ -56,7 +57,7 @@ class TrialRunner:
         self.context = context
         self.spaces = Spaces(context.hello.target)
         self._prepared: collections.OrderedDict[Case, PreparedCase] = collections.OrderedDict()
-        self._has_prepared = False
+        self.untouched: Snapshot | None = None  # the workload's modules, from before any config ran
         self._on_device: dict[Case, bool] = {}  # whether each case was seen to use the accelerator
         self.last_precision = "float64"  # of the outputs in the latest check
         self.last_launches: list[Binary] = []  # the subject's, in the latest check
@@ -79,9 +80,9 @@ class TrialRunner:
             return self.operation(prepared, pinned_case, pinned_case.pins)
 
         prepared = PreparedCase(self.context, pinned_case, seed=seed, substitute=substitute)
-        if not self._has_prepared:  # No config has run yet.
+        if self.untouched is None:  # No config has run yet.
+            self.untouched = Snapshot(prepared.modules)
             self.context.background.accept_present_threads()
-        self._has_prepared = True
         return prepared
 
     def prepared(self, pinned_case: PinnedCase) -> PreparedCase:

@@ -1,4 +1,4 @@
-"""Process-wide state that a result can depend on: the random generators, torch's switches and the environment."""
+"""Process-wide state that a result can depend on: the random generators, torch's switches, variables and flags."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ import os
 import random
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from tunefleet.workers.execution.module_state import FLAG_TYPES, Modules, Place
 
 
 def seed_everything(seed: int, device: str) -> None:
@@ -57,6 +59,7 @@ class CaseSettings:
 
     torch: Mapping[str, Any]
     environment: Mapping[str, str | None]  # only the variables that it changed; None for one that it removed
+    flags: Mapping[Place, Any] = field(default_factory=dict)  # in modules; only those that some builder has changed
 
 
 class Settings:
@@ -69,12 +72,17 @@ class Settings:
         self._after_import: CaseSettings | None = None
         self._original_variables: dict[str, str | None] = {}  # those that any builder has changed
         self._before_build: dict[str, str] = {}
+        self._flags_before_build: dict[Place, tuple[dict[Any, Any], Any]] = {}
+        # For each flag that a builder has changed, its namespace and its value before that.
+        self._original_flags: dict[Place, tuple[dict[Any, Any], Any]] = {}
 
-    def begin_build(self) -> None:
+    def begin_build(self, modules: Modules) -> None:
+        """Modules' flags stay as they are, since one may record a set-up that must not be repeated."""
         if self._after_import is None:
             self._after_import = CaseSettings(_read_torch_switches(), {})
-        self.apply(self._after_import)
+        self._apply_to_process(self._after_import)
         self._before_build = dict(os.environ)
+        self._flags_before_build = modules.flags()
 
     def end_build(self) -> CaseSettings:
         before = self._before_build
@@ -83,9 +91,23 @@ class Settings:
         }
         for name in changed:
             self._original_variables.setdefault(name, before.get(name))
-        return CaseSettings(_read_torch_switches(), changed)
+        flags = {}
+        for place, (namespace, value_before) in self._flags_before_build.items():
+            _, name = place
+            value = namespace.get(name, value_before)
+            was_replaced = type(value) in FLAG_TYPES and value != value_before
+            if was_replaced or place in self._original_flags:
+                self._original_flags.setdefault(place, (namespace, value_before))
+                flags[place] = value
+        return CaseSettings(_read_torch_switches(), changed, flags)
 
     def apply(self, settings: CaseSettings) -> None:
+        self._apply_to_process(settings)
+        for place, (namespace, original) in self._original_flags.items():
+            _, name = place
+            namespace[name] = settings.flags.get(place, original)
+
+    def _apply_to_process(self, settings: CaseSettings) -> None:
         now = _read_torch_switches()
         for name, value in settings.torch.items():
             if now.get(name, value) != value:

@@ -83,6 +83,9 @@ class SupervisedFinal:
             earlier = child.passed if child is not None and child.state is ChildState.USED else ()
             result = self._attempt(task)
             if isinstance(result, p.Decided):
+                if result.winner is not None and result.may_lean_on_others and self._fails_alone(task, result.winner):
+                    task = _without(task, result.winner)
+                    continue
                 flags = (f"{config} leaves a thread running, so it was left out" for config in with_threads)
                 return replace(result, flags=(*result.flags, *flags))
             if isinstance(result, p.FinalistFailed):

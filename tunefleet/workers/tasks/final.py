@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -94,9 +95,10 @@ class _Final:
         # The default had no say in the timing method, and may have needed another.
         first = self._timed[0]
         candidates = [c for c in self._timed if all(r.timings[c].timer == r.timings[first].timer for r in rounds)]
+        untuned = task.pinned_cases[0].pins.get(task.kernel_key) if task.default is None else task.default
         while True:
             winner = choose(candidates, [each.timings for each in rounds], task.incumbent, task.margin, task.elsewhere)
-            replaced = [c for c in candidates if c != winner and c in (task.incumbent, task.default)]
+            replaced = [c for c in candidates if c != winner and c in (task.incumbent, untuned)]
             if not self._slows_the_operation(winner, replaced):
                 break
             self._flags.append(f"{winner} is faster alone, but makes the whole operation slower")
@@ -106,7 +108,8 @@ class _Final:
         pairs = zip(self._subjects, rounds, strict=True)
         rounds = [self._repeat_if_slow(subject, round_, winner) for subject, round_ in pairs]
         decided = self._decided(winner, rounds, took_s=time.perf_counter() - started)
-        return dataclasses.replace(decided, candidates=tuple(candidates))
+        passes_cold = all(self._passes_cold(subject, winner) for subject in self._subjects)
+        return dataclasses.replace(decided, candidates=tuple(candidates), may_lean_on_others=not passes_cold)
 
     def _decided(self, winner: Config, rounds: list[p.Round], took_s: float) -> p.Decided:
         for subject, round_ in zip(self._subjects, rounds, strict=True):
@@ -157,6 +160,21 @@ class _Final:
             except Refused:
                 continue
             _require_ok(subject, config, outcome, when=f"\nIt passed on the first inputs, and failed with seed {seed}.")
+
+    def _passes_cold(self, subject: Subject, config: Config) -> bool:
+        """Whether a config is right without the plans and buffers that other configs have left in its modules.
+
+        Taking those away may itself break the library, so a failure only asks for a check in a fresh child.
+        """
+        runner = self._runner
+        prepared = runner.prepared(subject.pinned_case)
+        assert runner.untouched is not None
+        passes = False
+        with contextlib.suppress(Exception, Refused), runner.untouched.restored() as anything_changed:
+            passes = not anything_changed or runner.check(prepared, subject, config).status is Status.OK
+        if not passes:
+            self._context.needs_restart = True
+        return passes
 
     def _is_impossibly_fast(self, subject: Subject, timing: Timing) -> bool:
         """Whether the workload's ``flops`` or ``bytes`` are more than the device could do in that time."""
