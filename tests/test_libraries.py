@@ -105,8 +105,8 @@ def test_tilelang_autotune_in_both_styles(cli, workloads, where):
         (winner,) = tunefleet.tune(f"autotuned_tilelang.py:{style}_style", [dict(M=size)]).winners
         assert winner.verified and (winner.target.arch == "cpu") == (where == "cpu") and len(trials(style)) == count
         assert all((trial.status == "wrong") == trial.config["skip"] and trial.compile_s for trial in trials(style))
-    for trial in trials("eager"):  # It has no reference but its own `ref_prog`.
-        assert cli.json(f"repro {trial.id}", code=int(trial.status != "ok"))["status"] == trial.status
+    # Its first config is wrong, so a repro that forgot the kernel's own `ref_prog` would compare that with itself.
+    assert cli.json(f"repro {trials('eager', status='wrong')[0].id}", code=1)["status"] == "wrong"
     tunefleet.export("tuned.json")
     assert (
         python("""if 1:

@@ -34,7 +34,7 @@ def on_cpu(A, B, C, tile, skip):
 
 
 multiply = on_gpu if ON_GPU else on_cpu
-CONFIGS = [dict(tile=64, skip=0), dict(tile=64, skip=1), dict(tile=128, skip=0)]
+CONFIGS = [dict(tile=64, skip=1), dict(tile=64, skip=0), dict(tile=128, skip=0)]
 
 
 def reference(a, b):

@@ -17,6 +17,7 @@ from tunefleet.runtime.workload import Workload
 from tunefleet.workers.accuracy import memory
 
 _MAX_COPIED_BYTES = 64 << 20  # Modules may hold a model's weights, so only their smallest arrays are copied.
+_WORKERS_OWN = ("tunefleet", "__main__", "__mp_main__")
 FLAG_TYPES = (type(None), bool, int, float, str)
 
 _CACHE: Any = type(functools.cache(print))  # The class has no public name.
@@ -38,7 +39,7 @@ class Modules:
         for name, module in list(sys.modules.items()):
             scope = getattr(module, "__dict__", {})
             top, path = name.partition(".")[0], scope.get("__file__")
-            if not isinstance(path, str) or top == "tunefleet" or in_toolchain(top):
+            if not isinstance(path, str) or top in _WORKERS_OWN or in_toolchain(top):
                 continue
             if top == package or _is_users_file(path):
                 self._scopes[name] = scope

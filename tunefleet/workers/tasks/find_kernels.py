@@ -22,7 +22,7 @@ from tunefleet.workers.execution import loading
 from tunefleet.workers.execution.context import CacheMiss
 from tunefleet.workers.execution.pinning import Operation
 from tunefleet.workers.execution.prepared_case import PreparedCase
-from tunefleet.workers.execution.runner import TrialRunner
+from tunefleet.workers.execution.runner import USER_ERRORS, TrialRunner
 
 LISTED_UP_TO = 50_000  # A larger grid stays a grid, and `where` is applied as its configs are drawn.
 _MAX_RUNS = 24
@@ -111,7 +111,7 @@ class KernelFinder:
         first_pins = self.pins
         try:
             self._run_once(check=False)
-        except (Exception, SystemExit) as error:
+        except USER_ERRORS as error:
             if self._runner.failure(error).status is Status.CRASHED:
                 raise SystemExit(f"the device was lost: {error}") from None
         else:
@@ -123,7 +123,7 @@ class KernelFinder:
         for _ in range(_MAX_RUNS):
             try:
                 problem = self._run_once(check=self._has_reference)
-            except (Exception, SystemExit) as error:
+            except USER_ERRORS as error:
                 failed = self._kernel_to_blame(error)
                 problem = loading.users_traceback(error)
                 self._skipped[failed] += 1
