@@ -1,12 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= 2
+# `make test-oldest OLDEST=backend` runs the slow ones too.
+OLDEST ?= backend and not slow_backend
 
 .PHONY: demo test test-oldest lint
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[dev]"
+	@# Compiling only the modules that get imported takes a fraction of the time.
+	$(BIN)/python -c "import torch, triton, tilelang, ray, ray.job_submission, sqlalchemy, alembic.command"
 	$(BIN)/python -m compileall -q tunefleet
 	touch $@
 
@@ -17,10 +21,12 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/pytest -q -n $(JOBS) --dist worksteal -m "not gpu and not npu"
 
+.venv/oldest: | .venv/installed
+	$(BIN)/pip install -q --no-compile --no-deps --target $@ -r tests/oldest.txt
+
 # The tests that touch the compilers' internals, on the oldest versions that tunefleet supports.
-test-oldest: .venv/installed
-	test -d .venv/oldest || $(BIN)/pip install -q --no-deps --target .venv/oldest -r tests/oldest.txt
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n $(JOBS) --dist worksteal -m "backend and not gpu and not npu"
+test-oldest: .venv/oldest
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n $(JOBS) --dist worksteal -m "$(OLDEST) and not gpu and not npu"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -112,6 +112,7 @@ def test_vector_add_is_right_in_the_interpreter(cli):
 
 
 @pytest.mark.backend
+@pytest.mark.slow_backend
 @pytest.mark.parametrize("arch", ["gfx942", "sm_90"])
 def test_vector_add_compiles_for_a_gpu(cli, tmp_path, arch):
     cli(f"check triton_vector_add N=1000 --arch {arch}", env={"TRITON_CACHE_DIR": str(tmp_path / "cache")})
@@ -121,7 +122,11 @@ def test_vector_add_compiles_for_a_gpu(cli, tmp_path, arch):
 @pytest.mark.backend
 @pytest.mark.parametrize(
     ("M", "N", "K", "dtype", "size"),
-    [(4096, 4096, 4096, "float16", 54), (16, 96, 48, "bfloat16", 4), (16, 16, 1024, "float32", 6)],
+    [
+        pytest.param(4096, 4096, 4096, "float16", 54, marks=pytest.mark.slow_backend),
+        (16, 96, 48, "bfloat16", 4),
+        (16, 16, 1024, "float32", 6),
+    ],
 )
 def test_every_config_of_the_gemm_lowers_to_ascend_c(M, N, K, dtype, size):
     import tilelang

@@ -10,7 +10,7 @@ import tunefleet
 from tunefleet.api.queries import trials
 
 
-@pytest.fixture(params=["local", "ray"])
+@pytest.fixture(params=["local", pytest.param("ray", marks=pytest.mark.slow_backend)])
 def pool(request):
     if request.param == "local":
         return ""
@@ -46,6 +46,7 @@ def test_the_built_in_tilelang_gemm_is_compiled_by_other_workers(cli, pool, tmp_
 
 
 @pytest.mark.backend
+@pytest.mark.slow_backend
 def test_a_triton_kernel_with_no_gpu_is_checked_and_compiled_but_not_timed(cli):
     ran = cli("tune triton_gemm M=64 N=64 K=64 --json", code=3, env={"TRITON_INTERPRET": "1"})
     assert "need a GPU" in ran.err and not ran.out and not trials()

@@ -123,6 +123,7 @@ def test_tilelang_autotune_in_both_styles(cli, workloads, where):
     )
 
 
+@pytest.mark.slow_backend
 def test_the_ported_autotuner_script_runs():
     done = subprocess.run([sys.executable, ROOT / "examples/port_autotuner.py"], capture_output=True, text=True)
     assert done.stdout.splitlines()[-1].startswith("block=") and done.stdout.endswith("JITKernel\n"), done.stderr

@@ -96,9 +96,12 @@ class _Final:
         first = self._timed[0]
         candidates = [c for c in self._timed if all(r.timings[c].timer == r.timings[first].timer for r in rounds)]
         untuned = task.pinned_cases[0].pins.get(task.kernel_key) if task.default is None else task.default
+        alone = [each.timings for each in rounds]
         while True:
-            winner = choose(candidates, [each.timings for each in rounds], task.incumbent, task.margin, task.elsewhere)
+            winner = choose(candidates, alone, task.incumbent, task.margin, task.elsewhere)
             replaced = [c for c in candidates if c != winner and c in (task.incumbent, untuned)]
+            # A winner may be the slower on these cases, and have won by the key's other cases.
+            replaced = [other for other in replaced if not clearly_slower(winner, other, alone)]
             if not self._slows_the_operation(winner, replaced):
                 break
             self._flags.append(f"{winner} is faster alone, but makes the whole operation slower")
