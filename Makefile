@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= 2
+# pip would compile on one core, and packages' own tests too. Some packages ship files that are not valid Python.
+COMPILE := -$(BIN)/python -m compileall -qq -j0 -x '/(tests|3rdparty)/'
 # `make test-oldest OLDEST=backend` runs the slow ones too.
 OLDEST ?= backend and not slow_backend
 
@@ -9,9 +11,7 @@ OLDEST ?= backend and not slow_backend
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[dev]"
-	@# Compiling only the modules that get imported takes a fraction of the time.
-	$(BIN)/python -c "import torch, triton, tilelang, ray, ray.job_submission, sqlalchemy, alembic.command"
-	$(BIN)/python -m compileall -q tunefleet
+	$(COMPILE) .venv/lib tunefleet
 	touch $@
 
 demo: .venv/installed
@@ -23,6 +23,7 @@ test: .venv/installed
 
 .venv/oldest: | .venv/installed
 	$(BIN)/pip install -q --no-compile --no-deps --target $@ -r tests/oldest.txt
+	$(COMPILE) $@
 
 # The tests that touch the compilers' internals, on the oldest versions that tunefleet supports.
 test-oldest: .venv/oldest
