@@ -24,8 +24,13 @@ from tunefleet.search_spaces.space import as_space
 
 MEMO_SIZE = 16384
 
-# The config (None leaves the choice to the library), and the name to count in the log of misses, if any.
-Served = tuple[Config | None, str | None]
+
+class Served(NamedTuple):
+    """The answer for one kind of call."""
+
+    config: Config | None  # None leaves the choice to the library.
+    miss: str | None  # the name to count in the log of misses, if any
+    match: str  # exact, nearest, other-device or default
 
 
 class _Usable(NamedTuple):
@@ -93,21 +98,20 @@ class Server:
         if config is None:
             return call.untuned()
         with contextlib.suppress(KeyError, TypeError):
-            _, miss = self.memo[id(call.owner), token]
-            if miss is None:  # A miss gets no shortcut, because each of its calls must be counted here.
+            if self.memo[id(call.owner), token].miss is None:  # Each call of a miss must come here to be counted.
                 call.remember(self, token, config)
         return call.run(config)
 
     def config_for(self, token: Hashable, call: Callable[[], KernelCall]) -> Config | None:
         """``call`` is asked for only if the token is new."""
         try:
-            config, miss = self.memo[token]
+            config, miss, _ = self.memo[token]
         except KeyError:
             if len(self.memo) >= MEMO_SIZE:
                 self.memo.clear()
-            config, miss = self.memo[token] = self._choose(call())
+            config, miss, _ = self.memo[token] = self.choose(call())
         except TypeError:  # Something in the token can't be hashed.
-            config, miss = self._choose(call())
+            config, miss, _ = self.choose(call())
         if miss is not None and self.misses is not None:
             self.misses.count(miss)
         return config
@@ -123,7 +127,8 @@ class Server:
         names = [call.suffixed_name, plain] if plain in self._with_suffixes else [plain]
         return {name: tables[name] for name in names if name in tables}
 
-    def _choose(self, call: KernelCall) -> Served:
+    def choose(self, call: KernelCall) -> Served:
+        """Looks a call up, without the memo, and runs nothing."""
         by_name = self._sections_by_name(call)
         arguments, fields = call.key_parts()
         key = make_key(arguments, fields)
@@ -146,9 +151,10 @@ class Server:
             message = f"{call.kernel} {key} on {here.device}: {shown} ({reason})"
             if self._is_news(message):
                 print(f"tunefleet: {message}", file=sys.stderr)
-        if self.misses is None or (choice is not None and choice.match == "exact"):
-            return config, None
-        return config, MissLog.name(call.kernel, key, here.device, here.arch)
+        match = "default" if choice is None else choice.match
+        if self.misses is None or match == "exact":
+            return Served(config, None, match)
+        return Served(config, MissLog.name(call.kernel, key, here.device, here.arch), match)
 
     def _device_of(self, arguments: Mapping[str, Any], sections: list[Section]) -> Target:
         """The device that ``use`` was told to answer for, or else the one that the call's tensors are on."""
