@@ -151,10 +151,52 @@ def race_library(root: Path, warm: bool) -> None:
         )
 
 
+def race_model(root: Path, sides: list[str]) -> None:
+    """Job M. Both sides are timed from the start of the script's first step, which leaves its imports out."""
+    script, ours = str(HERE / "race_model.py"), root / "M"
+    table = str(ours / "tuned.json")
+    record = [sys.executable, "-m", "tunefleet", "record", "--tune", "--json", "-o", "model.rec", "--"]
+    done = subprocess.run(
+        [*record, sys.executable, script],
+        env=environment(ours),
+        cwd=ours,
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    )
+    whole_process(["-m", "tunefleet", "export", "--json", "-o", table], ours)
+    recorded, job = map(json.loads, done.stdout[done.stdout.index('{"started"') :].split("\n", 1))
+    ours_s = time.time() - recorded["started"]
+    size_mb = sum(file.stat().st_size for file in (ours / "model.rec").rglob("*")) / 2**20
+    print(
+        f"M record --tune, export: {ours_s:.1f} s, of which {recorded['first_step_s']:.1f} s in the first step and "
+        f"{job['duration_s']:.1f} s in the job; {job['measured']} measured, {len(job['winners'])} winners, "
+        f"{job['cache_misses']} cache misses, {len(job['findings'])} findings, a recording of {size_mb:.2f} MB",
+        flush=True,
+    )
+    run = ["-m", "tunefleet", "run", "--table", table, "--", sys.executable, script]
+    if "run" in sides:
+        served = whole_process(run, ours)
+        print(f"M run: {served['benchmarks']} benchmark calls, loss {served['loss']:.4f}", flush=True)
+    if "peer" in sides or "steps" in sides:
+        peer = whole_process([script, table], root / "M-peer" if "peer" in sides else ours)
+        speed = f", in {peer['first_step_s']:.1f} s: ours is {peer['first_step_s'] / ours_s:.1f}× as fast"
+        print(
+            f"M peer: {peer['benchmarks']} benchmark calls, loss {peer['loss']:.4f}{speed if 'peer' in sides else ''}"
+        )
+        print(
+            f"M later steps: {peer['stock_us']:.0f} µs stock; run {peer['served']:.3f}, record {peer['recorded']:.3f}"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "jobs", nargs="*", default=list(SIDES), metavar="JOB[:SIDE,...]", help=f"C, C:warm, or of {SIDES}"
+        "jobs",
+        nargs="*",
+        default=list(SIDES),
+        metavar="JOB[:SIDE,...]",
+        help=f"C, C:warm, M with any of run,peer,steps, or of {SIDES}",
     )
     # So that the side that runs first doesn't pay for reading the libraries from disk.
     warm_up = "import torch, triton, tilelang; x = torch.randn(64, 64, device='cuda'); print((x @ x).sum().item())"
@@ -164,6 +206,8 @@ def main() -> None:
             job, _, sides = wanted.partition(":")
             if job == "C":
                 race_library(Path(root), warm=sides == "warm")
+            elif job == "M":
+                race_model(Path(root), sides.split(",") if sides else ["run", "peer"])
             else:
                 race(job, sides.split(",") if sides else SIDES[job], Path(root))
 

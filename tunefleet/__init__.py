@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tunefleet.backends.tilelang.carver import carver_space
+from tunefleet.capture.environment import record_if_asked
 from tunefleet.errors import BadInput, NoAnswer, TunefleetError, Unavailable
 from tunefleet.model import VERSION as __version__
 from tunefleet.production import use, use_environment
@@ -19,6 +20,7 @@ from tunefleet.search_spaces.space import grid
 if TYPE_CHECKING:
     from tunefleet.api.exporting import export
     from tunefleet.api.queries import best
+    from tunefleet.api.recordings import show
     from tunefleet.api.reporting import report
     from tunefleet.api.retiring import retire
     from tunefleet.api.sweeping import sweep
@@ -42,6 +44,7 @@ __all__ = [
     "report",
     "retire",
     "rollback",
+    "show",
     "sweep",
     "tunable",
     "tune",
@@ -58,11 +61,13 @@ _ON_FIRST_USE = {
     "report": "reporting",
     "retire": "retiring",
     "rollback": "winners",
+    "show": "recordings",
     "sweep": "sweeping",
     "tune": "tuning",
 }
 
 use_environment()
+record_if_asked()
 
 
 def __getattr__(name: str) -> Any:

@@ -21,6 +21,14 @@ class BadInput(TunefleetError, ValueError):
     exit_code = 2
 
 
+class NotTunable(BadInput):
+    """A recorded call is sound, but its configs can't be judged alone. A job reports this, and never raises it."""
+
+    def __init__(self, message: str, kind: str = "skipped") -> None:
+        super().__init__(message)
+        self.kind = kind  # of the finding
+
+
 class Unavailable(TunefleetError, RuntimeError):
     """A device, a compiler, the cluster or the store is missing or can't be reached."""
 

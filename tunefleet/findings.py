@@ -16,10 +16,12 @@ KINDS = (
     "mistake",  # What release 0.1.0 stored in place of "broken", for a job that was not a sweep.
     "broken",  # A case has an error that the user must fix, or no config passes it.
     "failed",  # No config of a key is valid.
+    "suspect",  # Most configs of a recorded call agree with each other, and not with the kernel's own.
     "unanswered",  # The job ended before a key had any winner.
     "cut_off",  # A job is still running, or did not run to its end. Only reports have this kind.
     "slow_device",  # A key is slower than it was, and so is the device itself.
     "skipped",  # Something was left out: a kernel, a key from a miss log, an earlier job's case or a config.
+    "caveat",  # A recorded call was tuned, but not quite as it was recorded.
     "unfinished",  # A key has a winner, but the job ended before its search or check did.
 )
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from tunefleet.api.recordings import RecordedCases, is_recording
 from tunefleet.api.workloads import add_workload, make_case
 from tunefleet.backends.registry import BACKENDS
 from tunefleet.errors import BadInput, Unavailable
@@ -14,6 +15,7 @@ from tunefleet.model import Case, Config, Fields, Key, Record, Status, Target, a
 from tunefleet.scheduler.options import Options
 from tunefleet.workers import host_info
 from tunefleet.workers import protocol as p
+from tunefleet.workers.replay.shipping import is_recorded, split_address
 from tunefleet.workers.sources import Sources
 from tunefleet.workers.supervision.forkserver import ForkServer
 from tunefleet.workers.supervision.host import CPU
@@ -67,9 +69,9 @@ class _Worker:
                     yield _kernel_check(task, reply, ran_on)
 
     def _crossed_with_grid(self, cases: Sequence[Case]) -> list[Case]:
-        """The cases that ``tune`` would make of these, which are all of one workload."""
-        if not cases:
-            return []
+        """The cases that ``tune`` would make of these, which are all of one workload or recording."""
+        if not cases or is_recorded(cases[0].workload):
+            return list(cases)
         replies = self._ask(p.Inspect(Case(cases[0].workload, Fields())))
         (signature,) = (reply for reply in replies if isinstance(reply, p.Signature))
         return list(dict.fromkeys(each for case in cases for each in signature.cases(case.params)))
@@ -81,9 +83,11 @@ class _Worker:
         for reply in self._replies:
             if isinstance(reply, p.Note):
                 self._note(reply.message)
-            if isinstance(reply, p.WorkloadError) and reply.exit_code == BadInput.exit_code:
+            elif isinstance(reply, p.WorkloadError) and is_recorded(reply.case.workload):
+                self._note(f"{split_address(reply.case.workload)[1]} is skipped: {reply.message}")
+            elif isinstance(reply, p.WorkloadError) and reply.exit_code == BadInput.exit_code:
                 raise BadInput(reply.message)
-            if isinstance(reply, p.WorkloadError | p.WorkerError):
+            elif isinstance(reply, p.WorkloadError | p.WorkerError):
                 raise Unavailable(reply.message)
         return list(self._replies)
 
@@ -134,8 +138,14 @@ def check(
     note = functools.cache(note)  # Every case and every worker may say the same.
     checked = Options.of(**options)
     sources = Sources()
-    address = add_workload(sources, workload)
-    listed = [make_case(address, params) for params in cases]
+    if is_recording(workload):
+        recorded = RecordedCases()
+        listed = list(recorded.add(sources, workload, most=1, ray=False))
+        for finding in recorded.skipped:
+            note(str(finding))
+    else:
+        address = add_workload(sources, workload)
+        listed = [make_case(address, params) for params in cases]
     setup = p.Setup(sources, timeout_s=checked.timeout, verbose=checked.verbose)
     compile_for = None if arch is None else arch_of(arch)
     target: Target | None = None

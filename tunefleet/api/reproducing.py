@@ -18,9 +18,11 @@ from tunefleet.db import trials
 from tunefleet.db.database import Database
 from tunefleet.errors import BadInput, Unavailable
 from tunefleet.model import Case, Config, Outcome, Record
+from tunefleet.recording import contents
 from tunefleet.workers import host_info
 from tunefleet.workers import protocol as p
 from tunefleet.workers.execution.runner import Refused, Subject, TrialRunner
+from tunefleet.workers.replay import shipping
 from tunefleet.workers.sources import Sources
 from tunefleet.workers.supervision.host import CPU
 from tunefleet.workers.tasks import measure
@@ -81,13 +83,19 @@ def repro(
     store: str | os.PathLike[str] | None = None,
     note: Callable[[str], None] = print,
 ) -> Reproduced:
-    """Runs a stored trial again. ``workload`` says where its workload is now, and ``dump`` gets the generated code."""
+    """Runs a trial again. ``workload`` is where its workload or recording is now. ``dump`` gets the generated code."""
     trial, options = _stored_trial(id, store)
     on_cpu = trial.target.arch == "cpu"
     if not on_cpu and not host_info.may_have_accelerator():
         raise Unavailable(f"trial {id} ran on {trial.target.device}, and this host has no accelerator")
     sources = Sources(paths=[path for path in options.get("paths", []) if os.path.isdir(path)])
-    case = Case(add_workload(sources, workload or trial.workload), trial.case)
+    if shipping.is_recorded(trial.workload):
+        name, _ = shipping.split_address(trial.workload)
+        folder = contents.open_folder(Path(workload or options.get("recordings", {}).get(name, name)).absolute())
+        shipping.ship(sources, name, folder, to_other_hosts=False)
+        case = Case(trial.workload, trial.case)
+    else:
+        case = Case(add_workload(sources, workload or trial.workload), trial.case)
     faulthandler.enable(sys.__stderr__ or 2)
     setup = p.Setup(sources, timer=options["timer"])
     runner = open_runner(setup, device=CPU if on_cpu else 0, send=lambda reply: None)

@@ -16,14 +16,15 @@ from tunefleet.errors import NoAnswer
 from tunefleet.findings import Finding
 from tunefleet.model import Answer, Case, Config, Fields, Key, Record, Target, Timing, geomean
 from tunefleet.scheduler.driver import JobOutcome
-from tunefleet.scheduler.job_spec import JobSpec
+from tunefleet.scheduler.job_spec import JobKind, JobSpec
 from tunefleet.scheduler.state.events import Report
 from tunefleet.scheduler.state.study import Phase, Study
 from tunefleet.workers import protocol as p
 from tunefleet.workers.execution.pinning import pinned_function
+from tunefleet.workers.replay.shipping import is_recorded, split_address
 
 # A job's exit code is that of the first kind of finding here that it has.
-_EXIT_CODES = {"regression": 4, "unavailable": 3, "broken": 1, "failed": 1, "unanswered": 1}
+_EXIT_CODES = {"regression": 4, "unavailable": 3, "broken": 1, "failed": 1, "suspect": 1, "unanswered": 1}
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ class CaseResult:
     @functools.cached_property
     def function(self) -> Callable[..., Any]:
         """The workload's function with the winners pinned. This imports the workload, if it was given by name."""
+        if is_recorded(self._workload):
+            raise NoAnswer("a recorded call has no function: export a table, and run the program with it")
         if not self.winners or self._function is None:
             raise NoAnswer(f"{self._workload} {self.case} has no winner")
         pins = {p.KernelKey(winner.kernel, winner.key): winner.config for winner in self.winners}
@@ -205,15 +208,17 @@ def findings_of(outcome: JobOutcome, spec: JobSpec) -> list[Finding]:
             reported.add(error.message)
             found.append(
                 Finding(
-                    kind=_kind_of_error(error, report, spec),
+                    kind=_kind_of_error(error, report, spec, has_studies=bool(outcome.studies)),
                     kernel=shown_name(report.case.workload),
                     key=report.case.params,
                     device=report.target.device,
-                    message=error.message,
+                    message=_message_of(error),
                 )
             )
     for target, kernel_key, reason in outcome.skipped:
         found.append(Finding("skipped", kernel_key.kernel, kernel_key.key, device=target.device, message=reason))
+    for target, kernel_key, caveat in outcome.caveats:
+        found.append(Finding("caveat", kernel_key.kernel, kernel_key.key, device=target.device, message=caveat))
     for study in outcome.studies:
         if study.phase is not Phase.CLOSED:
             continue
@@ -226,11 +231,24 @@ def findings_of(outcome: JobOutcome, spec: JobSpec) -> list[Finding]:
     return found
 
 
-def _kind_of_error(error: p.WorkloadError, report: Report, spec: JobSpec) -> str:
+def _kind_of_error(error: p.WorkloadError, report: Report, spec: JobSpec, *, has_studies: bool) -> str:
+    if error.kind is not None:
+        return error.kind
     if error.exit_code == NoAnswer.exit_code:  # The budget ended first.
         has_older_answer = (report.target.device, report.case) in spec.last_answered
         return "unfinished" if has_older_answer else "unanswered"
-    return "broken"
+    # A program's kernels are many and others' work, so one that can't be replayed does not fail the rest. In a sweep
+    # it does, since someone must hear that it is no longer checked.
+    is_one_of_many = is_recorded(report.case.workload) and has_studies and spec.kind is JobKind.TUNE
+    return "skipped" if is_one_of_many else "broken"
+
+
+def _message_of(error: p.WorkloadError) -> str:
+    """A recorded case's error names its kernel, which a workload's has no need to."""
+    if not is_recorded(error.case.workload) or error.kind is not None:
+        return error.message
+    _, kernel = split_address(error.case.workload)
+    return f"{kernel} can't be replayed: {error.message.removeprefix(str(error.case)).lstrip(': ')}"
 
 
 def _shortfall(study: Study) -> tuple[str, str] | None:

@@ -16,6 +16,7 @@ from tunefleet.errors import BadInput, NoAnswer, suggest
 from tunefleet.model import Case, Fields, Record
 from tunefleet.naming import module_of_file
 from tunefleet.runtime.keys import has_fields
+from tunefleet.workers.replay.shipping import is_recorded, split_address
 from tunefleet.workers.sources import Sources
 
 
@@ -51,12 +52,13 @@ def retire(
         stored = database.read(case_rows.stored, [])
         if not stored:
             raise NoAnswer(f"nothing has been tuned in {database.address} yet: check --store")
-        address = _stored_address(workload, {case.workload for case, _ in stored})
-        own = [(case, params) for case, params in stored if case.workload == address]
+        known = {case.workload for case, _ in stored}
+        addresses = _recorded_addresses(workload, known) or [_stored_address(workload, known)]
+        own = [(case, params) for case, params in stored if case.workload in addresses]
         chosen = list(dict.fromkeys(case for pattern in patterns for case in _matching(own, Fields(pattern))))
         uid = uuid.uuid4().hex
         job = database.write(lambda connection: case_rows.record(connection, uid, case_rows.RETIRE, chosen))
-    return [RetiredCase(shown_name(address), case.params, job) for case in chosen]
+    return [RetiredCase(shown_name(case.workload), case.params, job) for case in chosen]
 
 
 def _matching(stored: list[tuple[Case, Fields]], pattern: Fields) -> list[Case]:
@@ -72,6 +74,18 @@ def _matching(stored: list[tuple[Case, Fields]], pattern: Fields) -> list[Case]:
     if not found:
         raise NoAnswer(f"{name} has no stored case with {pattern}: `tunefleet trials --json` shows its cases")
     return found
+
+
+def _recorded_addresses(subject: Any, known: Collection[str]) -> list[str]:
+    """Those of a recording, or of one of its kernels. The recording need not exist any more."""
+    if not isinstance(subject, str | os.PathLike):
+        return []
+    name = os.path.basename(os.path.normpath(subject))
+    return [
+        address
+        for address in known
+        if is_recorded(address) and (address == subject or split_address(address)[0] == name)
+    ]
 
 
 def _stored_address(workload: Any, known: Collection[str]) -> str:

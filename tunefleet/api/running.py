@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tunefleet.api import plans, results
+from tunefleet.api.recordings import RecordedCases
 from tunefleet.api.results import JobResult
 from tunefleet.db import sections
 from tunefleet.db.database import Database
@@ -21,11 +22,14 @@ from tunefleet.findings import Finding, by_urgency
 from tunefleet.reports.rules import fit_rules
 from tunefleet.runtime.lookup import Rule
 from tunefleet.scheduler.driver import Driver, JobOutcome, Watcher
+from tunefleet.scheduler.head_start import HeadStart
 from tunefleet.scheduler.job_spec import JobKind, JobSpec
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.planner import Planner
+from tunefleet.scheduler.pools.base import Pool
 from tunefleet.scheduler.pools.factory import open_pool
 from tunefleet.scheduler.recorder import Recorder
+from tunefleet.scheduler.state.events import Event
 from tunefleet.scheduler.state.study import Study
 from tunefleet.workers.protocol import Setup, WorkloadError
 from tunefleet.workers.sources import Sources
@@ -47,6 +51,8 @@ class JobRequest:
     started: float = field(default_factory=time.monotonic)  # The budget counts from here.
     extra_options: Mapping[str, Any] = field(default_factory=dict)  # stored with its options
     more_findings: Callable[[JobOutcome], Sequence[Finding]] = lambda outcome: ()
+    recorded: RecordedCases = field(default_factory=RecordedCases)  # those of its cases that are from recordings
+    head_start: HeadStart | None = None
 
 
 def with_cluster(options: Options) -> Options:
@@ -54,22 +60,37 @@ def with_cluster(options: Options) -> Options:
     return dataclasses.replace(options, ray=options.ray or os.environ.get("RAY_ADDRESS") or None)
 
 
-def run(job: JobRequest, watcher: Watcher) -> JobResult:
-    options = with_cluster(job.options)
-    setup = Setup(
-        sources=job.sources,
+def setup_for(sources: Sources, options: Options) -> Setup:
+    return Setup(
+        sources=sources,
         timeout_s=options.timeout,
         timer=options.timer,
         verbose=options.verbose,
         compile_timeout_s=options.compile_timeout or 0.0,
     )
+
+
+def _pool_for(job: JobRequest, options: Options) -> tuple[Pool, list[Event]]:
+    """The pool, and what has happened in it so far."""
+    if job.head_start is not None:
+        so_far = job.head_start.hand_over()
+        if job.head_start.pool is not None:
+            return job.head_start.pool, so_far
+    return open_pool(setup_for(job.sources, options), options), []
+
+
+def run(job: JobRequest, watcher: Watcher) -> JobResult:
+    options = with_cluster(job.options)
     # The pool comes first, so that its workers import torch while the store opens.
-    with open_pool(setup, options) as pool, Database(job.store, writing=not job.dry_run) as database:
+    pool, so_far = _pool_for(job, options)
+    with pool, Database(job.store, writing=not job.dry_run) as database:
         database.on_outage = watcher.note
         inside_ray_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
         if inside_ray_job and database.address.path is not None:
             watcher.note(_where_results_go(database))
         extra = {"paths": job.sources.paths, **job.extra_options}
+        if job.sources.recordings:
+            extra["recordings"] = {name: folder.path for name, folder in job.sources.recordings.items()}
         recorder = Recorder(database, options, command=job.command, subject=job.subject, extra=extra)
         driver = Driver(
             pool,
@@ -81,7 +102,7 @@ def run(job: JobRequest, watcher: Watcher) -> JobResult:
             dry_run=job.dry_run,
             started=job.started,
         )
-        outcome = driver.run()
+        outcome = driver.run(so_far)
         try:
             return _finish(job, outcome, recorder=recorder, driver=driver)
         except BaseException as error:
@@ -92,7 +113,8 @@ def run(job: JobRequest, watcher: Watcher) -> JobResult:
 def _finish(job: JobRequest, outcome: JobOutcome, *, recorder: Recorder, driver: Driver) -> JobResult:
     """Puts the result together, and closes the job's row."""
     database = recorder.database
-    findings = by_urgency([*results.findings_of(outcome, job.spec), *job.more_findings(outcome)])
+    own = job.recorded.relabelled(results.findings_of(outcome, job.spec))
+    findings = by_urgency([*own, *job.recorded.skipped, *job.more_findings(outcome)])
     if _no_case_could_be_tuned(outcome, job.spec):
         _raise_why_nothing_ran(outcome, findings)
     plan = plans.plan_of(outcome.studies, database) if job.dry_run else []
@@ -139,7 +161,7 @@ def _raise_why_nothing_ran(outcome: JobOutcome, findings: Sequence[Finding]) -> 
     message = "\n".join(broken[:_MOST_ERRORS_SHOWN])
     if len(broken) > _MOST_ERRORS_SHOWN:
         message += f"\nand {len(broken) - _MOST_ERRORS_SHOWN:,} more"
-    errors = _workload_errors(outcome)
+    errors = [error for error in _workload_errors(outcome) if error.kind is None]
     if all(error.exit_code == Unavailable.exit_code for error in errors):
         raise Unavailable(message)
     raise BadInput(message)

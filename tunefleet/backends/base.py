@@ -49,7 +49,10 @@ class Observer(Protocol):
     """A worker's child, as the backends see it. They tell it of every compile and launch in its process."""
 
     max_shared_bytes: int | None
-    stop_at_launch: bool  # Compile as usual, but raise LaunchReached instead of launching.
+
+    @property
+    def stop_at_launch(self) -> bool:
+        """Whether to compile as usual, but raise ``LaunchReached`` instead of launching."""
 
     def compile(self, build: Callable[[], Build | None], here: Callable[[], Any]) -> Any:
         """Called on a cache miss. Returns ``here()``, or raises in order to have ``build()`` compiled elsewhere."""
@@ -90,6 +93,18 @@ class Backend(Protocol):
 
     def override(self, kernel: Any, wrap: Wrap) -> bool:
         """Has ``wrap`` applied to each call of the kernel. False if the kernel is not one of this compiler's."""
+
+    def owns(self, value: Any) -> bool:
+        """Whether an object is one of its kernels, or something like one that can't be pickled as it is."""
+
+    def take_apart(self, value: Any) -> tuple[str, dict[str, Any]]:
+        """Such an object's kind and parts, for a recording. They leave out its caches and whatever it has compiled."""
+
+    def put_together(self, kind: str, parts: Mapping[str, Any]) -> Any:
+        """The inverse of ``take_apart``. It must take what any earlier release has recorded."""
+
+    def prepare_replay(self, device: str) -> None:
+        """Does what a program must do before it launches kernels, and a recording does not show."""
 
     def warm_up(self) -> None:
         """Does once, in the fork server, what each child would otherwise do before its first compile."""

@@ -2,11 +2,11 @@
 
 A call goes to the first of these that is set:
 
-1. the interceptor, which sees every call made within ``with intercepting(...)``. The tuner uses one for each run;
+1. the interceptor, which sees every call. The tuner has one for each run, and ``record`` one for the program;
 2. the server, which ``tunefleet.use`` sets up to answer from tables;
 3. the kernel itself, which runs as it would without tunefleet.
 
-Interceptors nest, and one that only watches calls can pass each on to the server.
+Interceptors nest, and the recorder asks the server for its configs.
 
 The state is process-wide and not thread-local, because torch runs backward passes on other threads. It is kept in
 module variables because every served call reads it.
@@ -26,7 +26,7 @@ Interceptor = Callable[[KernelCall], Any]
 
 interceptor: Interceptor | None = None
 server: Any = None  # a runtime.server.Server, which is in a layer above this one
-observer: Observer | None = None  # set only in a worker's child
+observer: Observer | None = None  # set in a worker's child, and for moments by `record --tune`
 
 
 class intercepting:
@@ -57,8 +57,14 @@ def set_server(new: Any) -> None:
     server = new
 
 
-def set_observer(new: Observer) -> None:
-    """Lasts for the life of the process."""
+def set_interceptor(new: Interceptor) -> None:
+    """Lasts for the life of the process, outside any ``intercepting`` block."""
+    global interceptor
+    interceptor = new
+
+
+def set_observer(new: Observer | None) -> None:
+    """Lasts until the next call."""
     global observer
     observer = new
 

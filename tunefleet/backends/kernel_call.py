@@ -32,6 +32,7 @@ class KernelCall(abc.ABC):
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     serves_nearest = True  # A config that it allows may be used on a shape that it was not validated on.
+    fails_before_running = True  # A config that raises has changed nothing, as when it does not compile.
 
     # Which kernel and key this is
 
@@ -114,6 +115,10 @@ class KernelCall(abc.ABC):
     def untuned(self) -> Any:
         """Makes the call as it would be made without tunefleet."""
 
+    def runner(self, config: Config) -> Callable[[Any], Any]:
+        """What runs the config on later calls with this one's key and layouts. It may be quicker than ``run``."""
+        return lambda call: call.run(config)
+
     def reference(self) -> OwnReference | None:
         return None
 
@@ -123,6 +128,34 @@ class KernelCall(abc.ABC):
 
     def remember(self, server: Any, token: Hashable, config: Config) -> None:  # noqa: B027
         """Lets later calls skip the lookup: ``server`` will choose this config for every call with an equal token."""
+
+    # Recording it
+
+    @property
+    def entry(self) -> str:
+        """The owner's method that makes this call, given ``args`` and ``kwargs``."""
+        return "__call__"
+
+    @property
+    def can_stop_at_launch(self) -> bool:
+        """Whether an ``Observer`` can end the call before it has touched its arguments."""
+        return False
+
+    @property
+    def returns_kernel(self) -> bool:
+        """Whether it launches nothing, and returns a compiled kernel for the caller to launch."""
+        return False
+
+    def watching_launches(self, kernel: Any, launch: Callable[..., Any]) -> Any:
+        """A copy of such a kernel that calls ``launch`` with what would have run, and then the arguments."""
+        raise NotImplementedError
+
+    def without_override(self) -> KernelCall:
+        return self
+
+    def override_arguments(self) -> dict[str, Any] | None:
+        """What ``tunefleet.override`` was given for this kernel, if it was called."""
+        return None
 
 
 # Turns a library's call into one that has the space and key from `tunefleet.override`.

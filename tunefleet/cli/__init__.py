@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tunefleet.cli import nightly, queries, stores, submit, tuning
+from tunefleet.cli import nightly, programs, queries, stores, submit, tuning
 from tunefleet.errors import TunefleetError
 from tunefleet.model import VERSION
 
@@ -22,7 +22,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+for _wrapper in (programs.record, programs.run):  # The flags after the first word of the command are the command's.
+    app.command(context_settings={"allow_interspersed_args": False})(_wrapper)
 for _command in (
+    programs.show,
     tuning.tune,
     queries.best,
     queries.trials,

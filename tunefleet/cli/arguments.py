@@ -37,12 +37,17 @@ Wait = Annotated[str | None, typer.Option(metavar="TIME", help="How long to wait
 Budget = Annotated[str | None, typer.Option(metavar="TIME", help="End within this time, such as 20m.")]
 MaxDevices = Annotated[int | None, typer.Option(metavar="N", help="Use at most this many of each model.")]
 CompileWorkers = Annotated[int | None, typer.Option(metavar="N", help="For each host. Default: its spare cores.")]
+MaxShapes = Annotated[
+    int | None, typer.Option(metavar="N", help="Tune at most this many shapes of each recorded kernel. Default: 32.")
+]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show what compilers and your code print.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan. Measure and store nothing.")]
 Timeout = Annotated[
     str | None, typer.Option(metavar="SECONDS", help="The limit for each stage of a trial. Default: 60.")
 ]
-Workload = Annotated[str, typer.Argument(metavar="WORKLOAD", help="FILE.py:NAME, package.module:NAME, or a built-in.")]
+Workload = Annotated[
+    str, typer.Argument(metavar="WORKLOAD", help="A recording, FILE.py:NAME, package.module:NAME, or a built-in.")
+]
 Kernel = Annotated[str, typer.Argument(metavar="KERNEL", help="module:name, or a short name that is unique.")]
 CaseWords = Annotated[
     list[str] | None,

@@ -16,7 +16,13 @@ _WINNERS_SHOWN = 200
 
 
 def finish(result: JobResult, as_json: bool) -> None:
-    """Prints a job's result and exits with its code. With ``as_json``, all but the JSON goes to stderr."""
+    """Prints a job's result and exits with its code."""
+    show(result, as_json)
+    raise typer.Exit(result.exit_code)
+
+
+def show(result: JobResult, as_json: bool) -> None:
+    """With ``as_json``, all but the JSON goes to stderr."""
     tell = output.say if as_json else output.show
     if as_json:
         if result.exit_code not in output.EXIT_CODES_WITHOUT_JSON:
@@ -36,7 +42,6 @@ def finish(result: JobResult, as_json: bool) -> None:
         output.say(str(finding))
     if len(result.findings) > _FINDINGS_SHOWN:
         output.say(f"and {len(result.findings) - _FINDINGS_SHOWN} more: see --json")
-    raise typer.Exit(result.exit_code)
 
 
 def _operation_line(operation: Operation) -> str:

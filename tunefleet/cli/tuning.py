@@ -25,6 +25,7 @@ def tune(
     timer: Annotated[str, typer.Option(metavar="NAME", help="events (cold cache) or graph (warm cache).")] = "events",
     margin: Annotated[float, typer.Option(metavar="FRACTION", help="The gain needed to replace a winner.")] = 0.01,
     tag: a.Tag = "default",
+    max_shapes: a.MaxShapes = None,
     max_devices: a.MaxDevices = None,
     compile_workers: a.CompileWorkers = None,
     wait: a.Wait = None,
@@ -33,7 +34,7 @@ def tune(
     verbose: a.Verbose = False,
     as_json: a.Json = False,
 ) -> None:
-    """Tune a workload's kernels, and store every trial and the winners."""
+    """Tune the kernels of a recording or a workload, and store every trial and the winners."""
     from tunefleet.api import tuning
     from tunefleet.cli import job_summary, progress
 
@@ -53,6 +54,7 @@ def tune(
             margin=margin,
             ray=ray,
             arch=arch,
+            max_shapes=max_shapes,
             max_devices=max_devices,
             compile_workers=compile_workers,
             wait=wait,
@@ -105,7 +107,9 @@ def repro(
     trial: Annotated[
         int, typer.Argument(metavar="TRIAL_ID", min=0, max=a.MAX_ID, help="As `tunefleet trials` lists it.")
     ],
-    workload: Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="Where the workload is now.")] = None,
+    workload: Annotated[
+        str | None, typer.Option(metavar="WORKLOAD", help="Where the workload or the recording is now.")
+    ] = None,
     show_source: Annotated[bool, typer.Option("--show-source", help="Print the generated device source.")] = False,
     dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the generated source and IR here.")] = None,
     store: a.Store = None,

@@ -6,6 +6,7 @@ import datetime
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -57,8 +58,8 @@ def stored(connection: sa.Connection) -> list[tuple[Case, Fields]]:
     return [(Case(workload, Fields.parse(given)), Fields.parse(params)) for workload, given, params in rows]
 
 
-def project_paths(connection: sa.Connection, search: int) -> list[str]:
-    """The folders from which the last job to run a search imported its workload."""
+def last_job_options(connection: sa.Connection, search: int) -> dict[str, Any]:
+    """Those of the last job to run a search. They say where it found its workload."""
     query = sa.select(t.jobs.c.options).join_from(t.trials, t.jobs).where(t.trials.c.search_id == search)
     options = connection.scalar(query.order_by(t.jobs.c.started_at.desc()).limit(1))
-    return list(json.loads(options or "{}").get("paths", []))
+    return dict(json.loads(options or "{}"))

@@ -47,6 +47,11 @@ def _names(owner: Any, function: Any) -> _Names:
     return names
 
 
+def give_name(owner: Any, name: str) -> None:
+    """For a kernel that was rebuilt from a recording, whose module is not there to say what it is called."""
+    vars(owner)[ATTRIBUTE] = _Names(id(owner), plain=name, suffixed=name)
+
+
 def suffixed_name(owner: Any, function: Any) -> str:
     """The name that the kernel has wherever it does not keep its plain one."""
     names = _names(owner, function)

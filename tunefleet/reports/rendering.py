@@ -26,6 +26,8 @@ _LABELS = {
     "mistake": "broken case",
     "broken": "broken case",
     "failed": "key with no valid config",
+    "suspect": "suspect config",
+    "caveat": "caveat",
     "unanswered": "unanswered case",
     "cut_off": "unfinished job",
     "slow_device": "slow device",

@@ -87,17 +87,17 @@ def _attributes(value: object) -> Mapping[str, Any]:
     return getattr(value, "__dict__", {})
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
+def global_names(code: types.CodeType) -> Iterator[str]:
     """The global names that some bytecode reads, nested functions included."""
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             yield instruction.argval
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
+            yield from global_names(constant)
 
 
-def _closure_values(function: types.FunctionType) -> dict[str, Any]:
+def closure_values(function: types.FunctionType) -> dict[str, Any]:
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The variable has not been assigned yet.
@@ -252,7 +252,7 @@ class Walk:
         if not self._in_project(module, code.co_filename):
             self._add_library_function(function, own)
             return
-        closure = _closure_values(function)
+        closure = closure_values(function)
         source = source_file(code.co_filename)
         node = None if source is None else source.function(code)
         if source is None or node is None:
@@ -260,7 +260,7 @@ class Walk:
             self._add_text(code.co_code.hex())
             constants = tuple(constant for constant in code.co_consts if not isinstance(constant, types.CodeType))
             self._add_value(constants + code.co_names)
-            self._add_value(tuple(scope[name] for name in _global_names(code) if name in scope))
+            self._add_value(tuple(scope[name] for name in global_names(code) if name in scope))
             self._add_value(tuple(closure.values()))
             return
         self._add_code(node, scope, source, local_names={*code.co_varnames, *code.co_cellvars}, closure=closure)

@@ -65,6 +65,13 @@ def current_accelerator() -> Any:
     return None
 
 
+def is_capturing_graph() -> bool:
+    """Whether this thread's launches are going into a graph. The device can't be asked for anything meanwhile."""
+    torch = sys.modules.get("torch")
+    apis = (getattr(torch, kind, None) for kind in ("cuda", "npu"))
+    return any(api is not None and api.is_initialized() and api.is_current_stream_capturing() for api in apis)
+
+
 @functools.cache
 def installed_version(package: str) -> str | None:
     import importlib.metadata

@@ -25,6 +25,7 @@ class _Override:
             raise BadInput(f"key must be a list of the kernel's argument names, or a function of them, not {key!r}")
         self.space = KeyFunction("space", space) if callable(space) else as_space(space)
         self.key = key
+        self.given = dict(space=space if callable(space) else self.space, key=key, where=where)
         self.key_function = KeyFunction("key", key, among="an argument of the kernel") if callable(key) else None
         self.where = None if where is None else KeyFunction("where", where, positional=1)
         # The parameters that the space sets. A space may depend on the key, so each call that lists one adds to these.
@@ -102,6 +103,27 @@ class _OverriddenCall(KernelCall):
 
     def reference(self) -> OwnReference | None:
         return self._inner.reference()
+
+    @property
+    def entry(self) -> str:
+        return self._inner.entry
+
+    @property
+    def can_stop_at_launch(self) -> bool:
+        return self._inner.can_stop_at_launch
+
+    @property
+    def returns_kernel(self) -> bool:
+        return self._inner.returns_kernel
+
+    def watching_launches(self, kernel: Any, launch: Callable[..., Any]) -> Any:
+        return self._inner.watching_launches(kernel, launch)
+
+    def without_override(self) -> KernelCall:
+        return self._inner
+
+    def override_arguments(self) -> dict[str, Any]:
+        return self._override.given
 
 
 def override(

@@ -106,6 +106,12 @@ class Tunable:
         where = None if self._where is None else self._where.function
         return space, self.key, where, None if self.default is None else self.default.text
 
+    def options(self) -> dict[str, Any]:
+        """The arguments that would make the same tunable of its function."""
+        space, hints = (each.function if isinstance(each, KeyFunction) else each for each in (self._space, self.hints))
+        where = None if self._where is None else self._where.function
+        return dict(space=space, key=self.key, where=where, default=self.default, name=self.given_name, hints=hints)
+
     def __call__(self, *args: Any, config: Any = None, **kwargs: Any) -> Any:
         if config is not None:
             return self.function(*args, config=self._pinned(as_config(config)), **kwargs)
@@ -164,6 +170,8 @@ class Tunable:
 class TunableCall(KernelCall):
     """Holds the arguments of one call of a tunable, and works out their key when it is first needed."""
 
+    fails_before_running = False
+
     def __init__(self, tunable: Tunable, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self.tunable = self.owner = tunable
         self.args = args
@@ -198,6 +206,10 @@ class TunableCall(KernelCall):
         if fields is None:
             raise BadInput("key must return a dict such as dict(M=a.shape[0]), not None")
         return arguments, fields
+
+    def key_values(self) -> Hashable:
+        key = self.tunable.key
+        return None if key is None else tuple(key(*self.args, **self.kwargs).items())
 
     @functools.cached_property
     def key(self) -> Key:

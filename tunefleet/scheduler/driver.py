@@ -78,6 +78,7 @@ class JobOutcome:
     studies: list[Study] = field(default_factory=list)
     reports: list[e.Report] = field(default_factory=list)
     skipped: list[tuple[Target, p.KernelKey, str]] = field(default_factory=list)  # kernels that can't be tuned, and why
+    caveats: list[tuple[Target, p.KernelKey, str]] = field(default_factory=list)
     unavailable: list[str] = field(default_factory=list)  # what was left undone for lack of a device
 
 
@@ -141,11 +142,12 @@ class Driver:
         self._pace: collections.deque[tuple[float, int]] = collections.deque(maxlen=_PACE_SAMPLES)  # time, trials done
         self._progress_shown_s = -_PROGRESS_S
 
-    def run(self) -> JobOutcome:
+    def run(self, so_far: Sequence[e.Event] = ()) -> JobOutcome:
+        """``so_far`` is what has happened in a pool that was opened before the job."""
         caught: list[int] = []
         try:
             with _catching_signals(caught):
-                self._advance([])  # A pool with no devices ends the job before the first poll.
+                self._advance(list(so_far))  # A pool with no devices ends the job before the first poll.
                 while not self._ended:
                     self._step()
                     if caught:
@@ -212,6 +214,9 @@ class Driver:
             self._recorder.begin()
         studies = self._planner.plan(target, discovered, earlier, dry_run=self._dry_run)
         self._outcome.skipped += [(target, *skipped) for each in discovered for skipped in each.skipped.items()]
+        self._outcome.caveats += [
+            (target, each.kernels[0].kernel_key, caveat) for each in discovered for caveat in each.caveats
+        ]
         self._outcome.studies += studies
         if self._dry_run:
             return []

@@ -34,8 +34,9 @@ class JobSpec:
     threshold = 0.0  # the least slowdown that is a regression, as a fraction
     last_answered: Mapping[tuple[str, Case], datetime.datetime] = {}  # each case's latest final, by device model
 
-    def __init__(self, cases: Sequence[Case]) -> None:
+    def __init__(self, cases: Sequence[Case], own_settings: Mapping[Case, SearchSettings] | None = None) -> None:
         self._cases = cases
+        self._own_settings = own_settings or {}
         self.workloads = list(dict.fromkeys(case.workload for case in cases))
 
     def cases(
@@ -50,4 +51,4 @@ class JobSpec:
 
     def settings(self, target: Target, case: Case) -> SearchSettings | None:
         """None means that the job's own options apply."""
-        return None
+        return self._own_settings.get(case)

@@ -7,14 +7,18 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from tunefleet.db.trials import SearchRow
 from tunefleet.errors import BadInput
 from tunefleet.model import Case, Config, Search, Status
+from tunefleet.recording import contents
 from tunefleet.scheduler.state.earlier_cases import UnrunnableCase
 from tunefleet.scheduler.store_view import StoreView
+from tunefleet.workers.replay import shipping
 from tunefleet.workers.sources import Sources
 
 
@@ -83,12 +87,18 @@ def _same_version(row: SearchRow, search: Search) -> bool:
     return (row.fingerprint, row.target) == (search.fingerprint, search.target)
 
 
-def sources_for(module: str, stored_paths: Sequence[str], own: Sources) -> Sources:
-    """The present source of another job's workload module.
+def sources_for(case: Case, job_options: Mapping[str, Any], own: Sources, *, to_other_hosts: bool) -> Sources:
+    """The present source of another job's workload, or its recording. ``job_options`` say where that job had it.
 
     It starts from this job's ``own`` copy, so that both workloads run the very same kernel.
     """
     sources = Sources(files=dict(own.files), preload=list(own.preload))
-    with contextlib.suppress(BadInput):  # The worker then fails to import it, and says why.
-        sources.add(module, [*filter(os.path.isdir, stored_paths), *own.paths])
+    with contextlib.suppress(BadInput):  # The worker then fails to load it, and says why.
+        if not shipping.is_recorded(case.workload):
+            paths = filter(os.path.isdir, job_options.get("paths", []))
+            sources.add(case.workload.partition(":")[0], [*paths, *own.paths])
+            return sources
+        name, _ = shipping.split_address(case.workload)
+        folder = contents.open_folder(Path(job_options.get("recordings", {}).get(name, name)))
+        shipping.ship(sources, name, folder, to_other_hosts=to_other_hosts)
     return sources

@@ -58,6 +58,7 @@ class Options:
     strategy: str = "auto"
     budget: float | None = None  # for the whole job
     trials: int | None = None  # for each search
+    max_shapes: int | None = None  # for each kernel of a recording
     timeout: float = 60.0  # for a config that hangs
     compile_timeout: float | None = None  # A compile gets this or `timeout`, whichever is longer.
     seed: int = 0
@@ -72,7 +73,7 @@ class Options:
     def __post_init__(self) -> None:
         _check_choice("strategy", self.strategy, STRATEGIES)
         _check_choice("timer", self.timer, TIMERS)
-        for name, least in (("trials", 1), ("max_devices", 1), ("compile_workers", 0)):
+        for name, least in (("trials", 1), ("max_shapes", 1), ("max_devices", 1), ("compile_workers", 0)):
             if getattr(self, name) is not None:
                 _check_whole_number(name, getattr(self, name), least)
         _check_whole_number("seed", self.seed, least=0)

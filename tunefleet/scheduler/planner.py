@@ -91,8 +91,9 @@ class Planner:
         for case, each in wanted.items():
             module = module_of(case.workload)
             if module not in sources:
-                paths = self._store.project_paths(each.last_passed.id)
-                sources[module] = live_cases.sources_for(module, paths, self._sources)
+                of_its_job = self._store.last_job_options(each.last_passed.id)
+                on_cluster = self._options.ray is not None
+                sources[module] = live_cases.sources_for(case, of_its_job, self._sources, to_other_hosts=on_cluster)
         return [p.Discover(case, sources=sources[module_of(case.workload)]) for case in wanted]
 
     def retired_cases(self, target: Target, discovered: Sequence[p.Discovered]) -> list[Case]:
@@ -152,6 +153,9 @@ class Planner:
             is_banned=is_banned,
         )
         case_searches, has_retries = self._case_searches(uses, ids, plan)
+        for each in case_searches:
+            if each.pinned_case.replay is not None:
+                each.calls = self._settings([each.search]).weight
         live = live_cases.other_live_cases(store, searches)
         incumbent_passed = []  # for each of those cases
         if incumbent is not None:

@@ -6,6 +6,7 @@ import datetime
 import functools
 from collections import defaultdict
 from collections.abc import Hashable
+from typing import Any
 
 from tunefleet.db import bans, cases, trials, winners
 from tunefleet.db.database import Database
@@ -43,8 +44,8 @@ class StoreView:
         found = self._database.read(lambda connection: trials.first_failure(connection, search), None)
         return "" if found is None else describe(*found)
 
-    def project_paths(self, search: int) -> list[str]:
-        return self._database.read(lambda connection: cases.project_paths(connection, search), [])
+    def last_job_options(self, search: int) -> dict[str, Any]:
+        return self._database.read(lambda connection: cases.last_job_options(connection, search), {})
 
     def is_retired(self, case: Case) -> bool:
         standing = self._standings().get(case)

@@ -58,6 +58,13 @@ class TrialMode(enum.Enum):
 
 
 @dataclass(frozen=True)
+class Replay:
+    """How a case that is a recording's sample is rebuilt."""
+
+    scaled_down: bool = False  # Its large floats are made small, because its output is otherwise not finite.
+
+
+@dataclass(frozen=True)
 class PinnedCase:
     """A case, with a working config for each of its kernels. A trial changes one of them and keeps the others."""
 
@@ -67,10 +74,16 @@ class PinnedCase:
     reference: Reference = Reference.WORKLOAD
     tolerance: tuple[float | None, float | None] = (None, None)  # the rtol and atol of the kernels' own references
     sources: Sources | None = None  # for an earlier job's case, if this job's `Setup` lacks its workload
+    replay: Replay | None = None
 
     @property
     def direct(self) -> bool:
         return self.scope is Scope.DIRECT
+
+    @property
+    def is_one_call(self) -> bool:
+        """Whether the kernel's call is all that there is to the case, so that there is no operation to confirm."""
+        return self.direct or self.replay is not None
 
 
 @dataclass(frozen=True)
@@ -128,6 +141,7 @@ class Final:
     margin: float = 0.01
     default: Config | None = None  # It is always timed, and wins if it is the fastest, even if it is not a finalist.
     elsewhere: Mapping[Config, tuple[float, ...]] = field(default_factory=dict)  # slowdowns on earlier jobs' cases
+    calls: Mapping[Case, float] = field(default_factory=dict)  # of recorded cases, which weigh by them
     peers: tuple[Config, ...] = ()  # other valid configs, which show how the function is meant to behave
     alarms_us: Mapping[Case, float] = field(default_factory=dict)  # A winner slower than this is timed again.
     with_baseline: bool = True
@@ -237,6 +251,7 @@ class Discovered:
     flops: float | None = None
     bytes: float | None = None
     skipped: Mapping[KernelKey, str] = field(default_factory=dict)  # why, for each kernel that can't be tuned
+    caveats: tuple[str, ...] = ()  # how a recorded call is tuned otherwise than it was recorded
 
     def pinned_for(self, kernel: KernelInfo) -> PinnedCase:
         """The case as the trials of one of its kernels run it."""
@@ -331,6 +346,7 @@ class WorkloadError:
     message: str
     exit_code: int = 2  # 1: the budget ended first; 2: the workload is wrong; 3: it needs what this worker lacks
     deadly: bool = False  # It killed the child.
+    kind: str | None = None  # of the finding, if the case is sound and its key is to have no winner
 
 
 @dataclass(frozen=True)
@@ -368,6 +384,17 @@ Reply = (
     | Note
     | Done
 )
+
+
+# From a program that is being recorded, beside `CompileNeeded`
+
+
+@dataclass(frozen=True)
+class KernelSeen:
+    """The recording now has this kernel's definition."""
+
+    kernel: str
+    libraries: tuple[str, ...]  # the heavy ones that the program has imported
 
 
 # Between a supervisor and its child

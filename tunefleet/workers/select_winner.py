@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tunefleet.model import Config, Timing, geomean
+from tunefleet.workers.protocol import Final
 
 _SIGMAS = 2.5  # A lead must be this many standard errors to count.
 _ALWAYS_A_TIE = 0.005  # A smaller lead is a tie, however steady the samples.
@@ -24,12 +25,18 @@ def clearly_slower(name: Any, other: Any, rounds: Sequence[Mapping[Any, Timing]]
     return geomean(timings[name].time_us / timings[other].time_us for timings in rounds) > 1 + max(_LEAST_HARM, noise)
 
 
+def choose_for(task: Final, candidates: Sequence[Config], rounds: Sequence[Mapping[Config, Timing]]) -> Config:
+    calls = [task.calls[each.case] for each in task.pinned_cases] if task.calls else []
+    return choose(candidates, rounds, task.incumbent, task.margin, task.elsewhere, calls)
+
+
 def choose(
     candidates: Sequence[Config],
     rounds: Sequence[Mapping[Config, Timing]],
     incumbent: Config | None,
     margin: float,
     elsewhere: Mapping[Config, Sequence[float]],
+    calls: Sequence[float] = (),
 ) -> Config:
     """The config with the least mean slowdown over the key's cases.
 
@@ -39,10 +46,17 @@ def choose(
     Args:
         rounds: the candidates' times on each case of this job.
         elsewhere: their slowdowns on the key's cases from earlier jobs.
+        calls: how often a program has made each case's call. If that is known, what counts is the time of them all.
     """
 
+    def total_us(config: Config) -> float:
+        return sum(count * timings[config].time_us for count, timings in zip(calls, rounds, strict=True))
+
     def slowdown(config: Config) -> float:
-        here = [timings[config].time_us / min(timings[c].time_us for c in candidates) for timings in rounds]
+        if calls:
+            here = [total_us(config) / min(map(total_us, candidates))] * len(rounds)
+        else:
+            here = [timings[config].time_us / min(timings[c].time_us for c in candidates) for timings in rounds]
         return geomean([*here, *elsewhere.get(config, ())])
 
     def beats(config: Config, other: Config, *, least_lead: float, sure_lead: float = math.inf) -> bool:

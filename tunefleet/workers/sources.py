@@ -21,6 +21,7 @@ from typing import Any
 
 from tunefleet.backends.registry import BACKENDS
 from tunefleet.errors import BadInput
+from tunefleet.recording.folder import Folder
 from tunefleet.runtime.fingerprint import is_installed
 
 LIMIT_BYTES = 64 << 20
@@ -36,6 +37,7 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     files: dict[str, tuple[str, str]] = field(default_factory=dict)  # module name: path, text
     paths: list[str] = field(default_factory=list)  # the project's folders, for `sys.path`
     preload: list[str] = field(default_factory=list)  # the heavy libraries that it is expected to import
+    recordings: dict[str, Folder] = field(default_factory=dict)  # by the name that their workloads' addresses have
 
     def add(self, module: str, roots: Sequence[str], file: str | None = None) -> None:
         """Takes in a module and all that it imports from the project, without running any of it."""
@@ -53,7 +55,7 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 pending += [name.rpartition(".")[0], *_imports(name, path, self._read(name, path))]
                 self._add_siblings(name, path)
             elif name == module or "." not in name:
-                self._note_installed(name)
+                self.note_installed(name)
 
     def _find(self, name: str) -> str | None:
         """A module's file, if it is one of the project's."""
@@ -83,7 +85,7 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 if sibling.stem != "__init__":
                     self._read(f"{name}.{sibling.stem}", str(sibling))
 
-    def _note_installed(self, name: str) -> None:
+    def note_installed(self, name: str) -> None:
         """Guesses which heavy libraries an installed module will load. A wrong guess only costs time."""
         wanted = {name.partition(".")[0], *_imported_by_installed(name)}
         for library in sorted(wanted & PRELOADABLE.keys()):

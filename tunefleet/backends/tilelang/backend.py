@@ -43,6 +43,24 @@ class TileLangBackend:
         calls.install()
         return calls.override(kernel, wrap)
 
+    def owns(self, value: Any) -> bool:
+        from tunefleet.backends.tilelang import parts
+
+        return isinstance(value, parts.KINDS)
+
+    def take_apart(self, value: Any) -> tuple[str, dict[str, Any]]:
+        from tunefleet.backends.tilelang import parts
+
+        return parts.take_apart(value)
+
+    def put_together(self, kind: str, parts: Mapping[str, Any]) -> Any:
+        from tunefleet.backends.tilelang.parts import put_together
+
+        return put_together(kind, parts)
+
+    def prepare_replay(self, device: str) -> None:
+        pass
+
     def warm_up(self) -> None:
         """Only loads the module that every child will need."""
         from tunefleet.backends.tilelang import builds  # noqa: F401

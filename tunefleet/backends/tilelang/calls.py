@@ -6,9 +6,10 @@ kernel takes tensors and launches at once.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tilelang
@@ -100,11 +101,25 @@ class AutotuneCall(KernelCall):
         kwargs = {**self.kwargs, _RETURN_KERNEL: True} if self._wants_kernel else self.kwargs
         return _stock_call(self.owner, *self.args, **kwargs)
 
-    def _returns_kernel(self) -> bool:
+    @property
+    def entry(self) -> str:
+        return "compile" if self._wants_kernel else "__call__"
+
+    @property
+    def can_stop_at_launch(self) -> bool:
+        return True
+
+    @property
+    def returns_kernel(self) -> bool:
         return self._is_factory() or self._wants_kernel
 
+    def watching_launches(self, kernel: Any, launch: Callable[..., Any]) -> Any:
+        watched = copy.copy(kernel)
+        watched.torch_function = functools.partial(launch, kernel.torch_function)
+        return watched
+
     def affects_other_code(self) -> bool:
-        return self._returns_kernel()  # The launch then comes after this call has returned.
+        return self.returns_kernel  # The launch then comes after this call has returned.
 
     def reference(self) -> OwnReference | None:
         owner = self.owner
@@ -112,7 +127,7 @@ class AutotuneCall(KernelCall):
             return None
 
         def run() -> Any:
-            if self._returns_kernel():
+            if self.returns_kernel:
                 return owner.ref_prog
             tensor_names = owner.jit_impl.func.tensor_args
             return owner.ref_prog(*(value for name, value in self.arguments().items() if name in tensor_names))

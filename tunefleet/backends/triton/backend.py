@@ -41,6 +41,26 @@ class TritonBackend:
         routing.install()
         return routing.override(kernel, wrap)
 
+    def owns(self, value: Any) -> bool:
+        from tunefleet.backends.triton import parts
+
+        return isinstance(value, parts.KINDS)
+
+    def take_apart(self, value: Any) -> tuple[str, dict[str, Any]]:
+        from tunefleet.backends.triton import parts
+
+        return parts.take_apart(value)
+
+    def put_together(self, kind: str, parts: Mapping[str, Any]) -> Any:
+        from tunefleet.backends.triton.parts import put_together
+
+        return put_together(kind, parts)
+
+    def prepare_replay(self, device: str) -> None:
+        from tunefleet.backends.triton import parts
+
+        parts.set_allocator(device)
+
     def warm_up(self) -> None:
         from tunefleet.backends.triton import builds
 

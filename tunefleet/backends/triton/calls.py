@@ -15,6 +15,7 @@ from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.backends.triton import pruning
 from tunefleet.model import Config, Target
 from tunefleet.naming.kernels import kernel_name
+from tunefleet.naming.summaries import layers
 
 # What a triton.Config holds beside the kernel's own arguments, such as num_warps.
 _OPTIONS = [name for name in inspect.signature(triton.Config).parameters if name not in ("kwargs", "pre_hook")]
@@ -60,6 +61,14 @@ class _TritonCall(KernelCall):
     @property
     def launch_grid(self) -> Any:
         return self.kwargs.get("grid")
+
+    @property
+    def entry(self) -> str:
+        return "run"
+
+    @property
+    def can_stop_at_launch(self) -> bool:
+        return any(isinstance(layer, triton.JITFunction) for layer in layers(self.owner))
 
     def arguments(self) -> dict[str, Any]:
         """The kernel's arguments by name, in its own order. A TMA descriptor counts as the tensor that it describes."""
@@ -193,6 +202,18 @@ class AutotunerCall(_TritonCall):
             attachment_of(self.owner).shortcuts = {}
             raise RuntimeError(f"{type(tuner).__name__} was given {config} alone, and ran a config of its own choice")
         return result
+
+    def runner(self, config: Config) -> Callable[[Any], Any]:
+        tuner, chosen = self._pinned(config)
+        if chosen.pre_hook is not None:
+            return super().runner(config)
+        attributes, launch = vars(self.owner), self._launch
+
+        def run(call: AutotunerCall) -> Any:
+            attributes["best_config"] = chosen
+            return launch(tuner, *call.args, **call.kwargs)
+
+        return run
 
     def untuned(self) -> Any:
         if pruning.has_pruner(self.owner) and attachment_of(self.owner).listed is None:

@@ -6,6 +6,7 @@ A case is one set of inputs. Several can have the same key, as when a library's 
 from __future__ import annotations
 
 import itertools
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -31,6 +32,7 @@ class CaseSearch:
     first_failure: str = ""  # as "status: message", to tell the user if nothing passes
     former_passes: Sequence[Config] = ()  # a few configs that passed it before its code or the kernel's changed
     may_be_sound: bool = False  # Its search was stopped before it had its `second_chances`.
+    calls: float | None = None  # for a recorded case, how many calls it stands for
     # The rest is for an earlier job's case.
     listed: Listed | None = None  # its own space, unless that is too large to list
     refused: set[Config] = field(default_factory=set)  # by `where`, when they were run
@@ -93,14 +95,20 @@ def describe(status: Status, message: str) -> str:
 
 
 def mean_time_us(searches: Sequence[CaseSearch], config: Config) -> float | None:
-    """The config's geometric mean time over the cases. None unless it has run and passed on every one."""
+    """The config's mean time over the cases. None unless it has run and passed on every one."""
     times_us = []
     for case_search in searches:
         result = case_search.results.get(config)
         if result is None or result.time_us is None:
             return None
         times_us.append(result.time_us)
-    return geomean(times_us)
+    return mean_over(searches, times_us)
+
+
+def mean_over(searches: Sequence[CaseSearch], times_us: Sequence[float]) -> float:
+    """The time of an average call if the cases are all recorded, and else the geometric mean."""
+    calls = [each.calls for each in searches if each.calls is not None]
+    return statistics.fmean(times_us, calls) if len(calls) == len(searches) else geomean(times_us)
 
 
 def sound_ones(searches: list[CaseSearch]) -> list[CaseSearch]:

@@ -7,7 +7,7 @@ import collections
 import enum
 import math
 import statistics
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tunefleet.backends.base import Build
@@ -115,6 +115,16 @@ class CompileQueue:
         self._note_request(request)
         if request.build.id not in self._by_build:
             self._enqueue(request, None)
+
+    def adopt(self, requests: Sequence[p.CompileNeeded], now_s: float) -> tuple[Build, ...]:
+        """Counts builds as running that a worker had begun before the job did."""
+        for request in requests:
+            self._note_request(request)
+            entry = self._enqueue(request, None)
+            self._queue.remove(entry)
+            entry.started_s = now_s
+            self._running[request.build.id] = entry
+        return tuple(request.build for request in requests)
 
     def need(self, request: p.CompileNeeded, trial: PendingTrial, cache: str) -> BuildState:
         """A trial has missed in a device's ``cache``. The queue keeps it only if the answer is ``PENDING``."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tunefleet.model import Case, Config, Outcome, Target
@@ -61,13 +61,22 @@ class PoolStatus:
 
 
 @dataclass(frozen=True)
+class CompilesBegun:
+    """The job takes over compiles from its head start. It comes in the first step, after the workers have joined."""
+
+    target: Target
+    running: Mapping[str, tuple[int, Sequence[p.CompileNeeded]]]  # each worker's task: its number and its builds
+    queued: Sequence[p.CompileNeeded]
+
+
+@dataclass(frozen=True)
 class Tick:
     """The machine's only source of time."""
 
     now_s: float  # since the job began
 
 
-Event = Joined | Lost | Replied | Opened | EarlierCasesWanted | PoolStatus | Tick
+Event = Joined | Lost | Replied | Opened | EarlierCasesWanted | PoolStatus | CompilesBegun | Tick
 
 
 # Instructions, from the machine to the driver

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from tunefleet.findings import Finding
 from tunefleet.model import HELD, CaseTime, Config, Winner, geomean
 from tunefleet.scheduler.state import regressions
-from tunefleet.scheduler.state.case_search import CaseSearch, mean_time_us, valid_configs
+from tunefleet.scheduler.state.case_search import CaseSearch, mean_over, mean_time_us, valid_configs
 from tunefleet.scheduler.state.earlier_cases import EarlierCases
 from tunefleet.scheduler.state.study_plan import StudyMode, StudyPlan
 from tunefleet.search_spaces.space import edges
@@ -37,7 +37,8 @@ def final_task(plan: StudyPlan, searches: Sequence[CaseSearch], is_out: Callable
     if not finalists:
         return None
     pinned_case = searches[0].pinned_case
-    if plan.mode is StudyMode.SEARCH and plan.default is None and pinned_case.scope is p.Scope.CALLS:
+    is_part_of_operation = pinned_case.scope is p.Scope.CALLS and not pinned_case.is_one_call
+    if plan.mode is StudyMode.SEARCH and plan.default is None and is_part_of_operation:
         # The whole operation must be no slower with the winner than with some config. The pin stands in for a default.
         pin = pinned_case.pins.get(plan.kernel_key)
         if pin is not None and pin in eligible and pin not in finalists:
@@ -49,6 +50,7 @@ def final_task(plan: StudyPlan, searches: Sequence[CaseSearch], is_out: Callable
         alarms_us = {each.case: plan.history.alarm_us(each.case) for each in searches}
     # The default may win any final that it is in, and must not undo a rollback.
     is_held = only_rechecks_winner and plan.incumbent is not None and plan.incumbent.signature == HELD
+    calls = {each.case: each.calls for each in searches if each.calls is not None}
     return p.Final(
         pinned_cases=tuple(each.pinned_case for each in searches),
         kernel_key=plan.kernel_key,
@@ -58,6 +60,7 @@ def final_task(plan: StudyPlan, searches: Sequence[CaseSearch], is_out: Callable
         default=plan.default if plan.default in eligible and not is_held else None,
         peers=() if only_rechecks_winner else tuple(searches[0].known_good),
         alarms_us=alarms_us,
+        calls=calls if len(calls) == len(searches) else {},
     )
 
 
@@ -74,7 +77,7 @@ def _candidates_by_timer(
         time_us = mean_time_us(searches, config)
         if time_us is None or is_out(config):
             continue
-        own_slowdown = time_us / geomean(each.best_us or time_us for each in searches)
+        own_slowdown = time_us / mean_over(searches, [each.best_us or time_us for each in searches])
         # Each case of the key from an earlier job weighs as much as one of this job's.
         slowdown = geomean([own_slowdown] * len(searches) + list(plan.elsewhere.get(config, ())))
         by_timer.setdefault(result.timer, []).append((slowdown, config))

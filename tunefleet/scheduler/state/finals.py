@@ -108,4 +108,4 @@ class Confirmations:
 
 
 def cases_to_confirm(study: Study) -> list[Case]:
-    return [each.case for each in study.searches if not each.pinned_case.direct]
+    return [each.case for each in study.searches if not each.pinned_case.is_one_call]

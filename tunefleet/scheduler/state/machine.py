@@ -62,6 +62,8 @@ class Machine:
                     self.targets[event.target].open(event.studies)
                 case e.EarlierCasesWanted():
                     self.targets[event.target].discover_earlier_cases(event.tasks)
+                case e.CompilesBegun():
+                    self._on_compiles_begun(event)
                 case e.PoolStatus():
                     pool_status = event
         states = self.targets.values()
@@ -192,6 +194,15 @@ class Machine:
                 state.compiles.prefetch(request)
         elif state.compiles.need(request, trial, worker.hello.cache) is not BuildState.PENDING:
             self._after_compile(state, trial, state.compiles.failure_of(request.build.id))
+
+    def _on_compiles_begun(self, event: e.CompilesBegun) -> None:
+        state = self.targets[event.target]
+        for name, (number, requests) in event.running.items():
+            task = p.Compile(state.compiles.adopt(requests, self._now_s))
+            assignment = Assignment(number, task, state, sent_s=self._now_s, heard_s=self._now_s)
+            self.workers.assign(self.workers.by_name[name], assignment)
+        for request in event.queued:
+            state.compiles.prefetch(request)
 
     def _on_built(self, worker: Worker, state: TargetState, built: p.Built, *, group: int) -> None:
         for trial in state.compiles.finish(built, cache=worker.hello.cache, now_s=self._now_s, group=group):
@@ -335,6 +346,9 @@ class Machine:
         for case in [error.case] if error.case in cases else cases:
             if case in state.studies.by_case:
                 self._instructions.append(e.Report(state.target, case, error))
+                if error.kind is not None:  # No config can be judged on this case, so none may win its key.
+                    for study in list(state.studies.by_case[case]):
+                        state.abandon(study, error.message)
             state.give_up_case(case, error.message)
 
     # Time

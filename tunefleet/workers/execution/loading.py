@@ -12,7 +12,7 @@ import traceback
 import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tunefleet.backends import interception
 from tunefleet.errors import BadInput, TunefleetError, suggest
@@ -20,7 +20,12 @@ from tunefleet.runtime.workload import Workload
 from tunefleet.workers import blame, host_info, script_guard
 from tunefleet.workers.accuracy.arguments import Call
 from tunefleet.workers.accuracy.poison import Poison
+from tunefleet.workers.execution.context import Context
 from tunefleet.workers.execution.settings import seed_everything
+from tunefleet.workers.replay.shipping import split_address
+
+if TYPE_CHECKING:
+    from tunefleet.workers.replay.kernels import RecordedKernel
 
 _OUR_FOLDER = str(Path(__file__).parents[2]) + os.sep
 _FRAMES_SHOWN = 3
@@ -51,11 +56,22 @@ def blaming(what: str) -> Iterator[None]:
         raise BadInput(f"{what}: {users_traceback(error)}") from None
 
 
-def _import(name: str) -> Mapping[str, Any]:
-    """The module's variables."""
+@contextlib.contextmanager
+def _importing(what: str) -> Iterator[None]:
     gc.disable()  # A library may load thousands of modules, which leave nothing to collect.
     try:
-        with blaming(f"importing {name} failed"), script_guard.importing():
+        with blaming(what), script_guard.importing():
+            yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        interception.set_server(None)  # The file may call tunefleet.use, but here the tuner chooses.
+
+
+def _import(name: str) -> Mapping[str, Any]:
+    """The module's variables."""
+    try:
+        with _importing(f"importing {name} failed"):
             return vars(importlib.import_module(name))
     except script_guard.ReachedTune as stop:
         # Python drops a module whose import has raised, so it is rebuilt from its variables in the traceback.
@@ -64,10 +80,18 @@ def _import(name: str) -> Mapping[str, Any]:
         module = sys.modules[name] = types.ModuleType(name)
         vars(module).update(scope)
         return scope
-    finally:
-        gc.freeze()
-        gc.enable()
-        interception.set_server(None)  # The file may call tunefleet.use, but here the tuner chooses.
+
+
+@functools.cache
+def load_recorded_kernel(context: Context, address: str) -> RecordedKernel:
+    from tunefleet.workers.replay.kernels import RecordedKernel  # It loads NumPy, which a workload may do without.
+
+    recording, kernel = split_address(address)
+    folder = context.setup.sources.recordings.get(recording)
+    if folder is None:
+        raise BadInput(f"the recording {recording} is no longer where it was")
+    with _importing("it can't be loaded"):
+        return RecordedKernel(folder, kernel, context.device.torch_device)
 
 
 @functools.cache

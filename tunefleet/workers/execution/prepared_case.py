@@ -11,6 +11,7 @@ from typing import Any
 
 from tunefleet.backends.base import Binary
 from tunefleet.errors import BadInput
+from tunefleet.runtime.workload import Workload
 from tunefleet.workers.accuracy import compare, custom_check, memory, pytree, tolerance, unwritten
 from tunefleet.workers.accuracy.arguments import Arguments, Call
 from tunefleet.workers.accuracy.poison import Poison
@@ -62,7 +63,7 @@ class PreparedCase:
         self._substitute = substitute
         self.seed = seed
         with context.staged("import"):
-            self.workload = loading.load_workload(pinned_case.case.workload)
+            self.workload = self._load_workload()
         self.params = bind_params(self.workload, pinned_case.case)
         with context.staged("inputs"), context.compiling_here():
             self.modules = Modules(self.workload)
@@ -90,6 +91,9 @@ class PreparedCase:
         self._changed_by_reference: list[Path] = []  # These arguments are outputs too.
         self._checksum: list[int] = []
         self._expected_bytes = 0
+
+    def _load_workload(self) -> Workload:
+        return loading.load_workload(self._pinned_case.case.workload)
 
     @property
     def size_bytes(self) -> int:
@@ -187,8 +191,12 @@ class PreparedCase:
             run = self._run_to_compare(operation, call)
             context.device.synchronize()
         self._reference_used_tf32 = run.used_tf32
-        self._changed_by_reference = copies.changed_paths(call)
+        self._note_changes(copies, call)
         return {label: value for label, value in self._outputs(run, call).items() if value is not None}
+
+    def _note_changes(self, copies: Arguments, call: Call) -> None:
+        """``call`` is the working copy of ``copies``, as the reference has left it."""
+        self._changed_by_reference = copies.changed_paths(call)
 
     def _ignore_unwritten_cells(self) -> None:
         """Runs the reference under each poison. From now on, the cells that follow it are zeroed on both sides."""
@@ -227,7 +235,7 @@ class PreparedCase:
             self.arguments.refill_guards()
             return Verdict("it wrote past the end of an argument or of a tensor that it allocated", on_device)
         got = self._outputs(run, call)
-        problem = self._mismatch(got, tf32=run.used_tf32 or self._reference_used_tf32)
+        problem = self._mismatch(got, call, tf32=run.used_tf32 or self._reference_used_tf32)
         if problem is not None and unwritten.holds_poison(got, poison_variant):
             if self._unwritten is None and self.intact():
                 self._ignore_unwritten_cells()
@@ -239,8 +247,12 @@ class PreparedCase:
             return Verdict(problem, on_device)
         return Verdict(problem, on_device, tolerance.coarsest_in(run.result))
 
-    def _mismatch(self, got: dict[str, Any], *, tf32: bool) -> str | None:
+    def _clear_unwritten(self, got: dict[str, Any]) -> None:
         unwritten.clear(got, self._unwritten or {})
+
+    def _mismatch(self, got: dict[str, Any], call: Call, *, tf32: bool) -> str | None:
+        """``call`` is the arguments as the run has left them."""
+        self._clear_unwritten(got)
         if self._own_check is not None:
             return custom_check.mismatch(self._own_check, got, self.expected().want)
         return self.expected().mismatch(got, tf32=tf32)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +16,12 @@ from tunefleet.model import Case, Config, Outcome, Resources, Status, Timing
 from tunefleet.runtime.tunable import Tunable, TunableCall
 from tunefleet.workers import blame, host_info
 from tunefleet.workers.accuracy import memory
+from tunefleet.workers.execution import survey
 from tunefleet.workers.execution.context import Context
 from tunefleet.workers.execution.module_state import Snapshot
 from tunefleet.workers.execution.pinning import Operation, Pins, Spaces, Visit
 from tunefleet.workers.execution.prepared_case import PreparedCase, Verdict
+from tunefleet.workers.execution.recorded_case import RecordedCase
 from tunefleet.workers.protocol import KernelKey, PinnedCase, Reference, Scope
 from tunefleet.workers.timing.timers import Stopwatch
 
@@ -26,6 +29,7 @@ _KEPT_CASES = 64
 _KEPT_SHARE = 0.3  # of the device's memory, which the kept cases may fill
 _TIMED_CALLS = 4  # of one kernel at one key, within one run of the workload
 _INSPECTED_LAUNCHES = 64
+_MOST_LISTED_FOR_SURVEY = 50_000
 
 # What the user's code may raise and still leave the child running: anything, such as pytest's skip or asyncio's
 # cancellation. `TrialRunner.failure` raises tunefleet's own signals again.
@@ -79,7 +83,8 @@ class TrialRunner:
                 return Operation(prepared.workload.function, functools.partial(_run_own_reference, run_pinned))
             return self.operation(prepared, pinned_case, pinned_case.pins)
 
-        prepared = PreparedCase(self.context, pinned_case, seed=seed, substitute=substitute)
+        kind = PreparedCase if pinned_case.replay is None else RecordedCase
+        prepared = kind(self.context, pinned_case, seed=seed, substitute=substitute)
         if self.untouched is None:  # No config has run yet.
             self.untouched = Snapshot(prepared.modules)
             self.context.background.accept_present_threads()
@@ -146,10 +151,35 @@ class TrialRunner:
                 f"{subject.pinned_case.case} called {kernel_key.kernel} with {kernel_key.key} at first, but not when "
                 "it was run again. Its inputs and its calls must be the same in every run and every process."
             )
+        if verdict.problem and isinstance(prepared, RecordedCase) and prepared.seed == 0 and prepared.intact():
+            self._survey(prepared, subject, config)
         self._on_device[subject.pinned_case.case] = verdict.on_device
         self.last_precision = verdict.precision
         status = Status.WRONG if verdict.problem else Status.OK
         return Outcome(status, verdict.problem or "", resources=_combined_resources(self.last_launches))
+
+    def _survey(self, prepared: RecordedCase, subject: Subject, config: Config) -> None:
+        """A config has disagreed with a recorded call's first. This raises if that does not show it to be wrong."""
+        if prepared.is_surveyed:
+            return
+        pinned_case = subject.pinned_case
+        first = pinned_case.pins[subject.kernel_key]
+        listed: list[Config] = []
+        run_pinned = self.spaces.pinned(pinned_case.pins)
+
+        def list_configs(call: KernelCall, called: KernelKey) -> Any:
+            if called == subject.kernel_key:
+                listed[:] = itertools.islice(self.spaces.first_configs(call, called), _MOST_LISTED_FOR_SURVEY)
+            return run_pinned(call, called)
+
+        prepared.run(Operation(prepared.workload.function, list_configs), prepared.arguments.fresh())
+        survey.require_trustworthy_first_config(
+            self.context,
+            prepared,
+            configs=list(dict.fromkeys([first, config, *survey.spread_over(listed)])),
+            operation_for=lambda each: self.operation(prepared, pinned_case, subject.pins_with(each)),
+        )
+        prepared.is_surveyed = True
 
     def _require_allowed(self, call: KernelCall, subject: Subject, config: Config) -> None:
         if not call.allows(self.spaces.live(call, subject.kernel_key, config), self.context.hello.target):

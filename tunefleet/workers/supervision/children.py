@@ -53,6 +53,8 @@ class Children:
 
     def __init__(self, server: ForkServer, setup: p.Setup, device: int | None) -> None:
         self._server = server
+        if device is None:  # A compile needs none of the user's files, and a recording's may be large.
+            setup = dataclasses.replace(setup, sources=Sources())
         self._job_setup = setup
         self._device = device
         self._setup = setup  # of the current child

@@ -11,7 +11,7 @@ from tunefleet.model import Case, Config, Status
 from tunefleet.workers import blame
 from tunefleet.workers import protocol as p
 from tunefleet.workers.blame import ChildState
-from tunefleet.workers.select_winner import choose
+from tunefleet.workers.select_winner import choose_for
 from tunefleet.workers.supervision.children import Children, Hear, TaskEnded, error_for, module_of
 
 _Result = p.Decided | p.FinalistFailed | p.LeftThreadRunning
@@ -62,7 +62,7 @@ class SupervisedFinal:
         rounds = tuple(by_case[each.case] for each in task.pinned_cases)
         while task.configs:
             timings = [each.timings for each in rounds]
-            winner = choose(task.configs, timings, task.incumbent, task.margin, task.elsewhere)
+            winner = choose_for(task, task.configs, timings)
             # A group has fully checked only its own winner. With an endless margin, it checks this one.
             forced = replace(task, finalists=(winner,), incumbent=winner, margin=math.inf, peers=())
             unchecked = (group for group, result in zip(groups, results, strict=True) if result.winner != winner)

@@ -13,6 +13,7 @@ from tunefleet.model import Outcome, Resources, Status
 from tunefleet.workers import protocol as p
 from tunefleet.workers.execution.pinning import Operation
 from tunefleet.workers.execution.runner import Subject, TrialRunner, direct_call
+from tunefleet.workers.replay.shipping import is_recorded
 from tunefleet.workers.tasks.discover import discover
 from tunefleet.workers.tasks.find_kernels import allowed_configs
 
@@ -52,7 +53,7 @@ def _compile_only(runner: TrialRunner, task: p.Check, arch: str) -> Iterator[p.C
     found: dict[p.KernelKey, p.Checked] = {}
     # The workload is imported before the compilers pretend to have a GPU. A library that saw one at import would go
     # on to ask torch about it, and fail.
-    prepared = runner.prepare(p.PinnedCase(task.case))
+    prepared = runner.prepare(p.PinnedCase(task.case, replay=p.Replay() if is_recorded(task.case.workload) else None))
     for name, backend in BACKENDS.items():
         if backend.compiles_without_device:
             when_imported(name, functools.partial(backend.compile_only, arch, compiled.append))

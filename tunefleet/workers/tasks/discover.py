@@ -21,6 +21,7 @@ from tunefleet.workers.execution.parameters import call_with, parameters_of
 from tunefleet.workers.execution.pinning import kernel_key_of
 from tunefleet.workers.execution.prepared_case import PreparedCase
 from tunefleet.workers.execution.runner import TrialRunner, direct_call
+from tunefleet.workers.replay.shipping import is_recorded
 from tunefleet.workers.tasks.find_kernels import KernelFinder, kernel_info, prefetch
 
 _CALLED_ONCE = (
@@ -34,6 +35,10 @@ def _is_fractional(parameter: inspect.Parameter) -> bool:
 
 
 def signature(runner: TrialRunner, task: p.Inspect) -> p.Signature:
+    if is_recorded(task.case.workload):
+        from tunefleet.workers.tasks import discover_recorded
+
+        return discover_recorded.signature(runner, task)
     runner.context.case = task.case
     with runner.context.staged("import"):
         workload = loading.load_workload(task.case.workload)
@@ -79,6 +84,10 @@ def _basis_of(workload: Workload) -> Basis:
 
 
 def discover(runner: TrialRunner, task: p.Discover) -> p.Discovered:
+    if is_recorded(task.case.workload):
+        from tunefleet.workers.tasks import discover_recorded
+
+        return discover_recorded.discover(runner, task)
     context = runner.context
     context.case = task.case
     context.config = None

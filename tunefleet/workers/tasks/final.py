@@ -19,7 +19,7 @@ from tunefleet.workers.execution.parameters import call_with
 from tunefleet.workers.execution.pinning import Operation
 from tunefleet.workers.execution.prepared_case import PreparedCase
 from tunefleet.workers.execution.runner import USER_ERRORS, MakeWatch, Refused, Subject, TakeTimes, TrialRunner
-from tunefleet.workers.select_winner import choose, clearly_slower
+from tunefleet.workers.select_winner import choose_for, clearly_slower
 from tunefleet.workers.tasks.measure import STRAY_WRITE, validate
 from tunefleet.workers.timing.sampling import interleave
 from tunefleet.workers.timing.timers import Stopwatch
@@ -98,7 +98,7 @@ class _Final:
         untuned = task.pinned_cases[0].pins.get(task.kernel_key) if task.default is None else task.default
         alone = [each.timings for each in rounds]
         while True:
-            winner = choose(candidates, alone, task.incumbent, task.margin, task.elsewhere)
+            winner = choose_for(task, candidates, alone)
             replaced = [c for c in candidates if c != winner and c in (task.incumbent, untuned)]
             # A winner may be the slower on these cases, and have won by the key's other cases.
             replaced = [other for other in replaced if not clearly_slower(winner, other, alone)]
@@ -215,6 +215,7 @@ class _Final:
     def _slows_the_operation(self, winner: Config, replaced: list[Config]) -> bool:
         """A kernel that was timed alone may leave work to others, as by returning a layout that they must convert."""
         subjects = [subject for subject in self._subjects if subject.pinned_case.scope is p.Scope.CALLS]
+        subjects = [subject for subject in subjects if not subject.pinned_case.is_one_call]
         if not subjects or not replaced:
             return False
         for _ in range(_WHOLE_ROUNDS):

@@ -10,6 +10,7 @@ import gc
 import importlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -89,6 +90,7 @@ def serve() -> None:
     """The arguments are the package's folder, the control socket, the lifeline, and the modules to preload."""
     _, control_fd, lifeline, *preload = sys.argv[1:]
     del sys.argv[1:]  # A workload's file may parse its arguments on import.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # `record` blocks the signals that it passes on.
     control = socket.socket(fileno=int(control_fd))
     _die_with_owner(int(lifeline))
     gc.disable()  # Collecting during the imports frees nothing and takes a fifth of their time.

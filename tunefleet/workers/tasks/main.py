@@ -17,7 +17,7 @@ import psutil
 
 from tunefleet.backends import cache_files, interception, registry
 from tunefleet.backends.base import Build, BuildResult
-from tunefleet.errors import TunefleetError
+from tunefleet.errors import NotTunable, TunefleetError
 from tunefleet.model import Outcome
 from tunefleet.workers import blame
 from tunefleet.workers import protocol as p
@@ -64,7 +64,8 @@ class _DeviceWorker:
             self._dispatch(runner, task)
         except TunefleetError as error:
             assert context.case is not None
-            self._send(p.WorkloadError(context.case, str(error), error.exit_code))
+            kind = error.kind if isinstance(error, NotTunable) else None
+            self._send(p.WorkloadError(context.case, str(error), error.exit_code, kind=kind))
             return p.Finished(needs_restart=context.device_lost())
         except Exception as error:
             # Anything but a known fault of the machine is a bug of ours, and its traceback is what helps.

@@ -1,0 +1,1 @@
+"""Writes a recording, from inside the program that is being recorded."""

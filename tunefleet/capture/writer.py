@@ -1,0 +1,226 @@
+"""Adds one process's calls to a recording. No failure here ever reaches the program."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tunefleet.backends.kernel_call import KernelCall
+from tunefleet.capture.log import ProcessLog
+from tunefleet.capture.samples import Launch, PendingSample, SampleWriter
+from tunefleet.capture.shapes import Sampling, ShapeName
+from tunefleet.capture.spool import Spool
+from tunefleet.capture.tensors import NotReplayable
+from tunefleet.model import Key
+from tunefleet.recording import folder
+from tunefleet.runtime.fingerprint import first_fingerprint
+from tunefleet.runtime.hardware import is_capturing_graph
+
+_MAX_SHAPES = 200_000  # for one process
+_MAX_REASON_CHARACTERS = 300
+_IN_GRAPH = "it was called only while a graph was being captured, when its inputs can't be read: call it once before"
+
+
+class _Kernel:
+    """Holds one version of a kernel, and which of its shapes have samples."""
+
+    def __init__(self, name: str, fingerprint: str) -> None:
+        self.name = name
+        self.fingerprint = fingerprint
+        self.sampling = Sampling()
+        self.is_defined = False  # An attempt has been made to write its definition.
+        self.can_be_replayed = True
+
+
+class Entry:
+    """Holds one shape's counter, and the count at which to look again whether it needs a sample."""
+
+    __slots__ = ("counter", "is_excused", "kernel", "look_at", "name")
+
+    def __init__(self, kernel: _Kernel, name: ShapeName, counter: Any) -> None:
+        self.kernel = kernel
+        self.name = name
+        self.counter = counter
+        self.look_at: float = 1
+        self.is_excused = False  # The log says why it has no sample.
+
+    def count(self) -> bool:
+        """Counts a call. Returns whether to make it within ``Writer.sampling``."""
+        self.counter[0] += 1
+        self.kernel.sampling.calls += 1
+        return self.counter[0] >= self.look_at
+
+    def is_wanted(self) -> bool:
+        return self.kernel.can_be_replayed and self.kernel.sampling.wants(self.name, self.counter[0])
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, NotReplayable):
+        return str(error)
+    return f"it could not be recorded: {type(error).__name__}: {error}"[:_MAX_REASON_CHARACTERS]
+
+
+class Writer:
+    """Holds the process's log and its entries. Any thread may use it. After a failure to write, it writes no more."""
+
+    def __init__(self, recording: Path, *, with_values: bool, spool: Spool | None) -> None:
+        self._recording = recording
+        self._spool = spool
+        self._log = ProcessLog(recording)
+        self._samples = SampleWriter(recording, with_values=with_values)
+        self._lock = threading.RLock()
+        self._thread = threading.local()
+        self._kernels: dict[tuple[str, str], _Kernel] = {}  # by name and fingerprint
+        self._entries: dict[tuple[_Kernel, str, str | None], Entry] = {}  # by kernel, shape and match
+        self._stopped = False
+
+    def _stop(self, why: str) -> None:
+        if not self._stopped:
+            self._stopped = True
+            with contextlib.suppress(OSError, ValueError):
+                print(
+                    f"tunefleet: no new shapes are recorded from now on: {why}. The program goes on.", file=sys.stderr
+                )
+
+    @contextlib.contextmanager
+    def _stopping_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._stop(f"can't write to {self._recording}: {error.strerror}")
+
+    # Counting
+
+    def entry(self, call: KernelCall, name: ShapeName, *, match: str | None) -> Entry:
+        """``match`` is how a table has answered for the shape."""
+        with self._lock:
+            kernel = self._kernel_of(call)
+            if (kernel, name.id, match) in self._entries:
+                return self._entries[kernel, name.id, match]
+            if len(self._entries) >= _MAX_SHAPES:
+                self._stop(f"this process has called {_MAX_SHAPES:,}, which is the limit")
+            entry = Entry(kernel, name, counter=[0])
+            if not self._stopped:
+                with self._stopping_on_failure():
+                    line = dict(kernel=kernel.name, key=json.loads(name.key.text), shape=name.id, sizes=name.sizes)
+                    entry.counter = self._log.add_shape({**line, "match": match})
+                    self._entries[kernel, name.id, match] = entry
+                    kernel.sampling.shapes += 1
+            return entry
+
+    def count_keyless(self, call: KernelCall, error: Exception) -> None:
+        """For a call of which no key can be made."""
+        with contextlib.suppress(Exception):
+            entry = self.entry(call, ShapeName.of(Key(), {}), match=None)
+            entry.count()
+            self.excuse(entry, _reason(error))
+
+    def excuse(self, entry: Entry, reason: str) -> None:
+        """Says why a shape has no sample."""
+        if not self._stopped and not entry.is_excused:
+            entry.is_excused = True
+            with self._lock, self._stopping_on_failure():
+                self._log.add_line(dict(kernel=entry.kernel.name, shape=entry.name.id, reason=reason))
+
+    def _kernel_of(self, call: KernelCall) -> _Kernel:
+        fingerprint = ""
+        with contextlib.suppress(Exception):  # Its definition then fails in the same way, and says how.
+            fingerprint = first_fingerprint(*call.code)
+        if (call.kernel, fingerprint) not in self._kernels:
+            kernel = self._kernels[call.kernel, fingerprint] = _Kernel(call.kernel, fingerprint)
+            with contextlib.suppress(OSError, KeyError, TypeError, ValueError):
+                for sample in self._samples.existing_samples(kernel.name, fingerprint):
+                    kernel.sampling.add(sample["shape"], Key(sample["key"]), sample["sizes"])
+        kernel = self._kernels[call.kernel, fingerprint]
+        if not kernel.is_defined:
+            self._define(kernel, call)
+        return kernel
+
+    def _define(self, kernel: _Kernel, call: KernelCall) -> None:
+        """Writes the kernel's definition. That may read tensors, so within a graph it is left for a later call."""
+        if self._stopped:
+            return
+        definition: dict[str, Any] = {"kernel": kernel.name, "fingerprint": kernel.fingerprint}
+        with self._stopping_on_failure(), self._reading_tensors():
+            if is_capturing_graph():
+                if not (self._recording / folder.kernel_file(kernel.name)).exists():
+                    self._samples.write_json(folder.kernel_file(kernel.name), {**definition, "reason": _IN_GRAPH})
+                return
+            kernel.is_defined = True
+            try:
+                definition.update(self._samples.definition(call))
+            except OSError:
+                raise
+            except Exception as error:
+                definition["reason"] = _reason(error)
+                kernel.can_be_replayed = False
+            self._samples.write_json(folder.kernel_file(kernel.name), definition)
+            if self._spool is not None and kernel.can_be_replayed:
+                self._spool.announce(kernel.name, definition["libraries"])
+
+    # Samples
+
+    def is_sampling(self) -> bool:
+        """Whether this thread is reading tensors for the recording."""
+        return getattr(self._thread, "is_sampling", False)
+
+    @contextlib.contextmanager
+    def _reading_tensors(self) -> Iterator[None]:
+        self._thread.is_sampling = True
+        try:
+            yield
+        finally:
+            self._thread.is_sampling = False
+
+    @contextlib.contextmanager
+    def sampling(self, entry: Entry, call: KernelCall, launch: Launch | None = None) -> Iterator[None]:
+        """Takes a sample of the call that the block makes, if its shape needs one and the call succeeds."""
+        pending = None
+        if self._takes_sample_now(entry, call):
+            with self._excusing(entry):
+                pending = self._samples.begin_sample(call, launch)
+        yield
+        if pending is not None:
+            with self._excusing(entry):
+                self._write_sample(entry, pending)
+
+    def _takes_sample_now(self, entry: Entry, call: KernelCall) -> bool:
+        if self.is_sampling():
+            return False
+        if self._stopped or not entry.is_wanted():
+            entry.look_at = 2 * entry.counter[0]
+            return False
+        if is_capturing_graph():
+            self.excuse(entry, _IN_GRAPH)
+            return False
+        if not entry.kernel.is_defined:
+            self._define(entry.kernel, call)
+        return entry.kernel.can_be_replayed
+
+    @contextlib.contextmanager
+    def _excusing(self, entry: Entry) -> Iterator[None]:
+        """A shape for which the block fails is not tried again."""
+        try:
+            with self._stopping_on_failure(), self._reading_tensors():
+                yield
+        except Exception as error:
+            self._settle(entry)
+            entry.is_excused = False
+            self.excuse(entry, _reason(error))
+
+    def _write_sample(self, entry: Entry, pending: PendingSample) -> None:
+        name, kernel = entry.name, entry.kernel
+        about = dict(shape=name.id, key=json.loads(name.key.text), sizes=name.sizes, label=name.label)
+        self._samples.write_json(folder.sample_file(kernel.name, kernel.fingerprint, name.id), about | pending.finish())
+        self._settle(entry)
+
+    @staticmethod
+    def _settle(entry: Entry) -> None:
+        entry.kernel.sampling.add(entry.name.id, entry.name.key, entry.name.sizes)
+        entry.look_at = math.inf

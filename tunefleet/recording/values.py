@@ -1,0 +1,12 @@
+"""What a recording says of a tensor's values. ``capture.values`` writes these, and ``replay.tensors`` reads them.
+
+{"kind": "constant", "value": 0}
+{"kind": "kept", "blob": HASH}                          its elements' bytes, in row-major order
+{"kind": "quantiles", "points": [...], "whole": false}  at ``PROBABILITIES``; if whole, they are rounded to integers
+{"kind": "bits"}                                        random bits, as packed weights and hashes have
+"""
+
+import math
+
+# They are evenly spaced for a normal distribution, and so are closer together in the tails. The ends are the extremes.
+PROBABILITIES = (0.0, *(math.erfc(-step / 4 / math.sqrt(2)) / 2 for step in range(-15, 16)), 1.0)

@@ -1,0 +1,1 @@
+"""Turns what a recording holds back into a kernel and its arguments."""

@@ -1,0 +1,77 @@
+"""Adds a recording to the sources that workers get, and names the workloads that its kernels stand for.
+
+Each kernel of a recording is a workload, with an address such as ``model.rec/:ops:softmax``. Its cases are its samples.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tunefleet.recording.folder import Folder, damaged
+from tunefleet.workers.sources import Sources, project_roots
+
+_SEPARATOR = "/:"  # No module's name has a slash in it.
+
+
+def address_of(recording: str, kernel: str) -> str:
+    return f"{recording}{_SEPARATOR}{kernel}"
+
+
+def is_recorded(address: str) -> bool:
+    return address.partition(":")[0].endswith("/")
+
+
+def split_address(address: str) -> tuple[str, str]:
+    """The recording's name and the kernel's."""
+    recording, _, kernel = address.partition(_SEPARATOR)
+    return recording, kernel
+
+
+def name_for(sources: Sources, path: str) -> str:
+    """Its folder's own name, so that a recording's cases are the same wherever it is kept."""
+    base = os.path.basename(path).replace(":", "_")
+    name, number = base, 1
+    while name in sources.recordings and sources.recordings[name].path != path:
+        number += 1
+        name = f"{base}#{number}"
+    return name
+
+
+def ship(sources: Sources, name: str, folder: Folder, *, to_other_hosts: bool) -> list[str]:
+    """Adds the recording, and the program's own modules that it imports. Returns what to tell the user."""
+    sources.recordings[name] = folder
+    modules: dict[str, Mapping[str, Any]] = {}
+    for file in list(folder.copies):
+        try:
+            described = folder.json(file)
+            modules.update({source["module"]: source for source in described.get("sources", ())})
+            for library in described.get("libraries", ()):
+                sources.note_installed(library)
+        except (ValueError, TypeError, KeyError):  # The worker reports it, for that kernel or sample alone.
+            continue
+    if to_other_hosts:
+        folder.copy_in("blobs/*")
+    try:
+        return [note for source in modules.values() if (note := _add_module(sources, folder, source))]
+    except (TypeError, KeyError, IndexError) as error:
+        raise damaged(folder.path, "kernels", f"a module's entry can't be read ({error!r})") from None
+
+
+def _add_module(sources: Sources, folder: Folder, source: Mapping[str, Any]) -> str | None:
+    """Today's code is tuned where it can be found: beside the recording as it was then, in its old place, or here."""
+    module = source["module"]
+    beside = os.path.normpath(os.path.join(folder.path, source["from_recording"]))
+    for root in (beside, source["roots"][0], *project_roots()):
+        stem = os.path.join(root, *module.split("."))
+        for file in (f"{stem}/__init__.py", f"{stem}.py"):
+            if os.path.isfile(file):
+                sources.add(module, [root, *filter(os.path.isdir, source["roots"][1:])], file)
+                return None
+    if "copy" not in source:
+        return None  # It may be installed where the workers are. If not, they will say so.
+    for name, (path, text) in json.loads(folder.blob(source["copy"])).items():
+        sources.files.setdefault(name, (path, text))
+    return f"{module} is no longer in {source['roots'][0]}, so the recording's own copy of it is tuned"
