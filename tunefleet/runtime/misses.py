@@ -16,6 +16,8 @@ from typing import Any
 from tunefleet.model import Key, canonical
 
 MAX_KEYS = 5000  # in memory, and in the file
+# Keys that have been tuned keep their counts, so a full file saves this share for keys that are being missed now.
+_RECENT_SHARE = 0.2
 _FLUSH_DELAY_S = 2.0
 
 
@@ -67,16 +69,25 @@ class MissLog:
 
     def _merge(self, counts: dict[str, int]) -> None:
         """Adds counts to those in the file, and replaces it in one step so that a reader never sees half of it."""
+        recent = set(counts)
         with open(f"{self._path}.lock", "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             for miss in read_misses(self._path):
                 count = miss.pop("count")
                 name = canonical(miss)
                 counts[name] = counts.get(name, 0) + count
-            commonest = sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:MAX_KEYS]
+            kept = _to_keep(counts, recent)
             with open(f"{self._path}.part", "w", encoding="utf-8") as file:
-                file.writelines(json.dumps({**json.loads(name), "count": count}) + "\n" for name, count in commonest)
+                file.writelines(json.dumps({**json.loads(name), "count": count}) + "\n" for name, count in kept)
             os.replace(f"{self._path}.part", self._path)
+
+
+def _to_keep(counts: dict[str, int], recent: set[str]) -> list[tuple[str, int]]:
+    """As many as the file may have, the commonest first."""
+    ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+    safe = MAX_KEYS - int(_RECENT_SHARE * MAX_KEYS)
+    dropped = set(sorted(ranked[safe:], key=lambda item: item[0] not in recent)[MAX_KEYS - safe :])
+    return [item for item in ranked if item not in dropped]
 
 
 def read_misses(path: str) -> list[dict[str, Any]]:
