@@ -225,8 +225,12 @@ def test_shapes_misses_and_a_dry_run(sweep, cli, write):
     ]
     os.chdir("..")
     assert not list(Path().glob("*.db*"))
-    (skipped,) = sweep().findings
-    assert (skipped.kind, skipped.key["layout"]) == ("skipped", "strided") and len(trials(store="kept.db")) == 9
+    assert {(each.kind, each.kernel, each.device, str(each.key)) for each in sweep().findings} == {
+        ("skipped", "nightly:scale", "Model A", "M=7 layout=strided"),
+        ("skipped", "nightly:scale", "sm_90", "M=8"),
+        ("skipped", "other:kernel", "Model A", "M=9"),
+    }
+    assert len(trials(store="kept.db")) == 9
     after = sweep(dry_run=True)
     assert {(item.action, item.assumed) for item in after.plan} == {("check", False)} and 0 < after.estimated_s < 60
 

@@ -15,13 +15,12 @@ from tunefleet.db import findings, jobs, locks, winners
 from tunefleet.db.database import Database
 from tunefleet.errors import BadInput, TunefleetError, Unavailable
 from tunefleet.findings import Finding
-from tunefleet.model import Key, Target, digest
-from tunefleet.naming.kernels import plain_name
-from tunefleet.naming.summaries import name_in_label
+from tunefleet.model import Key, digest
 from tunefleet.reports import webhook
 from tunefleet.scheduler.driver import JobOutcome, Watcher
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.sweeps import file as sweep_file
+from tunefleet.scheduler.sweeps import miss_history
 from tunefleet.scheduler.sweeps.job_spec import SweepSpec
 from tunefleet.workers.sources import Sources
 
@@ -108,7 +107,9 @@ def _run(
         if not dry_run:
             held.enter_context(_sole_run(database, sweep_id, file.path.name))
         last_answered = database.read(lambda connection: winners.last_answered(connection, options.tag), {})
-        spec = SweepSpec(entries, file.threshold, last_answered)
+        has_log = any(entry.misses is not None for entry in file.entries)
+        history = miss_history.read(database, file_name=file.path.name, tag=options.tag, has_log=has_log)
+        spec = SweepSpec(entries, file.threshold, last_answered, history=history)
         if not dry_run:
             found += _unreported_regressions(database, sweep_id)
         job = running.JobRequest(
@@ -121,7 +122,7 @@ def _run(
             dry_run=dry_run,
             started=started,
             extra_options={"sweep": sweep_id, "threshold": file.threshold},
-            more_findings=lambda outcome: [*found, *spec.skipped, *_misses_not_tuned(spec, outcome)],
+            more_findings=lambda outcome: [*found, *_misses_not_tuned(spec, outcome)],
         )
         try:
             return running.run(job, watcher)
@@ -172,17 +173,5 @@ def _unreported_regressions(database: Database, sweep_id: str) -> list[Finding]:
     return [finding for finding in found if finding.kind == "regression"]
 
 
-def _misses_not_tuned(spec: SweepSpec, outcome: JobOutcome) -> Iterator[Finding]:
-    """The misses whose cases gave another key, as when the key has a layout that the workload never builds."""
-    tuned: set[tuple[Target, str, Key]] = set()
-    for study in outcome.studies:
-        kernel, key = study.plan.kernel_key.kernel, study.plan.kernel_key.key
-        # A log from release 0.1.0 has no suffix on a kernel's name, and no function in a key.
-        older_key = Key({name: value for name, value in key.items() if not name_in_label(str(value))})
-        tuned |= {(study.target, kernel, key), (study.target, plain_name(kernel), older_key)}
-    for (target, case), missed in spec.missed.items():
-        for kernel, key in missed:
-            if (target, kernel, key) not in tuned:
-                yield Finding(
-                    "skipped", kernel, key, device=target.device, message=f"this miss was not tuned by {case}"
-                )
+def _misses_not_tuned(spec: SweepSpec, outcome: JobOutcome) -> list[Finding]:
+    return spec.misses_not_tuned((study.target, study.plan.kernel_key) for study in outcome.studies)

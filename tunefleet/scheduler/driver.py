@@ -126,6 +126,7 @@ class Driver:
     ) -> None:
         """``started`` is the reading of ``clock`` from which the budget counts. By default, that is now."""
         self._pool = pool
+        self._spec = spec
         self._budget_s = options.budget
         self._planner = planner
         self._recorder = recorder
@@ -209,6 +210,7 @@ class Driver:
             return []
         if not self._dry_run:
             self._recorder.revive(self._planner.retired_cases(target, discovered))
+            self._recorder.add_options(self._spec.options_to_store())
             self._recorder.begin()
         studies = self._planner.plan(target, discovered, earlier, dry_run=self._dry_run)
         self._outcome.skipped += [(target, *skipped) for each in discovered for skipped in each.skipped.items()]

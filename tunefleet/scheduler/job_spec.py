@@ -6,6 +6,7 @@ import datetime
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tunefleet.model import Case, Target
 from tunefleet.workers import protocol as p
@@ -51,3 +52,14 @@ class JobSpec:
     def settings(self, target: Target, case: Case) -> SearchSettings | None:
         """None means that the job's own options apply."""
         return None
+
+    def probes(self, target: Target, signatures: Mapping[str, p.Signature]) -> Sequence[Case]:
+        """Cases whose kernels ``cases`` needs to know. They are tuned, or reported as broken, only if it lists them."""
+        return ()
+
+    def on_discovered(self, target: Target, case: Case, answer: p.Discovered | p.WorkloadError) -> None:
+        """Hears the answer for each probe, and for each of the job's cases."""
+
+    def options_to_store(self) -> Mapping[str, Any]:
+        """What later jobs need to know of the cases that have been discovered so far."""
+        return {}

@@ -14,7 +14,7 @@ from tunefleet.db import bans, cases, findings, jobs, trials, winners
 from tunefleet.db.database import Database, now
 from tunefleet.errors import TunefleetError
 from tunefleet.findings import Finding
-from tunefleet.model import Case, Config, Search, digest
+from tunefleet.model import Case, Config, Search, canonical, digest
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.state import events as e
 from tunefleet.scheduler.state.study import Phase, Study
@@ -59,6 +59,14 @@ class Recorder:
         """Adds the job's row. Call it only once a case has been discovered, so that bad input leaves no trace."""
         if self.job is None:
             self.job = self.database.write(self._write_job)
+
+    def add_options(self, more: Mapping[str, Any]) -> None:
+        """They are stored at once if the job has its row, so that they outlive a job that is killed."""
+        self._stored_options |= more
+        job = self.job
+        if more and job is not None:
+            text = canonical(self._stored_options)
+            self.database.write(lambda connection: jobs.update(connection, job, options=text))
 
     def _write_job(self, connection: Any) -> int:
         return jobs.begin(

@@ -16,6 +16,7 @@ class Discovery:
     """The ``Inspect`` and ``Discover`` tasks of one target, and their answers until the machine passes them on.
 
     Every workload is inspected first. From their signatures the job's spec lists the cases, and each is discovered.
+    The spec may first ask for a few *probes*: cases that are discovered only to tell it what a workload calls.
     A second round may follow, for the cases that other jobs have brought to the same keys.
     """
 
@@ -31,6 +32,9 @@ class Discovery:
         self.earlier_answers: dict[Case, p.Discovered | p.WorkloadError] = {}
         self._errors: list[p.WorkloadError] = []
         self._signatures: dict[str, p.Signature] = {}
+        self._probes_listed = False
+        self._open_probes: set[Case] = set()
+        self._probed: dict[Case, p.Discovered] = {}
         self._cases_listed = False
         self._first_cases: dict[str, Case] = {}  # by workload
         self._working: set[str] = set()  # the workloads of which some case has been discovered
@@ -77,6 +81,12 @@ class Discovery:
         """An earlier case's error is for the planner, and is not an error of this job."""
         if self.earlier_cases:
             self.earlier_answers[case] = reply
+            return
+        self._spec.on_discovered(self._target, case, reply)
+        if case in self._open_probes:
+            self._open_probes.remove(case)
+            if isinstance(reply, p.Discovered):
+                self._probed[case] = reply
         elif isinstance(reply, p.Discovered):
             self.discovered.append(reply)
         else:
@@ -117,9 +127,19 @@ class Discovery:
     def _list_cases_when_ready(self) -> None:
         if self.unanswered or self._cases_listed:
             return
+        if not self._probes_listed:
+            self._probes_listed = True
+            if probes := self._spec.probes(self._target, self._signatures):
+                self._open_probes = set(probes)
+                self.queue += map(p.Discover, probes)
+                return
+        self._deaths.clear()  # A probe may have sizes that its workload was never meant for.
         self._cases_listed = True
         cases, errors = self._spec.cases(self._target, self._signatures)
         self._errors += errors
         for case in cases:
-            self.queue.append(p.Discover(case))
+            if case in self._probed:
+                self._keep(case, self._probed.pop(case))
+            else:
+                self.queue.append(p.Discover(case))
             self._first_cases.setdefault(case.workload, case)

@@ -173,7 +173,7 @@ class _Reader:
             if path.exists():
                 content = _read(path, MAX_LIST_BYTES)
             else:
-                self._notes.append(f"{path} does not exist yet, so there are no misses to tune")
+                self._notes.append(f"{path} does not exist yet, so there are no new misses to tune")
             self._misses[path] = read_misses(str(path))
             if content.strip() and not self._misses[path]:
                 raise BadInput(f"{path} is not a log of misses from tunefleet.use")

@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import dataclasses
 import datetime
 import itertools
-import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tunefleet.errors import BadInput, suggest
 from tunefleet.findings import Finding
-from tunefleet.model import Case, Fields, Key, Target, plain
-from tunefleet.naming.summaries import name_in_label
+from tunefleet.model import Case, Fields, Target, plain
 from tunefleet.scheduler.job_spec import JobKind, JobSpec, SearchSettings
+from tunefleet.scheduler.sweeps import miss_history, misses
 from tunefleet.scheduler.sweeps.file import SweepEntry
 from tunefleet.workers import protocol as p
 
-MAX_MISSES = 200  # the commonest, for each entry and device model
-
 
 class SweepSpec(JobSpec):
-    """A sweep's entries, and what came of them on each target. ``cases`` fills that in, once for each target.
-
-    A *miss* is a key that a program called and that its table had no exact answer for.
-    """
+    """A sweep's entries, and what came of them on each target. ``cases`` fills that in, once for each target."""
 
     kind = JobKind.SWEEP
 
@@ -34,6 +28,7 @@ class SweepSpec(JobSpec):
         entries: Sequence[tuple[str, SweepEntry]],
         threshold: float,
         last_answered: Mapping[tuple[str, Case], datetime.datetime],
+        history: miss_history.MissHistory | None = None,
     ) -> None:
         """``entries`` come with their workloads' addresses."""
         self._entries = entries
@@ -41,12 +36,40 @@ class SweepSpec(JobSpec):
         self.last_answered = last_answered
         self.workloads = list(dict.fromkeys(address for address, _ in entries))
         self._settings: dict[Target, dict[Case, SearchSettings]] = {}
-        # The kernels and keys of the misses that each case was made for.
-        self.missed: dict[tuple[Target, Case], list[tuple[str, Key]]] = collections.defaultdict(list)
-        self.skipped: list[Finding] = []  # misses of which no case could be made
+        self._history = history or miss_history.MissHistory()
+        self._misses: dict[Target, misses.TargetMisses] = {}
 
     def settings(self, target: Target, case: Case) -> SearchSettings | None:
         return self._settings[target][case]
+
+    def probes(self, target: Target, signatures: Mapping[str, p.Signature]) -> Sequence[Case]:
+        return self._misses_on(target, signatures).probes()
+
+    def on_discovered(self, target: Target, case: Case, answer: p.Discovered | p.WorkloadError) -> None:
+        if target in self._misses:
+            self._misses[target].on_discovered(case, answer)
+
+    def options_to_store(self) -> Mapping[str, Any]:
+        taken = dict.fromkeys(taken for each in self._misses.values() for taken in each.to_store)
+        return {miss_history.OPTION: [each.to_json() for each in taken]}
+
+    def misses_not_tuned(self, tuned: Iterable[tuple[Target, p.KernelKey]]) -> list[Finding]:
+        return misses.findings_of(self._misses, (entry.misses or () for _, entry in self._entries), tuned)
+
+    def _misses_on(self, target: Target, signatures: Mapping[str, p.Signature]) -> misses.TargetMisses:
+        if target not in self._misses:
+            with_misses = {address for address, entry in self._entries if entry.misses is not None}
+            with_misses |= {taken.case.workload for taken in self._history.taken}
+            entries = {}
+            for number, (address, entry) in enumerate(self._entries):
+                if address in with_misses and address in signatures:
+                    signature = signatures[address]
+                    with contextlib.suppress(BadInput):  # `cases` reports it.
+                        listed = [case for case, _ in self._weighted_cases(entry, signature)]
+                        defaults = _rows(entry, signature)[0]
+                        entries[number] = misses.Entry(signature, entry.misses, defaults=defaults, listed=listed)
+            self._misses[target] = misses.TargetMisses(target, entries, self._history)
+        return self._misses[target]
 
     def cases(
         self, target: Target, signatures: Mapping[str, p.Signature]
@@ -54,14 +77,15 @@ class SweepSpec(JobSpec):
         settings = self._settings[target] = {}
         errors = []
         rank_in_entry: dict[Case, int] = {}  # the heaviest first
-        for address, entry in self._entries:
+        for number, (address, entry) in enumerate(self._entries):
             if address not in signatures:
                 continue
             try:
-                weighted = list(self._weighted_cases(target, entry, signatures[address]))
+                weighted = list(self._weighted_cases(entry, signatures[address]))
             except BadInput as error:
                 errors.append(p.WorkloadError(Case(address, Fields()), str(error)))
                 continue
+            weighted += self._misses_on(target, signatures).cases(number)
             for rank, (case, weight) in enumerate(sorted(weighted, key=lambda pair: -pair[1])):
                 # A case that is listed more than once keeps its first settings, and its weights add up.
                 so_far = settings.get(case, dataclasses.replace(entry.settings, weight=0.0))
@@ -74,58 +98,29 @@ class SweepSpec(JobSpec):
 
         return sorted(settings, key=urgency), errors
 
-    def _weighted_cases(
-        self, target: Target, entry: SweepEntry, signature: p.Signature
-    ) -> Iterator[tuple[Case, float]]:
-        rows = list(entry.cases)
-        if entry.shapes:
-            rows += entry.shapes.cases(signature)
-        for name in entry.grid:
-            if any(name in row for row in rows):
-                sheet = entry.shapes.name if entry.shapes else None
-                raise BadInput(f"{name} is in both {sheet} and the grid: keep one")
-        points = [dict(zip(entry.grid, values, strict=True)) for values in itertools.product(*entry.grid.values())]
-        listed = [{**row, **point} for row in rows or [{}] for point in points]
-
+    def _weighted_cases(self, entry: SweepEntry, signature: p.Signature) -> Iterator[tuple[Case, float]]:
+        listed = _rows(entry, signature)
         # What is only there to fill in for misses, such as a dtype, is no case by itself.
-        lists_whole_cases = bool(rows or entry.grid) and signature.required <= listed[0].keys()
-        if entry.misses is None or lists_whole_cases:
+        lists_any = bool(entry.cases) or listed != [{}]
+        if entry.misses is None or (lists_any and signature.required <= listed[0].keys()):
             for params in listed:
                 weight = 1.0 if "weight" in signature.parameters else params.pop("weight", 1.0)
                 _check_parameters(params, signature)
                 for case in signature.cases(plain(params)):
                     yield case, weight
-        yield from self._cases_from_misses(target, entry.misses or (), signature, defaults=listed[0])
-
-    def _cases_from_misses(
-        self, target: Target, misses: Sequence[Mapping[str, Any]], signature: p.Signature, defaults: Mapping[str, Any]
-    ) -> Iterator[tuple[Case, float]]:
-        """A key's fields become the parameters of the same names, and ``defaults`` gives the rest."""
-        ours = [
-            miss
-            for miss in misses
-            if miss["kernel"] in signature.kernels
-            and miss.get("arch", target.arch) == target.arch
-            and miss["count"] > 0
-        ]
-        commonest = sorted(ours, key=lambda miss: -miss["count"])[:MAX_MISSES]
-        mean_count = statistics.fmean(miss["count"] for miss in commonest) if commonest else 1.0
-        for miss in commonest:
-            key = Key(miss["key"])
-            given = {**defaults, **{name: _as_parameter(value) for name, value in key.items()}}
-            params = {name: value for name, value in given.items() if name in signature.parameters}
-            if lacking := sorted(signature.required - params.keys()):
-                why = f"this miss does not give {', '.join(lacking)} for {signature.workload}: add a case that does"
-                self.skipped.append(Finding("skipped", miss["kernel"], key, device=target.device, message=why))
-                continue
-            case = Case(signature.workload, Fields(params))
-            self.missed[target, case].append((miss["kernel"], key))
-            yield case, miss["count"] / mean_count
 
 
-def _as_parameter(field: Any) -> Any:
-    """A key's field as a case gives it. A function argument is given by its name."""
-    return (isinstance(field, str) and name_in_label(field)) or field
+def _rows(entry: SweepEntry, signature: p.Signature) -> list[dict[str, Any]]:
+    """The entry's cases and shapes, crossed with its grid. If it has none of those, that is one empty row."""
+    rows = list(entry.cases)
+    if entry.shapes:
+        rows += entry.shapes.cases(signature)
+    for name in entry.grid:
+        if any(name in row for row in rows):
+            sheet = entry.shapes.name if entry.shapes else None
+            raise BadInput(f"{name} is in both {sheet} and the grid: keep one")
+    points = [dict(zip(entry.grid, values, strict=True)) for values in itertools.product(*entry.grid.values())]
+    return [{**row, **point} for row in rows or [{}] for point in points]
 
 
 def _check_parameters(params: Mapping[str, Any], signature: p.Signature) -> None:
