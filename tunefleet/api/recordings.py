@@ -69,7 +69,7 @@ def is_recording(subject: Any, folder: str = "") -> bool:
     """Whether what a user gave in place of a workload is meant as a recording."""
     if not isinstance(subject, str | os.PathLike) or subject in BUILT_INS:
         return False
-    return _absolute(subject, folder).is_dir() or os.fspath(subject).rstrip("/").endswith(".rec")
+    return _absolute(subject, folder).is_dir() or os.fspath(subject).endswith((".rec", "/"))
 
 
 @dataclass

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import os
+import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tunefleet.api import running
+from tunefleet.api.recordings import RecordedCases, is_recording
 from tunefleet.api.results import JobResult
 from tunefleet.api.workloads import add_workload
 from tunefleet.db import findings, jobs, locks, winners
 from tunefleet.db.database import Database
 from tunefleet.errors import BadInput, TunefleetError, Unavailable
 from tunefleet.findings import Finding
-from tunefleet.model import Key, Target, digest
-from tunefleet.naming.kernels import plain_name
-from tunefleet.naming.summaries import name_in_label
+from tunefleet.model import Case, Key, digest
 from tunefleet.reports import webhook
 from tunefleet.scheduler.driver import JobOutcome, Watcher
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.sweeps import file as sweep_file
+from tunefleet.scheduler.sweeps import miss_history
+from tunefleet.scheduler.sweeps.file import SweepEntry
 from tunefleet.scheduler.sweeps.job_spec import SweepSpec
 from tunefleet.workers.sources import Sources
 
@@ -95,20 +97,29 @@ def _run(
     sources = Sources()
     entries = []
     found = []
+    recorded = RecordedCases()
+    folder = str(file.path.parent)
     for entry in file.entries:
         try:
-            entries.append((add_workload(sources, entry.workload, str(file.path.parent)), entry))
+            if is_recording(entry.workload, folder):
+                on_cluster = running.with_cluster(options).ray is not None
+                calls = recorded.add(sources, entry.workload, folder, most=options.max_shapes, ray=on_cluster)
+                entries += _entry_for_each_kernel(entry, calls)
+            else:
+                entries.append((add_workload(sources, entry.workload, folder), entry))
         except BadInput as error:
             found.append(Finding("broken", entry.workload, Key(), device="", message=str(error)))
     if not entries:
-        raise BadInput("\n".join(finding.message for finding in found))
+        raise BadInput("\n".join([*(finding.message for finding in found), *map(str, recorded.skipped)]))
 
     sweep_id = _sweep_id(file, options)
     with Database(store, writing=not dry_run) as database, contextlib.ExitStack() as held:
         if not dry_run:
             held.enter_context(_sole_run(database, sweep_id, file.path.name))
         last_answered = database.read(lambda connection: winners.last_answered(connection, options.tag), {})
-        spec = SweepSpec(entries, file.threshold, last_answered)
+        has_log = any(entry.misses is not None for entry in file.entries)
+        history = miss_history.read(database, file_name=file.path.name, tag=options.tag, has_log=has_log)
+        spec = SweepSpec(entries, file.threshold, last_answered, history=history)
         if not dry_run:
             found += _unreported_regressions(database, sweep_id)
         job = running.JobRequest(
@@ -121,13 +132,26 @@ def _run(
             dry_run=dry_run,
             started=started,
             extra_options={"sweep": sweep_id, "threshold": file.threshold},
-            more_findings=lambda outcome: [*found, *spec.skipped, *_misses_not_tuned(spec, outcome)],
+            recorded=recorded,
+            more_findings=lambda outcome: [*found, *_misses_not_tuned(spec, outcome)],
         )
         try:
             return running.run(job, watcher)
         finally:
             for note in file.notes_on_rows:
                 watcher.note(note)
+
+
+def _entry_for_each_kernel(entry: SweepEntry, calls: Mapping[Case, float]) -> list[tuple[str, SweepEntry]]:
+    """A recording's average case has the weight 1, as a listed case does."""
+    mean_calls = statistics.fmean(calls.values()) if calls else 1.0
+    rows: dict[str, list[dict[str, Any]]] = {}
+    for case, count in calls.items():
+        rows.setdefault(case.workload, []).append({**case.params, "weight": count / mean_calls})
+    return [
+        (address, SweepEntry(address, entry.settings, cases=cases, grid={}, shapes=None, misses=None))
+        for address, cases in rows.items()
+    ]
 
 
 def _sweep_id(file: sweep_file.SweepFile, options: Options) -> str:
@@ -172,17 +196,5 @@ def _unreported_regressions(database: Database, sweep_id: str) -> list[Finding]:
     return [finding for finding in found if finding.kind == "regression"]
 
 
-def _misses_not_tuned(spec: SweepSpec, outcome: JobOutcome) -> Iterator[Finding]:
-    """The misses whose cases gave another key, as when the key has a layout that the workload never builds."""
-    tuned: set[tuple[Target, str, Key]] = set()
-    for study in outcome.studies:
-        kernel, key = study.plan.kernel_key.kernel, study.plan.kernel_key.key
-        # A log from release 0.1.0 has no suffix on a kernel's name, and no function in a key.
-        older_key = Key({name: value for name, value in key.items() if not name_in_label(str(value))})
-        tuned |= {(study.target, kernel, key), (study.target, plain_name(kernel), older_key)}
-    for (target, case), missed in spec.missed.items():
-        for kernel, key in missed:
-            if (target, kernel, key) not in tuned:
-                yield Finding(
-                    "skipped", kernel, key, device=target.device, message=f"this miss was not tuned by {case}"
-                )
+def _misses_not_tuned(spec: SweepSpec, outcome: JobOutcome) -> list[Finding]:
+    return spec.misses_not_tuned((study.target, study.plan.kernel_key) for study in outcome.studies)

@@ -31,6 +31,7 @@ _OPTION_KEYS = (
     "compile_workers",
     "margin",
     "max_devices",
+    "max_shapes",
     "ray",
     "seed",
     "tag",
@@ -39,7 +40,7 @@ _OPTION_KEYS = (
     "wait",
 )
 _TOP_KEYS = (*_OPTION_KEYS, "store", "threshold", "webhook", "sweep")
-_ENTRY_KEYS = ("workload", "cases", "grid")
+_ENTRY_KEYS = ("workload", "recording", "cases", "grid")
 _INHERITED_KEYS = ("strategy", "trials", "weight", "shapes", "misses")  # At the top, each is every entry's default.
 # The key to suggest for an unknown one that has this in it, such as `regression_limit`.
 _KEY_FOR_FRAGMENT = {"regress": "threshold", "promot": "margin"}
@@ -49,9 +50,9 @@ _DATABASE_ADDRESS = re.compile(r"://|^postgres|^\w+=")
 
 @dataclass(frozen=True)
 class SweepEntry:
-    """One ``[[sweep]]`` table: a workload, how to search it, and where its cases come from."""
+    """One ``[[sweep]]`` table: a workload or a recording, how to search it, and where its cases come from."""
 
-    workload: str
+    workload: str  # or the path of a recording
     settings: SearchSettings
     cases: Sequence[Mapping[str, Any]]
     grid: Mapping[str, Sequence[Any]]  # Each case is tuned with every combination of these values.
@@ -173,7 +174,7 @@ class _Reader:
             if path.exists():
                 content = _read(path, MAX_LIST_BYTES)
             else:
-                self._notes.append(f"{path} does not exist yet, so there are no misses to tune")
+                self._notes.append(f"{path} does not exist yet, so there are no new misses to tune")
             self._misses[path] = read_misses(str(path))
             if content.strip() and not self._misses[path]:
                 raise BadInput(f"{path} is not a log of misses from tunefleet.use")
@@ -189,10 +190,15 @@ class _Reader:
         inherited = {name: top[name] for name in _INHERITED_KEYS if name in top}
         table = {**inherited, **own}
         workload = _text(table, "workload")
+        if recording := _text(table, "recording"):
+            if clash := next((name for name in ("workload", "cases", "grid", "shapes", "misses") if name in own), None):
+                raise BadInput(f"a recording has its own cases, so {clash} needs a [[sweep]] of its own")
+            workload = os.path.join(recording, "")  # The slash marks it as a recording, even if it is missing.
+            table = {name: value for name, value in table.items() if name not in ("shapes", "misses")}
         shapes_file = _text(table, "shapes")
         misses_file = _text(table, "misses")
         if workload is None:
-            raise BadInput('it needs a workload, such as workload = "work.py:gemm"')
+            raise BadInput('it needs a workload, such as workload = "work.py:gemm", or recording = "model.rec"')
         search = Options.of(strategy=table.get("strategy"), trials=table.get("trials"))
         settings = SearchSettings(search.strategy, search.trials, shapes.weight_of(table.get("weight", 1.0)))
         cases, grid = _cases_and_grid(table)
