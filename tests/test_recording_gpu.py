@@ -1,6 +1,7 @@
 """Record, tune and run, on other people's kernels and a real GPU."""
 
 import importlib.util
+import json
 import shutil
 import sys
 
@@ -20,26 +21,23 @@ def needs(package):
 
 
 def last_json(text):
-    import json
-
     return json.loads(text.strip().splitlines()[-1])
 
 
 def loop(cli, command, *tune_flags, env=None):
     """Returns the job's result. With no flags, `record` does the tuning."""
-    recorded = cli(
-        ["record", "-o", "project/m.rec", *([] if tune_flags else ["--tune"]), "--", sys.executable, *command]
-    )
-    print(recorded.out, recorded.err)
-    job = cli(["tune", "project/m.rec", *tune_flags, "--json"])
-    print(job.err)
+    tuning = [] if tune_flags else ["--tune", "--json"]
+    recorded = cli(["record", "-o", "project/m.rec", *tuning, "--", sys.executable, *command])
+    report, _, rest = recorded.out[recorded.out.index('{"benchmarks"') :].partition("\n")
+    job = cli(["tune", "project/m.rec", *tune_flags, "--json"]).json if tune_flags else json.loads(rest)
+    print(recorded.err)
     cli("export -o tuned.json")
-    before = last_json(next(line for line in recorded.out.splitlines() if line.startswith('{"benchmarks"')))
+    before = json.loads(report)
     after = last_json(cli(["run", "--table", "tuned.json", "--", sys.executable, *command], env=env).out)
     assert before["benchmarks"] == after["benchmarks"] == 0
     assert after.get("norms") == pytest.approx(before.get("norms"), rel=0.01)
-    assert job.json["winners"] and not any(winner["verified"] for winner in job.json["winners"])
-    return job.json
+    assert job["winners"] and not any(winner["verified"] for winner in job["winners"])
+    return job
 
 
 def test_a_scripts_own_kernels(cli):

@@ -94,6 +94,7 @@ if not os.environ.get("ONLY_TUNABLE"):
 
 if DEVICE == "cuda":
     graph, total, ones = torch.cuda.CUDAGraph(), torch.zeros(1000, device=DEVICE), torch.ones(1000, device=DEVICE)
+    gather_add[blocks(1000)](ones, ids, torch.zeros_like(total), 1000, 1)
     with torch.cuda.graph(graph):
         gather_add[blocks(1000)](ones, ids, total, 1000, 1)
         gather_add[blocks(500)](ones, ids, total, 500, 1)  # Its first call is in the graph.

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import cloudpickle
+
 from tunefleet.api.programs import Program
 from tunefleet.capture import environment
 from tunefleet.errors import BadInput
@@ -50,6 +52,7 @@ def recording(
         environment.RECORDING: str(path) if _create(path, note) else None,
         environment.VALUES: "1" if with_values else None,
         environment.SPOOL: None,
+        environment.CLOUDPICKLE: str(Path(cloudpickle.__file__).parents[1]),
     }
     with contextlib.ExitStack() as stack:
         head_start = None

@@ -57,7 +57,7 @@ def set_server(new: Any) -> None:
     server = new
 
 
-def set_interceptor(new: Interceptor) -> None:
+def set_interceptor(new: Interceptor | None) -> None:
     """Lasts for the life of the process, outside any ``intercepting`` block."""
     global interceptor
     interceptor = new

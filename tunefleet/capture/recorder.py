@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import threading
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,7 @@ from tunefleet.runtime import hardware
 from tunefleet.runtime.keys import first_device, make_key
 
 _MAX_REMEMBERED = 200_000  # tokens
+_MAX_WRAPPERS = 10_000  # copies
 _NEVER_LAUNCHED = "the kernel that its factory returned was never called"
 
 
@@ -55,6 +57,8 @@ class Recorder:
     def _start_afresh(self) -> None:
         self._writer = Writer(self._recording, with_values=self._with_values, spool=self._spool)
         self._known: dict[Hashable, _Known] = {}
+        self._wrappers: dict[Hashable, tuple[Any, Any, _Known | None]] = {}  # each with its copy, and its inner call
+        self._thread = threading.local()  # `.latest` is of the last call that the thread has made
 
     def __call__(self, call: KernelCall) -> Any:
         # A step of a model may be bound by the host's time, so a known call takes the shortest way.
@@ -69,6 +73,7 @@ class Recorder:
             return self._run_new(call, token)
         if known.miss is not None:
             known.server.misses.count(known.miss)
+        self._thread.latest = known
         entry = known.entry
         if entry is None:
             return self._watched(call, known, known.run(call))
@@ -103,6 +108,39 @@ class Recorder:
                 result = self._run_first(call, known, target)
         if token is not None and len(self._known) < _MAX_REMEMBERED:
             self._known[token] = known
+        self._thread.latest = known
+        return result
+
+    def run_wrapper(
+        self,
+        wrapper: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        launch: Callable[..., Any],
+        unused_copy: Callable[[], Any],
+    ) -> Any:
+        """Runs a library's wrapper that may keep its autotuner's binary, and so hide later calls from the recorder.
+
+        Each kind of call gets its own copy of the wrapper, whose later calls are counted as its first one was.
+        """
+        try:
+            token: Hashable = (id(wrapper), token_of(args, kwargs, exact=True, launch_grid=kwargs.get("grid")))
+            _, copy, known = self._wrappers.get(token) or (None, None, None)
+        except Exception:
+            return launch(unused_copy(), *args, **kwargs)
+        self._thread.latest = None
+        if known is None or known.entry is None or known.server is not interception.server or known.entry.is_due():
+            copy = unused_copy()
+            result = launch(copy, *args, **kwargs)
+            if len(self._wrappers) < _MAX_WRAPPERS or token in self._wrappers:
+                self._wrappers[token] = (wrapper, copy, self._thread.latest)
+            return result
+        result = launch(copy, *args, **kwargs)
+        if self._thread.latest is None:
+            known.entry.count()
+            if known.miss is not None:
+                known.server.misses.count(known.miss)
         return result
 
     def _run_first(self, call: KernelCall, known: _Known, target: Target) -> Any:

@@ -71,8 +71,13 @@ class SampleWriter:
     def _packed(self, value: Any, tensors: Tensors) -> dict[str, Any]:
         pickler = pickling.Pickler(tensors)
         pickled = pickler.dumps(value)
-        sources = (self._source_of(module) for module in sorted(pickler.modules))
-        return {"pickle": self.keep(pickled), **tensors.describe(), "sources": [each for each in sources if each]}
+        modules = sorted(pickler.modules)
+        return {
+            "pickle": self.keep(pickled),
+            **tensors.describe(),
+            "sources": [source for module in modules if (source := self._source_of(module))],
+            "import_first": sorted({package for module in modules if (package := _package_around(module))}),
+        }
 
     def _source_of(self, name: str) -> dict[str, Any]:
         """Where a module that is not installed was found. If it is the program's own, a copy of it and its imports."""
@@ -125,6 +130,16 @@ class SampleWriter:
                     packed["tensors"][number].setdefault("name", name + "".join(f"[{step!r}]" for step in steps))
             sample = {**packed, "entry": call.entry, "with_values": self._with_values}
             return PendingSample(sample, tensors, tensors.holding_addresses())
+
+
+def _package_around(name: str) -> str | None:
+    """A library may put one of its own folders on ``sys.path``. Its modules there are found once it is loaded."""
+    module = sys.modules.get(name)
+    root = pickling.import_root(module) if module is not None and getattr(module, "__file__", None) else None
+    for parent in () if root is None else reversed([Path(root), *Path(root).parents]):
+        if getattr(sys.modules.get(parent.name), "__file__", None) == str(parent / "__init__.py"):
+            return parent.name
+    return None
 
 
 class PendingSample:

@@ -56,6 +56,10 @@ class Entry:
         self.kernel.sampling.calls += 1
         return self.counter[0] >= self.look_at
 
+    def is_due(self) -> bool:
+        """Whether the next call is to be made within ``Writer.sampling``."""
+        return self.counter[0] + 1 >= self.look_at
+
     def is_wanted(self) -> bool:
         return self.kernel.can_be_replayed and self.kernel.sampling.wants(self.name, self.counter[0])
 

@@ -24,6 +24,7 @@ def record(
     values: Annotated[bool, typer.Option("--values", help="Keep weights and activations too.")] = False,
     tune: Annotated[bool, typer.Option("--tune", help="Compile meanwhile, and tune when it has ended.")] = False,
     ray: a.Ray = None,
+    arch: a.Archs = None,
     strategy: Annotated[str | None, typer.Option(metavar="NAME", help="As for `tune`.")] = None,
     budget: Annotated[str | None, typer.Option(metavar="TIME", help="For tuning, from the command's end.")] = None,
     trials: Annotated[int | None, typer.Option(metavar="N", help="As for `tune`.")] = None,
@@ -38,7 +39,7 @@ def record(
     from tunefleet.api import capturing, programs
 
     given: dict[str, Any] = dict(ray=ray, strategy=strategy, budget=budget, trials=trials, max_shapes=max_shapes)
-    given |= dict(timeout=timeout, tag=tag, compile_workers=compile_workers)
+    given |= dict(arch=arch or None, timeout=timeout, tag=tag, compile_workers=compile_workers)
     options = None
     if tune:
         from tunefleet.api import running

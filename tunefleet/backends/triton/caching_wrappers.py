@@ -114,6 +114,10 @@ def patch(kind: type) -> None:
         is_tuning = interception.interceptor is not None or interception.observer is not None
         if state.unused is None or (state.server is interception.server and state.is_current and not is_tuning):
             return launch(self, *args, **kwargs)
+        # The recorder must count every call, but need not see one that it has seen before.
+        run_wrapper = getattr(interception.interceptor, "run_wrapper", None)
+        if run_wrapper is not None and _tuned_kernels(self):
+            return run_wrapper(self, args, kwargs, launch=launch, unused_copy=lambda: _unused_copy(self, state))
         return _run_with_care(self, state, launch=launch, args=args, kwargs=kwargs)
 
     kind.run = run  # type: ignore[attr-defined]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import sys
 import types
@@ -40,7 +41,7 @@ class RecordedKernel:
         if not folder.has(files.kernel_file(name)):
             raise BadInput(f"the recording {folder.path} does not have it")
         self._definition = definition = folder.json(files.kernel_file(name))
-        _add_import_roots(definition)
+        _prepare_imports(definition)
         self.owner, overridden = Rebuilt(folder, definition, device=device).load()
         function = next(layer for layer in layers(self.owner) if isinstance(layer, types.FunctionType))
         parameters = list(inspect.signature(getattr(self.owner, "function", function)).parameters)
@@ -76,7 +77,7 @@ class RecordedKernel:
         return self._folder.json(file)
 
     def arguments(self, sample: Mapping[str, Any], *, scale_down: bool) -> Replayed:
-        _add_import_roots(sample)
+        _prepare_imports(sample)
         rebuilt = Rebuilt(self._folder, sample, device=self._device, scale_down=scale_down)
         args, kwargs, launch = rebuilt.load()
         tensors = {}
@@ -101,7 +102,8 @@ def inputs_digest(sample: Mapping[str, Any]) -> str:
     return digest({name: value for name, value in sample.items() if name != "sources"})
 
 
-def _add_import_roots(packed: Mapping[str, Any]) -> None:
-    """The job's copy of the project comes first. These are for a job that began while the program was running."""
-    for source in packed["sources"]:
+def _prepare_imports(packed: Mapping[str, Any]) -> None:
+    for source in packed["sources"]:  # The job's own copy comes first, but one that began with the program has none.
         sys.path += [root for root in source["roots"] if root not in sys.path]
+    for package in packed["import_first"]:
+        importlib.import_module(package)

@@ -47,6 +47,11 @@ def discover(runner: TrialRunner, task: p.Discover) -> p.Discovered:
     )
     first = runner.prepare(pinned_case)
     assert isinstance(first, RecordedCase)
+    places = {tensor["place"] for tensor in first.sample["tensors"]}
+    if "cpu" in places and "device" not in places and context.device.torch_device != "cpu":
+        raise NotTunable(
+            "its tensors are on the CPU, so a winner for this device would never be served: add --arch cpu"
+        )
     finder = KernelFinder(runner, task, first)
     finder.run()
     kernel_key = next((each for each, call in finder.calls.items() if call.owner is first.kernel.owner), None)
