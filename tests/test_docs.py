@@ -61,7 +61,9 @@ def test_links_lead_somewhere_and_even_snippets_for_a_cluster_parse(page):
 
 def test_the_readme(cli, write):
     write(blocks("README.md", "python")[0])
-    assert len([cli(words) for words in commands("README.md")]) == 3
+    write("import work, torch; print(work.softmax(torch.ones(8, 4))[0, 0].item())", "train.py")
+    printed = [cli([sys.executable if word == "python" else word for word in words]) for words in commands("README.md")]
+    assert (len(printed), printed[2].out) == (6, "0.25\n")
     served = "import torch, tunefleet, work; tunefleet.use('tuned.json'); print(work.softmax(torch.ones(300, 4))[0, 0].item())"
     assert python(served) == "0.25\n"
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tunefleet.api.retiring import retire
     from tunefleet.api.sweeping import sweep
     from tunefleet.api.tuning import tune
+    from tunefleet.api.warming import warm
     from tunefleet.api.winners import ban, history, rollback
 
 __all__ = [
@@ -49,6 +50,7 @@ __all__ = [
     "tunable",
     "tune",
     "use",
+    "warm",
     "workload",
 ]
 
@@ -64,6 +66,7 @@ _ON_FIRST_USE = {
     "show": "recordings",
     "sweep": "sweeping",
     "tune": "tuning",
+    "warm": "warming",
 }
 
 use_environment()

@@ -39,6 +39,9 @@ class Attachment:
     added: list[Any] = field(default_factory=list)  # the configs that its override added last
     pruned: dict[Hashable, Pruned] = field(default_factory=dict)  # for each kind of call
 
+    # On a Triton autotuner that `torch.compile` has made
+    traced_from: Any = None  # the kernel that it was tracing
+
     # On one of our copies of a Triton autotuner
     is_copy: bool = False
     pinned_configs: list[Any] | None = None  # its list of one config, if that config has no hook to run

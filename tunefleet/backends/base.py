@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from tunefleet.backends.kernel_call import Wrap
-from tunefleet.model import Resources, Status
+from tunefleet.backends.kernel_call import KernelCall, Wrap
+from tunefleet.model import Config, Resources, Status
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,22 @@ class Binary:
     resources: Callable[[], Resources]
     sources: Callable[[], dict[str, str]]  # generated source and IR, by file name
     uses_tensor_cores: Callable[[], bool]  # If so, its float32 products are no more precise than TF32.
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a program has had compiled, complete enough to be compiled again on the same version of the compiler."""
+
+    backend: str
+    title: str  # for messages
+    arch: str  # that it was compiled for
+    code: bytes  # Launches of one kernel share this.
+    arguments: bytes  # without the tensors' values
+    takes_config: bool = False  # It is the launch of the call that it was made in, and can take another config.
+
+
+# Hears the name of a binary that has been launched. Its function describes the launch, given the call that made it.
+LaunchWatcher = Callable[[str, Callable[[KernelCall | None], Launch]], None]
 
 
 class CompileFailure(Exception):
@@ -91,6 +107,12 @@ class Backend(Protocol):
     def route_calls(self) -> None:
         """From now on, calls of its autotuned kernels go through ``interception.route``."""
 
+    def route_compiled_calls(self) -> None:
+        """The same for the calls that ``torch.compile`` traces. This does not import the compiler."""
+
+    def on_new_server(self, old: Any) -> None:
+        """``interception.server`` has changed, so whatever has the old one's configs built in is to be dropped."""
+
     def override(self, kernel: Any, wrap: Wrap) -> bool:
         """Has ``wrap`` applied to each call of the kernel. False if the kernel is not one of this compiler's."""
 
@@ -120,3 +142,12 @@ class Backend(Protocol):
 
     def compile_only(self, arch: str, compiled: Callable[[Resources], None]) -> None:
         """From now on, a launch in this process compiles for ``arch`` and runs nothing."""
+
+    def watch_launches(self, watcher: LaunchWatcher) -> None:
+        """From now on, the watcher hears of each binary that is used, whether or not its kernel has a config."""
+
+    def pretend_device(self, arch: str) -> None:
+        """From now on, a launch in this process fills the cache with all that it needs on ``arch``, and runs nothing."""
+
+    def compile_launch(self, launch: Launch, recorded: Config | None, config: Config | None) -> None:
+        """Compiles a launch that was made with ``recorded`` as it would be with ``config``, or with None as it was."""

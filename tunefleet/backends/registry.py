@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 
-from tunefleet.backends.base import Backend
+from tunefleet.backends.base import Backend, LaunchWatcher
 from tunefleet.backends.import_hook import when_imported
 from tunefleet.backends.tilelang.backend import TileLangBackend
 from tunefleet.backends.triton.backend import TritonBackend
@@ -24,6 +24,12 @@ def route_calls() -> None:
     """Sends every library's autotuned calls through ``interception.route``. No compiler is imported for this."""
     for name, backend in BACKENDS.items():
         when_imported(name, backend.route_calls)
+        backend.route_compiled_calls()
+
+
+def watch_launches(watcher: LaunchWatcher) -> None:
+    for name, backend in BACKENDS.items():
+        when_imported(name, functools.partial(backend.watch_launches, watcher))
 
 
 @functools.cache

@@ -8,9 +8,11 @@ import importlib.util
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from tunefleet.backends import interception, registry
+from tunefleet.backends.base import Launch
 from tunefleet.backends.kernel_call import KernelCall
 
 RECORDING = "TUNEFLEET_RECORD"  # the recording's folder
@@ -48,6 +50,11 @@ class _Loader:
         handler = self._load() or interception.server
         return call.untuned() if handler is None else handler(call)
 
+    def on_launch(self, binary: str, describe: Callable[[KernelCall | None], Launch]) -> None:
+        recorder = vars(self).get("_recorder") or self._load()
+        if recorder is not None:
+            recorder.on_launch(binary, describe)
+
 
 def _import_cloudpickle(folder: str) -> None:
     """The command may run another Python than tunefleet's, which then lends it that one package."""
@@ -63,4 +70,6 @@ def record_if_asked() -> None:
         if os.environ.get(SPOOL):
             registry.observe()
         registry.route_calls()
-        interception.set_interceptor(_Loader())
+        loader = _Loader()
+        registry.watch_launches(loader.on_launch)
+        interception.set_interceptor(loader)

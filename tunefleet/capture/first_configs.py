@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tunefleet.backends.kernel_call import KernelCall
@@ -31,8 +31,8 @@ def own_configs(call: KernelCall, target: Target) -> Iterator[Config]:
             yield config
 
 
-def run_first_that_works(call: KernelCall, configs: Iterator[Config]) -> tuple[Config | None, Any]:
-    """Returns the config and the result. If none works, the first one's error is raised.
+def run_first_that_works(call: KernelCall, configs: Iterator[Config], run: Callable[[Config], Any]) -> Any:
+    """``run`` makes the call with one config. If none works, the first one's error is raised.
 
     A compiler's kernel fails before it is launched. A tunable may fail half-way, so its tensors are put back.
     """
@@ -45,12 +45,12 @@ def run_first_that_works(call: KernelCall, configs: Iterator[Config]) -> tuple[C
                 if block.changed():
                     block.restore()
         try:
-            return config, call.run(config)
+            return run(config)
         except Exception as error:
             first_error = first_error or error
     if first_error is not None:
         raise first_error
-    return None, call.untuned()
+    return call.untuned()
 
 
 def _saved_memory(call: KernelCall) -> list[memory.Block] | None:

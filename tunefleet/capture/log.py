@@ -34,8 +34,9 @@ class ProcessLog:
         self._used += 1
         return self._last_chunk[start : start + 1]
 
-    def add_line(self, line: Mapping[str, Any]) -> None:
-        with open(f"{self._stem}.jsonl", "a", encoding="ascii") as log:
+    def add_line(self, line: Mapping[str, Any], suffix: str = "jsonl") -> None:
+        self._stem.parent.mkdir(exist_ok=True)
+        with open(f"{self._stem}.{suffix}", "a", encoding="ascii") as log:
             log.write(json.dumps(line, separators=(",", ":")) + "\n")
 
     def _grow(self) -> None:

@@ -9,9 +9,10 @@ import threading
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunefleet.backends import interception
+from tunefleet.backends.base import Launch
 from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.capture.first_configs import own_configs, run_first_that_works
 from tunefleet.capture.shapes import ShapeName, token_of
@@ -27,20 +28,36 @@ _MAX_WRAPPERS = 10_000  # copies
 _NEVER_LAUNCHED = "the kernel that its factory returned was never called"
 
 
+class _Answer(NamedTuple):
+    """What the program's table says of a call."""
+
+    server: Any = None
+    config: Config | None = None  # None if it has none
+    match: str | None = None  # None if there is no table
+    miss: str | None = None  # the name to count in the server's log of misses
+    refuses_default: bool = False  # It knows that the default fails.
+
+    def count_miss(self) -> None:
+        if self.miss is not None:
+            self.server.misses.count(self.miss)
+
+
 @dataclass(slots=True)
 class _Known:
     """What the recorder does with the calls that have one token. It is filled in at the first of them."""
 
     owner: Any  # kept, so that its id is not reused
-    key: Key
-    server: Any  # under which the config was chosen
-    match: str | None = None  # how the server's table answered; None if there is no table
-    miss: str | None = None  # the name to count in the server's log of misses
-    served: Config | None = None
-    refuses_default: bool = False  # The table knows that the default fails.
+    answer: _Answer
+    entry: Entry  # A factory's stays at zero, since it is the launches that count.
+    config: Config | None = None
     run: Callable[[KernelCall], Any] = lambda call: call.untuned()
-    entry: Entry | None = None  # None for a factory, where it is the launches that count
+    binaries: set[str] = field(default_factory=set)  # that these calls have used
     launches: dict[Hashable, Entry] = field(default_factory=dict)  # a factory's, by the token of each launch
+
+
+class _Thread(threading.local):
+    running: tuple[KernelCall, _Known] | tuple[None, None] = (None, None)  # the innermost call that it is in
+    latest: _Known | None = None  # of the last call that it has finished
 
 
 class Recorder:
@@ -58,7 +75,8 @@ class Recorder:
         self._writer = Writer(self._recording, with_values=self._with_values, spool=self._spool)
         self._known: dict[Hashable, _Known] = {}
         self._wrappers: dict[Hashable, tuple[Any, Any, _Known | None]] = {}  # each with its copy, and its inner call
-        self._thread = threading.local()  # `.latest` is of the last call that the thread has made
+        self._thread = _Thread()
+        self._plain_binaries: set[str] = set()  # those that were launched outside any call with a config
 
     def __call__(self, call: KernelCall) -> Any:
         # A step of a model may be bound by the host's time, so a known call takes the shortest way.
@@ -69,18 +87,22 @@ class Recorder:
             known = self._known.get(token)
         except Exception:  # Something in the key can't be hashed, or no key can be made.
             token = known = None
-        if known is None or known.server is not interception.server:
+        if known is None or known.answer.server is not interception.server:
             return self._run_new(call, token)
-        if known.miss is not None:
-            known.server.misses.count(known.miss)
-        self._thread.latest = known
-        entry = known.entry
-        if entry is None:
-            return self._watched(call, known, known.run(call))
-        if entry.count():
-            with self._writer.sampling(entry, call):
-                return known.run(call)
-        return known.run(call)
+        known.answer.count_miss()
+        thread = self._thread
+        outer = thread.running
+        thread.running = (call, known)
+        try:
+            if call.returns_kernel:
+                return self._watched(call, known, known.run(call))
+            if known.entry.count():
+                with self._writer.sampling(known.entry, call):
+                    return known.run(call)
+            return known.run(call)
+        finally:
+            thread.running = outer
+            thread.latest = known
 
     def _run_new(self, call: KernelCall, token: Hashable) -> Any:
         try:
@@ -90,26 +112,61 @@ class Recorder:
         except Exception as error:
             self._writer.count_keyless(call, error)
             return call.untuned()
-        known = _Known(call.owner, name.key, interception.server)
-        _ask_server(call, known)
         if self._writer.is_sampling():  # A library has put its kernels behind the torch operators that a sample uses.
-            return self._run_first(call, known, target)
-
-        entry = self._writer.entry(call, name, match=known.match)
-        if self._spool is not None and entry.is_wanted():
-            self._spool.request_compiles(call, target, running_now=known.served)
-        if call.returns_kernel:
-            self._writer.excuse(entry, _NEVER_LAUNCHED)
-            result = self._watched(call, known, self._run_first(call, known, target))
-        else:
-            known.entry = entry
-            entry.count()
-            with self._writer.sampling(entry, call):
-                result = self._run_first(call, known, target)
+            return run_first_that_works(call, own_configs(call, target), call.run)
+        answer = _ask(interception.server, call)
+        known = _Known(call.owner, answer, self._writer.entry(call, name, match=answer.match))
+        if self._spool is not None and known.entry.is_wanted():
+            self._spool.request_compiles(call, target, running_now=answer.config)
+        outer = self._thread.running
+        self._thread.running = (call, known)
+        try:
+            result = self._run_first(call, known, target)
+        finally:
+            self._thread.running = outer
+            self._thread.latest = known
         if token is not None and len(self._known) < _MAX_REMEMBERED:
             self._known[token] = known
-        self._thread.latest = known
         return result
+
+    def _run_first(self, call: KernelCall, known: _Known, target: Target) -> Any:
+        if call.returns_kernel:
+            self._writer.excuse(known.entry, _NEVER_LAUNCHED)
+            return self._watched(call, known, self._find_config_and_run(call, known, target))
+        known.entry.count()
+        with self._writer.sampling(known.entry, call):
+            return self._find_config_and_run(call, known, target)
+
+    def _find_config_and_run(self, call: KernelCall, known: _Known, target: Target) -> Any:
+        """Runs the table's config, or else the first that works, and notes which that was."""
+
+        def run(config: Config) -> Any:
+            known.config = config
+            return call.run(config)
+
+        place = (id(call.owner), known.entry.name.key)
+        if known.answer.config is not None:
+            result = run(known.answer.config)
+        else:
+            worked = [self._worked[place]] if place in self._worked else []
+            configs = itertools.chain(worked, own_configs(call, target))
+            allowed = (each for each in configs if not (known.answer.refuses_default and each == call.default()))
+            result = run_first_that_works(call, allowed, run)
+            if known.config is not None and len(self._worked) < _MAX_REMEMBERED:
+                self._worked[place] = known.config
+        if known.config is not None:
+            known.run = call.runner(known.config)
+        return result
+
+    def on_launch(self, binary: str, describe: Callable[[KernelCall | None], Launch]) -> None:
+        """Notes a binary, the first time that it is used within each kind of call, or outside any."""
+        call, known = self._thread.running
+        seen = self._plain_binaries if known is None else known.binaries
+        if binary in seen or self._writer.is_sampling() or getattr(interception.observer, "stop_at_launch", False):
+            return
+        seen.add(binary)
+        entry, config = (None, None) if known is None else (known.entry, known.config)
+        self._writer.add_launch(binary, lambda: describe(call), entry, config)
 
     def run_wrapper(
         self,
@@ -130,7 +187,7 @@ class Recorder:
         except Exception:
             return launch(unused_copy(), *args, **kwargs)
         self._thread.latest = None
-        if known is None or known.entry is None or known.server is not interception.server or known.entry.is_due():
+        if known is None or known.answer.server is not interception.server or known.entry.is_due():
             copy = unused_copy()
             result = launch(copy, *args, **kwargs)
             if len(self._wrappers) < _MAX_WRAPPERS or token in self._wrappers:
@@ -139,24 +196,7 @@ class Recorder:
         result = launch(copy, *args, **kwargs)
         if self._thread.latest is None:
             known.entry.count()
-            if known.miss is not None:
-                known.server.misses.count(known.miss)
-        return result
-
-    def _run_first(self, call: KernelCall, known: _Known, target: Target) -> Any:
-        """Runs the table's config, or else the first that works, and notes which that was."""
-        config = known.served
-        if config is not None:
-            result = call.run(config)
-        else:
-            worked = self._worked.get((id(call.owner), known.key))
-            configs = itertools.chain([] if worked is None else [worked], own_configs(call, target))
-            allowed = (each for each in configs if not (known.refuses_default and each == call.default()))
-            config, result = run_first_that_works(call, allowed)
-            if config is not None and len(self._worked) < _MAX_REMEMBERED:
-                self._worked[id(call.owner), known.key] = config
-        if config is not None:
-            known.run = call.runner(config)
+            known.answer.count_miss()
         return result
 
     def _watched(self, factory_call: KernelCall, known: _Known, kernel: Any) -> Any:
@@ -168,25 +208,23 @@ class Recorder:
         entry = known.launches.get(token)
         if entry is None:
             named: Mapping[str, Any] = {**{f"launch_{index}": value for index, value in enumerate(args)}, **kwargs}
-            entry = known.launches[token] = self._writer.entry(call, ShapeName.of(known.key, named), match=known.match)
+            name = ShapeName.of(known.entry.name.key, named)
+            entry = known.launches[token] = self._writer.entry(call, name, match=known.answer.match)
         if entry.count():
             with self._writer.sampling(entry, call, launch=(args, kwargs)):
                 return kernel(*args, **kwargs)
         return kernel(*args, **kwargs)
 
 
-def _ask_server(call: KernelCall, known: _Known) -> None:
-    if known.server is None:
-        return
+def _ask(server: Any, call: KernelCall) -> _Answer:
+    if server is None:
+        return _Answer()
     try:
-        config, known.miss, known.match = known.server.choose(call)
+        config, miss, match = server.choose(call)
     except NoAnswer:
-        if getattr(known.server, "strict", False):
+        if server.strict:
             raise
-        known.match = "default"
-        known.refuses_default = True
-        return
-    if known.match not in ("default", "stale"):
-        known.served = config
-    if known.miss is not None:
-        known.server.misses.count(known.miss)
+        return _Answer(server, match="default", refuses_default=True)
+    answer = _Answer(server, None if match in ("default", "stale") else config, match=match, miss=miss)
+    answer.count_miss()
+    return answer

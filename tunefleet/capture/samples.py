@@ -25,7 +25,7 @@ _MAX_BYTES = folder.MAX_BYTES // 2  # Other processes write meanwhile, so this l
 _BYTES_BETWEEN_SIZE_CHECKS = 64 << 20
 _MAX_COMPRESSED_BYTES = 64 << 20  # of one blob. A larger one is values that would hardly shrink.
 
-Launch = tuple[tuple[Any, ...], Mapping[str, Any]]  # the arguments of a kernel that a factory has returned
+LaunchArguments = tuple[tuple[Any, ...], Mapping[str, Any]]  # of a kernel that a factory has returned
 
 
 class SampleWriter:
@@ -113,7 +113,7 @@ class SampleWriter:
             "libraries": [name for name in PRELOADABLE if name in sys.modules],
         }
 
-    def begin_sample(self, call: KernelCall, launch: Launch | None) -> PendingSample:
+    def begin_sample(self, call: KernelCall, launch: LaunchArguments | None) -> PendingSample:
         """To be called before the call runs, as that may change its arguments."""
         tensors = Tensors(self.keep, with_values=self._with_values)
         with unobserved():

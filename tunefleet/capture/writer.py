@@ -7,20 +7,22 @@ import json
 import math
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from tunefleet.backends.base import Launch
 from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.capture.log import ProcessLog
-from tunefleet.capture.samples import Launch, PendingSample, SampleWriter
+from tunefleet.capture.samples import LaunchArguments, PendingSample, SampleWriter
 from tunefleet.capture.shapes import Sampling, ShapeName
 from tunefleet.capture.spool import Spool
 from tunefleet.capture.tensors import NotReplayable
-from tunefleet.model import Key
+from tunefleet.model import Config, Key, digest
 from tunefleet.recording import folder
+from tunefleet.recording.launches import launch_file
 from tunefleet.runtime.fingerprint import first_fingerprint
-from tunefleet.runtime.hardware import is_capturing_graph
+from tunefleet.runtime.hardware import installed_version, is_capturing_graph
 
 _MAX_SHAPES = 200_000  # for one process
 _MAX_REASON_CHARACTERS = 300
@@ -168,6 +170,32 @@ class Writer:
             if self._spool is not None and kernel.can_be_replayed:
                 self._spool.announce(kernel.name, definition["libraries"])
 
+    # Launches
+
+    def add_launch(
+        self, binary: str, describe: Callable[[], Launch], entry: Entry | None, config: Config | None
+    ) -> None:
+        """``entry`` and ``config`` are those of the call that has launched the binary, if that call has a config."""
+        if self._stopped:
+            return
+        kernel, shape = (None, None) if entry is None else (entry.kernel.name, entry.name.id)
+        name = digest(binary, kernel)
+        with self._lock, self._stopping_on_failure():
+            if not (self._recording / launch_file(name)).exists():
+                self._samples.write_json(launch_file(name), self._launch_json(describe, title=kernel or binary))
+            values = None if config is None else json.loads(config.text)
+            self._log.add_line(dict(launch=name, kernel=kernel, shape=shape, config=values), suffix="launches")
+
+    def _launch_json(self, describe: Callable[[], Launch], title: str) -> dict[str, Any]:
+        try:
+            launch = describe()
+            blobs = dict(code=self._samples.keep(launch.code), arguments=self._samples.keep(launch.arguments))
+        except OSError:
+            raise
+        except Exception as error:
+            return dict(title=title, reason=_reason(error))
+        return {**vars(launch), **blobs, "version": installed_version(launch.backend)}
+
     # Samples
 
     def is_sampling(self) -> bool:
@@ -183,7 +211,7 @@ class Writer:
             self._thread.is_sampling = False
 
     @contextlib.contextmanager
-    def sampling(self, entry: Entry, call: KernelCall, launch: Launch | None = None) -> Iterator[None]:
+    def sampling(self, entry: Entry, call: KernelCall, launch: LaunchArguments | None = None) -> Iterator[None]:
         """Takes a sample of the call that the block makes, if its shape needs one and the call succeeds."""
         pending = None
         if self._takes_sample_now(entry, call):

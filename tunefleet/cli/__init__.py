@@ -26,6 +26,7 @@ for _wrapper in (programs.record, programs.run):  # The flags after the first wo
     app.command(context_settings={"allow_interspersed_args": False})(_wrapper)
 for _command in (
     programs.show,
+    programs.warm,
     tuning.tune,
     queries.best,
     queries.trials,

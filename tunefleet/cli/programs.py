@@ -1,4 +1,4 @@
-"""The commands for whole programs: ``record``, ``show`` and ``run``."""
+"""The commands for whole programs: ``record``, ``show``, ``warm`` and ``run``."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import typer
 from tunefleet.cli import arguments as a
 from tunefleet.cli import output
 from tunefleet.errors import BadInput, TunefleetError
-from tunefleet.wording import count, short_key
+from tunefleet.wording import count, duration, short_key
 
 _Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="Such as: python train.py")]
 _KEYS_SHOWN = 200
@@ -130,6 +130,30 @@ def show(
         output.show(f"and {len(rows) - _KEYS_SHOWN:,} more keys: see --json")
     for line in dict.fromkeys(f"{row.kernel} can't be tuned: {row.reason}" for row in rows if not row.tunable):
         output.show(line)
+
+
+def warm(
+    recording: Annotated[Path, typer.Argument(metavar="RECORDING", help="A folder from `tunefleet record`.")],
+    table: Annotated[list[str] | None, typer.Option(metavar="FILE", help="As for `run`. May be repeated.")] = None,
+    arch: Annotated[str | None, typer.Option(metavar="NAME", help="Such as sm_90 or h100. Needs no GPU.")] = None,
+    compile_workers: Annotated[int | None, typer.Option(metavar="N", help="Default: all cores.")] = None,
+    timeout: Annotated[str | None, typer.Option(metavar="SECONDS", help="For each compile. Default: 600.")] = None,
+    verbose: a.Verbose = False,
+    as_json: a.Json = False,
+) -> None:
+    """Compile all that a recorded program will launch under a table, so that its first step compiles nothing."""
+    from tunefleet.api import warming
+
+    warmed = warming.warm(
+        recording, *table or (), arch=arch, compile_workers=compile_workers, timeout=timeout, verbose=verbose
+    )
+    for finding in warmed.findings:
+        output.say(str(finding))
+    if as_json:
+        output.show_json(warmed)
+    else:
+        output.show(f"Warmed {count(warmed.compiled, 'kernel')} for {warmed.arch} in {duration(warmed.duration_s)}.")
+    raise typer.Exit(warmed.exit_code)
 
 
 def run(

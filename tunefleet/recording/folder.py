@@ -5,6 +5,8 @@
     kernels/ID/VERSION/SHAPE.json     a sample: enough to replay one call of that version of the kernel
     processes/UID.jsonl               a line for each shape that one process has called
     processes/UID.counts              how often it called each, as little-endian 64-bit integers
+    processes/UID.launches            a line for each binary that each of those shapes has used, or that had no config
+    launches/ID.json                  what is needed to compile one of those binaries again
     blobs/HASH                        pickles, source files and kept values, compressed with zlib
 
 Any number of processes write at once, with no lock. Each has its own log and counts. Other files are replaced whole.

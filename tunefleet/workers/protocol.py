@@ -11,6 +11,7 @@ from typing import Any
 
 from tunefleet.backends.base import Build
 from tunefleet.model import Basis, Case, Config, Fields, Key, Outcome, Target, Timing
+from tunefleet.recording.folder import Folder
 from tunefleet.search_spaces.space import Space
 from tunefleet.workers.sources import Sources
 
@@ -181,12 +182,37 @@ class Check:
     arch: str | None = None  # Compile for this architecture, and launch nothing.
 
 
-Task = Check | Inspect | Discover | Measure | Final | Confirm | Compile
+@dataclass(frozen=True)
+class RecordedLaunch:
+    launch: str  # its id in the recording
+    recorded: Config | None  # the config that it was made with
+
+
+@dataclass(frozen=True)
+class ReplayedCall:
+    """A sample whose kernels depend on its config in ways that only running its host code shows."""
+
+    kernel: str
+    shape: str
+    sources: Sources
+
+
+@dataclass(frozen=True)
+class Warm:
+    """Compiles part of a recording for a device that need not be there. The reply is ``Warmed``."""
+
+    folder: Folder
+    target: Target
+    what: RecordedLaunch | ReplayedCall
+    config: Config | None  # None: as it was recorded
+
+
+Task = Check | Inspect | Discover | Measure | Final | Confirm | Compile | Warm
 
 
 def workload_of(task: Task | None) -> str | None:
     """The address of the workload whose code a task runs, if it runs any."""
-    if task is None or isinstance(task, Compile):
+    if task is None or isinstance(task, Compile | Warm):
         return None
     if isinstance(task, Final):
         return task.pinned_cases[0].case.workload
@@ -339,6 +365,11 @@ class Built:
 
 
 @dataclass(frozen=True)
+class Warmed:
+    message: str = ""  # why it failed, if it did
+
+
+@dataclass(frozen=True)
 class WorkloadError:
     """A case can't be tuned, whatever the config."""
 
@@ -379,6 +410,7 @@ Reply = (
     | Confirmed
     | Checked
     | Built
+    | Warmed
     | WorkloadError
     | WorkerError
     | Note

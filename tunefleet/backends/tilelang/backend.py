@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from tunefleet.backends.base import Build, BuildResult
+from tunefleet.backends.base import Build, BuildResult, Launch, LaunchWatcher
 from tunefleet.backends.kernel_call import Wrap
-from tunefleet.model import Resources
+from tunefleet.model import Config, Resources
 
 
 class TileLangBackend:
@@ -37,6 +37,12 @@ class TileLangBackend:
 
         calls.install()
 
+    def route_compiled_calls(self) -> None:
+        """``torch.compile`` traces no TileLang kernel."""
+
+    def on_new_server(self, old: Any) -> None:
+        """Each call asks the server afresh."""
+
     def override(self, kernel: Any, wrap: Wrap) -> bool:
         from tunefleet.backends.tilelang import calls
 
@@ -59,7 +65,7 @@ class TileLangBackend:
         return put_together(kind, parts)
 
     def prepare_replay(self, device: str) -> None:
-        pass
+        """It needs nothing."""
 
     def warm_up(self) -> None:
         """Only loads the module that every child will need."""
@@ -82,3 +88,18 @@ class TileLangBackend:
 
     def compile_only(self, arch: str, compiled: Callable[[Resources], None]) -> None:
         raise NotImplementedError("TileLang kernels are compiled only for a device that is present")
+
+    def watch_launches(self, watcher: LaunchWatcher) -> None:
+        from tunefleet.backends.tilelang import launches
+
+        launches.watch(watcher)
+
+    def pretend_device(self, arch: str) -> None:
+        from tunefleet.backends.tilelang import launches
+
+        launches.pretend_device(arch)
+
+    def compile_launch(self, launch: Launch, recorded: Config | None, config: Config | None) -> None:
+        from tunefleet.backends.tilelang import launches
+
+        launches.compile_launch(launch)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from tunefleet.backends.base import Build, BuildResult
+from tunefleet.backends.base import Build, BuildResult, Launch, LaunchWatcher
 from tunefleet.backends.kernel_call import Wrap
-from tunefleet.model import Resources
+from tunefleet.model import Config, Resources
 
 
 class TritonBackend:
@@ -34,6 +34,16 @@ class TritonBackend:
         from tunefleet.backends.triton import routing
 
         routing.install()
+
+    def route_compiled_calls(self) -> None:
+        from tunefleet.backends.triton import inductor
+
+        inductor.install()
+
+    def on_new_server(self, old: Any) -> None:
+        from tunefleet.backends.triton import inductor
+
+        inductor.on_new_server(old)
 
     def override(self, kernel: Any, wrap: Wrap) -> bool:
         from tunefleet.backends.triton import routing
@@ -85,4 +95,19 @@ class TritonBackend:
     def compile_only(self, arch: str, compiled: Callable[[Resources], None]) -> None:
         from tunefleet.backends.triton import builds
 
-        builds.compile_only(arch, compiled)
+        builds.compile_only(arch, lambda binary: compiled(builds.resources(binary)))
+
+    def watch_launches(self, watcher: LaunchWatcher) -> None:
+        from tunefleet.backends.triton import launches
+
+        launches.watch(watcher)
+
+    def pretend_device(self, arch: str) -> None:
+        from tunefleet.backends.triton import builds, launches
+
+        builds.compile_only(arch, launches.build_host_modules)
+
+    def compile_launch(self, launch: Launch, recorded: Config | None, config: Config | None) -> None:
+        from tunefleet.backends.triton import launches
+
+        launches.compile_launch(launch, recorded, config)

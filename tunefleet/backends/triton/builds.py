@@ -237,8 +237,8 @@ class _AbsentDevice:
         return self.target
 
 
-def compile_only(arch: str, compiled: Callable[[Resources], None]) -> None:
-    """From now on, a launch in this process compiles for ``arch`` and runs nothing."""
+def compile_only(arch: str, compiled: Callable[[Any], None]) -> None:
+    """From now on, a launch in this process compiles for ``arch``, gives ``compiled`` its binary, and runs nothing."""
     from triton.backends.compiler import GPUTarget
 
     if arch.startswith("sm_"):
@@ -250,7 +250,7 @@ def compile_only(arch: str, compiled: Callable[[Resources], None]) -> None:
 
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         kernel = _stock_run(self, *args, **{**kwargs, "warmup": True})
-        compiled(resources(kernel))
+        compiled(kernel)
         return kernel
 
     JITFunction.run = run

@@ -1,6 +1,7 @@
 """Pickles Triton kernels by value, so that a compile worker needs neither the user's module nor its device.
 
 Libraries pick constants and helpers at import time by looking at the GPU. A copy keeps what the device's process saw.
+Recordings hold such pickles, so the functions that those name must keep their names and arguments.
 """
 
 import ast
@@ -20,6 +21,7 @@ from tunefleet.naming import kernels
 # Its hash is pickled, because Triton's hash depends on the order in which a process met its kernels.
 _LEFT_OUT = {"fn", "__globals__", "_hash_lock", "device_caches", "compile", "CompiledKernel", "ASTSource", "run"}
 _LEFT_OUT |= {"used_global_vals", ATTRIBUTE, kernels.ATTRIBUTE}
+_ALIGNMENT = 64
 # Modules that a compile worker can import for itself.
 _EVERYWHERE = ("triton", "torch", *sys.stdlib_module_names)
 # Attributes that are replaced by these empty values.
@@ -39,6 +41,14 @@ def _fill(kernel: Any, state: tuple[Any, ...]) -> None:
     vars(kernel).update(attributes, fn=function, __globals__=scope, _hash_lock=threading.RLock(), used_global_vals={})
 
 
+def _valueless(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, offset: int) -> Any:
+    """A tensor with no memory. Its address is its offset, so a compile finds it aligned as the real one was."""
+    import torch
+
+    elements = offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+    return torch.empty(elements, dtype=dtype, device="meta").as_strided(shape, strides, offset)
+
+
 def _detached(value: Any, members: list[str], depth: int = 4) -> Any:
     """For one of the user's modules, a stand-alone copy with only the members that a kernel names. Else the value."""
     if not isinstance(value, types.ModuleType) or value.__name__.partition(".")[0] in _EVERYWHERE or not depth:
@@ -54,6 +64,10 @@ class _Pickler(cloudpickle.Pickler):
     """Pickles a jitted function with its code and the globals that it names. Triton's own go by name."""
 
     def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(value, torch.Tensor):
+            address = value.data_ptr() % _ALIGNMENT
+            return _valueless, (tuple(value.shape), value.stride(), value.dtype, address // value.itemsize)
         if not isinstance(value, JITCallable):
             return super().reducer_override(value)
         if value.__module__.startswith("triton."):

@@ -376,7 +376,7 @@ class Machine:
 
 
 def _cases_of(task: p.Task) -> list[Case]:
-    if isinstance(task, p.Compile):
+    if isinstance(task, p.Compile | p.Warm):
         return []
     if isinstance(task, p.Final):
         return [each.case for each in task.pinned_cases]

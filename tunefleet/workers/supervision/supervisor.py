@@ -58,6 +58,7 @@ class Supervisor:
             p.Final: SupervisedFinal(self._children, self._emit).run,
             p.Confirm: self._confirm,
             p.Compile: self._compile,
+            p.Warm: self._warm,
         }
         try:
             handlers[type(task)](task)
@@ -106,6 +107,13 @@ class Supervisor:
         if death is not None and (death := children.attempt(task, self._emit)):
             self._emit(p.Confirmed(death.cause))
         children.mark(ChildState.USED)
+
+    def _warm(self, task: p.Warm) -> None:
+        """A replay imports the user's code, which must not find the compilers pretending, and so gets its own child."""
+        if isinstance(task.what, p.ReplayedCall):
+            self._children.replace()
+        if death := self._children.attempt(task, self._emit):
+            self._emit(p.Warmed(death.cause))
 
     def _compile(self, task: p.Compile) -> None:
         children = self._children

@@ -111,7 +111,9 @@ class _CompileWorker:
         os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="", ASCEND_RT_VISIBLE_DEVICES="")
         os.nice(10)  # When cores are short, the processes that feed devices come first.
 
-    def run(self, task: p.Compile, siblings: int) -> p.Finished:
+    def run(self, task: p.Compile | p.Warm, siblings: int) -> p.Finished:
+        if isinstance(task, p.Warm):
+            return self._warm(task)
         try:
             backend = registry.BACKENDS[task.builds[0].backend]
             backend.observe()
@@ -122,6 +124,18 @@ class _CompileWorker:
             return p.Finished(needs_restart=True)
         grown_bytes = psutil.Process().memory_info().rss - self._first_bytes
         return p.Finished(needs_restart=grown_bytes > _MAX_COMPILER_GROWTH_BYTES)
+
+    def _warm(self, task: p.Warm) -> p.Finished:
+        from tunefleet.workers.tasks.warm import warm  # It loads NumPy, which other tasks may do without.
+
+        self._send(p.Stage("compile"))
+        try:
+            warm(task)
+        except Exception as error:
+            self._send(p.Warmed(blame.message_of(error)))
+        else:
+            self._send(p.Warmed())
+        return p.Finished()
 
     def _report(self, task: p.Compile, build: Build, result: BuildResult) -> None:
         if isinstance(result, Path):
