@@ -265,39 +265,6 @@ def moe(target=H100, name="moe", tiles=(16, 64), **fields):
     return Section.of(name, "", target, None, [one(128, tiles[1]), one(16, tiles[0])], {})
 
 
-@pytest.mark.parametrize(
-    ("consumer", "section", "name"),
-    [
-        ("vllm", moe(), "E=8,N=7168,device_name=NVIDIA_H100_80GB_HBM3.json"),
-        (
-            "vllm",
-            moe(Target("NVIDIA H200 NVL", "sm_90", Fields()), quant="int4_w4a16"),
-            "E=8,N=14336,device_name=NVIDIA_H200,dtype=int4_w4a16.json",
-        ),
-        (
-            "vllm",
-            moe(Target("../A/B", "x", Fields()), quant="fp8_w8a8", block_shape=[128, 128]),
-            "E=8,N=7168,device_name=.._A_B,dtype=fp8_w8a8,block_shape=[128,128].json",
-        ),
-        (
-            "sglang",
-            moe(quant="fp8_w8a8", block_shape=[128, 128], down=True),
-            "configs/triton_3_6_0/E=8,N=7168,device_name=NVIDIA_H100_80GB_HBM3,dtype=fp8_w8a8,block_shape=[128, 128]_down.json",
-        ),
-    ],
-)
-def test_fused_moe_files_have_the_names_that_their_loaders_read(consumer, section, name):
-    ((found, text),) = formats.fused_moe([section], consumer).items()
-    assert found == name and [(m, c["BLOCK_SIZE_M"]) for m, c in json.loads(text).items()] == [("16", 16), ("128", 64)]
-
-
-def test_fused_moe_files_that_would_mislead_their_loader_are_refused():
-    with pytest.raises(tunefleet.BadInput, match="same place"):
-        formats.fused_moe([moe(K=1), moe(K=2, tiles=(32, 64))], "vllm")
-    with pytest.raises(tunefleet.BadInput, match="same BLOCK_SIZE_M"):
-        formats.fused_moe([moe(), moe(down=True, tiles=(32, 64))], "sglang")
-
-
 def test_users_text_stays_text_in_code_and_in_a_spreadsheet():
     hostile = moe(name='=cmd()\nraise SystemExit("', act="@SUM(A1)", offset=-3)
     Path("tuned.py").write_text(formats.python([hostile]))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tunefleet.api import engine_folders
 from tunefleet.api.files import refuse_store, write_whole
 from tunefleet.api.queries import Store, resolve_kernel
 from tunefleet.db import sections as section_rows
@@ -15,13 +16,14 @@ from tunefleet.db import trials
 from tunefleet.db.database import Database
 from tunefleet.errors import BadInput, NoAnswer, suggest
 from tunefleet.model import Record
-from tunefleet.reports import formats, trimming
+from tunefleet.reports import engines, formats, trimming
 from tunefleet.runtime import table
 from tunefleet.runtime.lookup import Section
 
 FORMATS = ("json", "python", "csv", "vllm", "sglang", "t4")
 
-_Content = str | dict[str, str]  # one text, or several by their paths within a folder
+# One text, several by their paths within a folder, or the rows of an engine's files.
+_Content = str | dict[str, str] | engines.EngineFiles
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Exported(Record):
     entries: int  # how many winners
     covers: list[trimming.Cover]  # what `max_configs` costs, for each kernel and device model
     text: str = field(default="", repr=False)  # the content, where no output was named
+    notes: list[str] = field(default_factory=list)  # what was left out, and how to make an engine read the files
 
 
 @dataclass(frozen=True)
@@ -75,8 +78,8 @@ def _render(
         winners = [winner for section in stored for winner in section.winners_of(section.sorted_keys())]
         searches = [case.search for winner in winners for case in winner.winner.times]
         content = formats.t4([trials.find_trials(connection, searches=[search]) for search in searches])
-    elif format in ("vllm", "sglang"):
-        content = formats.fused_moe(sections, format)
+    elif format in engines.TITLES:
+        content = engines.collect(sections, format)
     elif format == "python":
         content = formats.python(sections)
     else:
@@ -84,7 +87,7 @@ def _render(
     return _Rendered(sections, covers, content)
 
 
-def _write(content: _Content, output: str | os.PathLike[str]) -> list[str]:
+def _write(content: str | dict[str, str], output: str | os.PathLike[str]) -> list[str]:
     """Writes one file, or several into a folder, and returns their paths."""
     if isinstance(content, str):
         files = {Path(output): content}
@@ -104,12 +107,18 @@ def export(
     max_configs: int | None = None,
     tag: str = "default",
     store: Store = None,
+    engine_path: str | os.PathLike[str] | None = None,
 ) -> Exported:
-    """Writes the current winners of some kernels, or of all, as a table for ``tunefleet.use`` or in another format."""
+    """Writes the current winners of some kernels, or of all, as a table for ``tunefleet.use`` or in another format.
+
+    ``engine_path`` is the package folder of the vLLM or SGLang that will serve. By default it is the installed one.
+    """
     if format not in FORMATS:
         raise BadInput(f"there is no format {format}. {suggest(format, FORMATS)}")
     if max_configs is not None and (max_configs < 1 or format == "t4"):
         raise BadInput("--max-configs must be 1 or more, and does not go with t4, which holds every trial")
+    if engine_path is not None and format not in engines.TITLES:
+        raise BadInput(f"--engine-path goes with --format vllm or sglang, not {format}")
     with Database(store) as database:
         refuse_store(database, output)
         names = {resolve_kernel(database, name) for name in ([kernels] if isinstance(kernels, str) else kernels)}
@@ -131,8 +140,18 @@ def export(
     wants_one_file = not output or str(output).endswith(".json")
     if format == "t4" and wants_one_file and isinstance(content, dict) and len(content) == 1:
         (content,) = content.values()
-    if isinstance(content, dict) and output is None:
+    if not isinstance(content, str) and output is None:
         raise BadInput(f"--format {format} writes files into a folder: name it with -o")
+    if isinstance(content, engines.EngineFiles):
+        assert output is not None
+        files, notes = engine_folders.write(content, output, engine_path)
+        return Exported(
+            files=files,
+            kernels=sorted(content.winners),
+            entries=content.winners.total(),
+            covers=[cover for cover in rendered.covers if cover.kernel in content.winners],
+            notes=notes,
+        )
     return Exported(
         files=[] if output is None else _write(content, output),
         kernels=sorted({section.kernel for section in rendered.sections}),

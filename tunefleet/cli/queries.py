@@ -103,6 +103,10 @@ def export(
     max_configs: Annotated[
         int | None, typer.Option(metavar="K", help="Keep the K configs that cover all shapes best.")
     ] = None,
+    engine_path: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="The vLLM or SGLang whose own configs to keep. Default: the installed one."),
+    ] = None,
     arch: a.Arch = None,
     tag: a.Tag = "default",
     store: a.Store = None,
@@ -115,7 +119,14 @@ def export(
         raise BadInput(f"--json needs stdout for itself: name a file for the {format} with -o")
     with output.empty_without_answer(as_json):
         done = exporting.export(
-            path, kernels or (), format=format, arch=arch, max_configs=max_configs, tag=tag, store=store
+            path,
+            kernels or (),
+            format=format,
+            arch=arch,
+            max_configs=max_configs,
+            tag=tag,
+            store=store,
+            engine_path=engine_path,
         )
     tell = output.say if as_json or path is None else output.show
     for cover in done.covers:
@@ -126,6 +137,8 @@ def export(
         output.show_json(done)
     else:
         tell(f"Wrote {count(done.entries, 'winner')} of {count(len(done.kernels), 'kernel')} to {path}.")
+    for note in done.notes:
+        tell(note)
 
 
 def _cover_line(cover: "Cover") -> str:

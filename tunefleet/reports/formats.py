@@ -1,4 +1,4 @@
-"""Writes winners in other tools' formats: Python, CSV, the fused MoE files of vLLM and SGLang, and T4.
+"""Writes winners in other tools' formats: Python, CSV and T4. Those of vLLM and SGLang are in ``engines``.
 
 Text from users is escaped, so that it can't become code, a spreadsheet formula or a path.
 """
@@ -13,8 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tunefleet.db.trials import Trial
-from tunefleet.errors import BadInput
-from tunefleet.model import Config, Key, canonical, digest, is_size, plain
+from tunefleet.model import Config, canonical, digest, plain
 from tunefleet.runtime.lookup import Entry, Section
 
 # The values that `triton.Config` takes as arguments of its own, and not in its dict.
@@ -114,98 +113,6 @@ def csv(sections: Sequence[Section]) -> str:
     writer.writeheader()
     writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
     return text.getvalue()
-
-
-# The dtypes that each server spells out in a file's name. Files for float16 and bfloat16 name no dtype.
-_MOE_DTYPES = {
-    "vllm": ("fp8_w8a8", "fp8_w8a16", "int8_w8a16", "int4_w4a16", "float32"),
-    "sglang": ("fp8_w8a8", "int8_w8a8", "int8_w8a16", "int4_w4a16", "float32"),
-}
-_MOE_TILES = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K")
-
-
-def _moe_file(consumer: str, section: Section, key: Key) -> str:
-    """The path at which vLLM or SGLang looks for a key's config."""
-    dtype = key.get("quant") or key.get("dtype", "float16")
-    if dtype not in (*_MOE_DTYPES[consumer], "float16", "bfloat16"):
-        raise BadInput(
-            f"{consumer} has no files for {dtype}: give the key a field quant: {', '.join(_MOE_DTYPES[consumer])}"
-        )
-    block = key.get("block_shape")
-    if block and not (isinstance(block, list) and all(map(is_size, block))):
-        raise BadInput(f"block_shape must be a list of sizes, not {block!r}")
-    suffix = f",dtype={dtype}" if dtype in _MOE_DTYPES[consumer] else ""
-    if block and all(block):
-        comma = "," if consumer == "vllm" else ", "
-        suffix += f",block_shape={json.dumps(block, separators=(comma, ':'))}"
-    if consumer == "vllm":
-        return _vllm_file(section, key, dtype=dtype, suffix=suffix)
-    return _sglang_file(section, key, suffix)
-
-
-def _vllm_file(section: Section, key: Key, *, dtype: str, suffix: str) -> str:
-    device = re.sub(r"[\s/]+", "_", section.target.device)
-    if "H200" in device.split("_"):  # vLLM has one name for all variants of the H200.
-        device = "NVIDIA_H200"
-    width = 2 * key["N"] if dtype == "int4_w4a16" else key["N"]
-    return f"E={key['E']},N={width},device_name={device}{suffix}.json"
-
-
-def _sglang_file(section: Section, key: Key, suffix: str) -> str:
-    device = re.sub(r"[ /]", "_", section.target.device)
-    name = f"E={key['E']},N={key['N']},device_name={device}{suffix}"
-    if key.get("per_channel_quant"):
-        name += ",per_channel_quant=True"
-    if key.get("down"):
-        name += "_down"
-    version = re.match(r"\d+(\.\d+)*", str(section.target.toolchain.get("triton", "")))
-    if version is None:
-        raise BadInput(f"sglang files are kept by Triton version, and {section.kernel} was tuned with no Triton")
-    return f"configs/triton_{version[0].replace('.', '_')}/{name}.json"
-
-
-def _is_moe(entry: Entry) -> bool:
-    has_sizes = all(type(entry.key.get(name)) is int for name in ("M", "E", "N"))
-    return has_sizes and all(name in entry.config for name in _MOE_TILES)
-
-
-def _check_up_and_down_agree(files: dict[str, dict[int, Entry]]) -> None:
-    """SGLang keeps the second GEMM's configs in a ``_down`` file, and needs the same BLOCK_SIZE_M in both."""
-    for name, down in files.items():
-        up = files.get(name.replace("_down.json", ".json"), {})
-        for tokens in up.keys() & down.keys():
-            if up[tokens].config["BLOCK_SIZE_M"] != down[tokens].config["BLOCK_SIZE_M"]:
-                raise BadInput(
-                    f"sglang needs the same BLOCK_SIZE_M for both GEMMs, and {name} differs: tune them as one kernel"
-                )
-
-
-def fused_moe(sections: Sequence[Section], consumer: str) -> dict[str, str]:
-    """The config files of the fused MoE kernel of ``consumer``, "vllm" or "sglang", by their paths.
-
-    They come from kernels whose keys have M (tokens), E (experts) and N (the intermediate size after gating).
-    """
-    files: dict[str, dict[int, Entry]] = {}  # by path, and then by the number of tokens
-    for section in sections:
-        for entry in filter(_is_moe, _entries(section)):
-            name = _moe_file(consumer, section, entry.key)
-            first = files.setdefault(name, {}).setdefault(entry.key["M"], entry)
-            if first.config != entry.config:
-                raise BadInput(
-                    f"{first.key} and {entry.key} have different winners but the same place in {name}: "
-                    "tune one model under each --tag, and export one tag"
-                )
-    if not files:
-        raise BadInput(
-            f"{consumer} files need a kernel with the key fields M, E and N, and {', '.join(_MOE_TILES)} in its configs"
-        )
-    _check_up_and_down_agree(files)
-    # The order matters: of two token counts that are equally near, both servers take the one that comes first.
-    bodies = {
-        name: {str(tokens): plain(by_tokens[tokens].config) for tokens in sorted(by_tokens)}
-        for name, by_tokens in files.items()
-    }
-    return {name: json.dumps(body, indent=4) + "\n" for name, body in bodies.items()}
 
 
 _MAX_STEM_CHARS = 150
