@@ -22,10 +22,11 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from tunefleet.naming.syntax import SourceFile, bound_names, serialize, source_file, walk
+from tunefleet.runtime import cache_variables
 from tunefleet.runtime.keys import is_tensor
 
 # Fingerprints of different versions never compare equal, so raising this makes every exported table stale. A change to
-# what is hashed must keep a way to compute the released fingerprint, as `into_launchers` does.
+# what is hashed must keep a way to compute the released fingerprint, as `released_fingerprints` does.
 FINGERPRINT_VERSION = 1
 
 # Packages whose wrapper objects hold kernels.
@@ -130,12 +131,27 @@ class Walk:
 
     Each ``_add_*`` method feeds one kind of thing to the hash, followed by whatever that thing refers to.
 
-    Release 0.1.0 did not look inside a wrapper of a launcher that can't be called, such as ``triton.heuristics``.
-    ``into_launchers=False`` gives the fingerprint that its tables hold for such a kernel.
+    A container that the code itself changes is a cache, and counts as it was before the code had run. It may be met
+    before the code that changes it, so a pass that finds any is made again.
     """
 
-    def __init__(self, *roots: Any, into_launchers: bool = True) -> None:
+    def __init__(self, *roots: Any, into_launchers: bool = True, empty_caches: bool = True) -> None:
+        self._roots = roots
         self._into_launchers = into_launchers
+        self._caches = cache_variables.Caches(is_on=empty_caches)
+        self._make_pass()
+        if self._caches.has_found_any:
+            self._make_pass()
+
+    def released_fingerprints(self) -> list[str]:
+        """What release 0.1.0 may have stored for the same code, before it had run or as it is now.
+
+        That release hashed what caches held, and did not look inside wrappers such as ``triton.heuristics``.
+        """
+        ways = (True, False) if self._caches.has_found_any else (True,)
+        return [Walk(*self._roots, into_launchers=False, empty_caches=way).fingerprint for way in ways]
+
+    def _make_pass(self) -> None:
         self._hash = hashlib.sha256()
         # By id, each object's number in the order of the visit, and the object, so that its id is not reused.
         self._seen: dict[int, tuple[int, Any]] = {}
@@ -143,7 +159,7 @@ class Walk:
         self._own_packages: set[str] = set()  # These count as part of the project even if they are installed.
         self.libraries: set[str] = set()  # the top-level packages of all the objects visited
         self.reached: list[Any] = []  # the class instances visited, among them every tunable and autotuner
-        for root in roots:
+        for root in self._roots:
             self._add_value(root, own=True)
         self.fingerprint = f"{FINGERPRINT_VERSION}:{self._hash.hexdigest()[:_FINGERPRINT_DIGITS]}"
 
@@ -185,6 +201,7 @@ class Walk:
             return
         self._seen[id(value)] = (len(self._seen), value)
         self.libraries.add(_top_package(_module_name(value)))
+        value = self._caches.as_it_began(value)
         if isinstance(value, list):
             self._add_value(tuple(value))
         elif isinstance(value, set):
@@ -229,7 +246,7 @@ class Walk:
                 # A private attribute that can change is left out, because it is likely to be a cache.
                 state = tuple(
                     (name, item)
-                    for name, item in {**slots, **attributes}.items()
+                    for name, item in {**slots, **attributes, **self._caches.first_attributes(value)}.items()
                     if not name.startswith("_") or isinstance(item, _IMMUTABLE)
                 )
                 self._add_value(state)
@@ -240,7 +257,7 @@ class Walk:
         self._add_text(f"class {cls.__qualname__}")
         source = source_file(path) if self._in_project(cls.__module__, path) else None
         if source is not None:
-            self._add_code(source.classes.get(cls.__name__, []), vars(module), source)
+            self._add_code(source.classes.get(cls.__name__, []), vars(module), source, defaults={})
             self._add_code(source.statements_setting(cls.__name__), vars(module), source)
 
     def _add_function(self, function: types.FunctionType, own: bool) -> None:
@@ -263,7 +280,9 @@ class Walk:
             self._add_value(tuple(scope[name] for name in _global_names(code) if name in scope))
             self._add_value(tuple(closure.values()))
             return
-        self._add_code(node, scope, source, local_names={*code.co_varnames, *code.co_cellvars}, closure=closure)
+        local_names = {*code.co_varnames, *code.co_cellvars}
+        defaults = cache_variables.defaults_of(function)
+        self._add_code(node, scope, source, local_names=local_names, closure=closure, defaults=defaults)
         self._add_value((function.__defaults__, tuple((function.__kwdefaults__ or {}).items())))
 
     def _add_library_function(self, function: types.FunctionType, own: bool) -> None:
@@ -282,10 +301,15 @@ class Walk:
         tree: Any,
         scope: Mapping[str, Any],
         source: SourceFile,
+        *,
         local_names: Collection[str] | None = None,
         closure: Mapping[str, Any] | None = None,
+        defaults: Mapping[str, Any] | None = None,
     ) -> None:
-        """Adds a syntax node or a list of them, and then what their names refer to. ``scope`` has their globals."""
+        """Adds a syntax node or a list of them, and then what their names refer to. ``scope`` has their globals.
+
+        ``defaults`` has those of the parameters. It is None for statements that run on import.
+        """
         self._add_text(serialize(tree))
         nodes = list(walk(tree))
         # Names that are not globals, but whose values are known without running the code.
@@ -305,6 +329,8 @@ class Walk:
                     return vars(owner).get(node.attr, _MISSING)
             return _MISSING
 
+        if defaults is not None:
+            self._caches.note(nodes, scope, source, resolve=resolve, defaults=defaults)
         for node in nodes:
             value = resolve(node)
             if value is _MISSING:
@@ -361,10 +387,16 @@ class Walk:
         if source is not None and (name in source.rebound or not _is_constant(value)):
             statements = source.statements_setting(name)
             if statements:
-                self._add_code(statements, scope, source)
-                # Other modules may have registered functions in it, which those statements don't show.
-                if registered := _registered_functions(value):
-                    self._add_value(registered)
+                with self._caches.setting(name, scope):
+                    self._add_code(statements, scope, source)
+                    # Other modules may have registered functions in it, which those statements don't show.
+                    registered = _registered_functions(value)
+                    if self._caches.has(name, scope):
+                        registered = cache_variables.registered_on_import(registered, source, name)
+                    if registered:
+                        self._add_value(registered)
+                return
+            if self._caches.is_made_on_use(name, scope, source):
                 return
         self._add_value(value)
 
