@@ -41,6 +41,10 @@ def layout_class(tensor: Any) -> str:
         except RuntimeError:  # A compressed sparse tensor has no strides.
             return "sparse"
         strides = tensor.stride()
+    elif hasattr(tensor, "stride"):  # a wrapper of a torch tensor, such as `triton.reinterpret` makes
+        strides = tensor.stride()
+        if _is_row_major(tensor.shape, strides):
+            return "contiguous"
     else:  # NumPy, whose strides are in bytes
         if tensor.flags.c_contiguous:
             return "contiguous"
@@ -50,6 +54,16 @@ def layout_class(tensor: Any) -> str:
     if used_strides[-1] == 1:
         return "padded"
     return "transposed" if 1 in used_strides else "strided"
+
+
+def _is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """As torch's ``is_contiguous`` has it."""
+    elements = 1
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size != 1 and stride != elements:
+            return 0 in shape
+        elements *= size
+    return True
 
 
 def _flatten(name: str, value: Any, is_data: bool = False) -> Iterator[tuple[str, Any, bool]]:
@@ -93,7 +107,7 @@ def first_device(arguments: Mapping[str, Any]) -> Any:
     leaves = [value for _, value, _ in _flatten("", dict(arguments))]
     tensors = list(filter(_is_array, leaves))
     tensors += [tensor for value in leaves if not _is_array(value) for tensor in _held_tensors(value).values()]
-    devices = [tensor.device for tensor in tensors if hasattr(tensor, "stride")]
+    devices = [tensor.device for tensor in tensors if hasattr(tensor, "stride") and hasattr(tensor, "device")]
     for device in devices:
         if device.type != "cpu":
             return device
@@ -108,28 +122,30 @@ def marks(args: Iterable[Any], kwargs: Mapping[str, Any], sized: bool, launch_gr
     """
     # This runs on every served call, where it must cost less than the key that Triton's autotuner builds.
     # So the common types are matched exactly, and handled without a call.
-    found = [*kwargs]
-    add: Any = found.append
-    for value in (*args, *kwargs.values()):
+    found: list[Any] = []
+    if kwargs:
+        found += kwargs
+        args = (*args, *kwargs.values())
+    for value in args:
         kind = type(value)
         if kind in _tensor_types:
             try:
                 layout = "contiguous" if value.is_contiguous() else layout_class(value)
             except RuntimeError:
                 layout = layout_class(value)
-            add((value.dtype, value.get_device(), layout, value.shape if sized else None))
+            found.append((value.dtype, value.get_device(), layout, value.shape if sized else None))
         elif kind in _OPTION_TYPES:
-            add(value)
+            found.append(value)
         elif kind is int:
-            add((value,) if sized else kind)  # In a tuple, so that 1 does not equal True.
+            found.append((value,) if sized else kind)  # In a tuple, so that 1 does not equal True.
         elif kind is float or value is launch_grid:
-            add(kind)  # Their values are no part of a key.
+            found.append(kind)  # Their values are no part of a key.
         elif kind is FunctionType:
-            add(function_summary(value))
+            found.append(function_summary(value))
         elif kind is tuple and len(value) <= MAX_OPTION_TUPLE_LENGTH:
-            add((kind, marks(value, {}, sized)))
+            found.append((kind, marks(value, {}, sized)))
         else:
-            add(_slow_mark(value, sized))
+            found.append(_slow_mark(value, sized))
     return tuple(found)
 
 
@@ -139,10 +155,15 @@ def _slow_mark(value: Any, sized: bool) -> Any:
         return function_summary(value)
     if hasattr(value, "block_shape") and hasattr(value, "base"):  # a TMA descriptor, which stands for its tensor
         return marks([value.base], {}, sized)
-    if is_tensor(value) and hasattr(value, "get_device"):
+    if is_tensor(value) and hasattr(value, "get_device") and hasattr(value, "is_contiguous"):
         _tensor_types.add(type(value))
         return marks([value], {}, sized)[0]
     is_container = hasattr(type(value), "__dataclass_fields__") or isinstance(value, list | tuple | dict)
+    if not is_container and is_tensor(value) and hasattr(value, "stride"):  # a wrapper of a torch tensor
+        shape = tuple(value.shape) if sized else None
+        return str(value.dtype), getattr(value, "device", None), layout_class(value), shape
+    if not is_container and "dtype" in type(value).__name__.lower():
+        return "dtype", str(value)
     if is_function(value) and not is_container and not _is_option(value):
         return function_summary(value), marks(_held_tensors(value).values(), {}, sized)
     return make_key({"": value}, fields=None if sized else {}).text, first_device({"": value})
@@ -201,6 +222,8 @@ def _object_fields(name: str, value: Any, infer_sizes: bool) -> Iterator[tuple[s
     if is_function(value):
         # A class such as `numpy.float16` may be passed as `dtype`, and that field is the first tensor's.
         yield f"{name}_argument" if name in ("dtype", "layout") else name, function_label(value)
+    if hasattr(value, "data_ptr") and hasattr(value, "dtype"):  # a bare pointer, which is all that Triton needs
+        yield f"{name}_dtype", dtype_name(value.dtype)
     for attribute, tensor in _held_tensors(value).items():
         yield f"{name}_{attribute}_dtype", dtype_name(tensor.dtype)
         yield f"{name}_{attribute}_layout", layout_class(tensor)
