@@ -7,11 +7,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import re
 import sys
+import threading
 from typing import Any
 
 from tunefleet.model import Fields, Target
+
+# Reading a package's metadata imports modules. A child that was forked in the middle of an import would wait for ever
+# for that module, so a fork waits for this lock.
+_importing = threading.RLock()
+os.register_at_fork(before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release)
 
 
 @functools.cache
@@ -25,7 +32,8 @@ def cpu_model() -> str:
             if not re.search(r"\d{3}", name) and "model" in first_core:
                 return f"{name} (family {first_core.get('cpu family')}, model {first_core['model']})"
             return name
-    import platform
+    with _importing:
+        import platform
 
     return platform.processor() or platform.machine()
 
@@ -67,8 +75,9 @@ def current_accelerator() -> Any:
 
 @functools.cache
 def installed_version(package: str) -> str | None:
-    import importlib.metadata
+    with _importing:
+        import importlib.metadata
 
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        return importlib.metadata.version(package)
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(package)
     return None

@@ -67,8 +67,9 @@ class MissLog:
 
     def _merge(self, counts: dict[str, int]) -> None:
         """Adds counts to those in the file, and replaces it in one step so that a reader never sees half of it."""
-        with open(f"{self._path}.lock", "a") as lock:
+        with open(f"{self._path}.lock", "a") as lock, contextlib.ExitStack() as on_exit:
             fcntl.flock(lock, fcntl.LOCK_EX)
+            on_exit.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # Closing is not enough if a child was forked meanwhile.
             for miss in read_misses(self._path):
                 count = miss.pop("count")
                 name = canonical(miss)

@@ -8,6 +8,7 @@ from typing import Any
 
 from tunefleet.backends import registry
 from tunefleet.backends.kernel_call import KernelCall, OwnReference
+from tunefleet.caching import cached_property
 from tunefleet.errors import BadInput, suggest
 from tunefleet.model import Config, Key, Target
 from tunefleet.runtime.keys import make_key
@@ -69,7 +70,7 @@ class _OverriddenCall(KernelCall):
             fields = {name: arguments[name] for name in override.key}
         return arguments, fields
 
-    @functools.cached_property
+    @cached_property
     def _key(self) -> Key:
         return make_key(*self.key_parts())
 

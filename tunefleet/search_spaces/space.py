@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from tunefleet.caching import cached_property
 from tunefleet.errors import BadInput
 from tunefleet.model import Config, canonical, digest, is_size, plain
 
@@ -25,7 +26,7 @@ class Grid:
                 raise BadInput(f"grid axis {name} must be a list of values: write {name}=[{values!r}]")
             self._given[name] = sorted(values, key=canonical) if isinstance(values, set | frozenset) else list(values)
 
-    @functools.cached_property
+    @cached_property
     def axes(self) -> dict[str, dict[str, Any]]:
         """Each axis's values, by their canonical texts.
 
@@ -34,11 +35,11 @@ class Grid:
         """
         return {name: {canonical(value): value for value in values} for name, values in self._given.items()}
 
-    @functools.cached_property
+    @cached_property
     def _values(self) -> list[list[Any]]:
         return [list(axis.values()) for axis in self.axes.values()]
 
-    @functools.cached_property
+    @cached_property
     def size(self) -> int:
         return math.prod(map(len, self._values)) if self.axes else 0
 
@@ -85,7 +86,7 @@ class Grid:
         except KeyError:
             return None
 
-    @functools.cached_property
+    @cached_property
     def digest(self) -> str:
         """Identifies the space, whatever the order of its values."""
         return digest({name: sorted(axis) for name, axis in self.axes.items()})
@@ -97,11 +98,11 @@ class Listed:
     def __init__(self, configs: Iterable[Config]) -> None:
         self._given = list(configs)
 
-    @functools.cached_property
+    @cached_property
     def _members(self) -> dict[Config, Config]:
         return {config: config for config in dict.fromkeys(self._given)}
 
-    @functools.cached_property
+    @cached_property
     def _order(self) -> list[Config]:
         return list(self._members)
 
@@ -109,7 +110,7 @@ class Listed:
     def size(self) -> int:
         return len(self._order)
 
-    @functools.cached_property
+    @cached_property
     def values(self) -> dict[str, list[Any]]:
         """The values that each parameter takes; None among them if some config lacks it."""
         names = sorted({name for config in self for name in config})
@@ -133,7 +134,7 @@ class Listed:
         """The member that a stored config stands for, with the user's own objects as its values."""
         return self._members.get(config)
 
-    @functools.cached_property
+    @cached_property
     def digest(self) -> str:
         """Identifies the space, whatever the order of its configs."""
         return digest(sorted(config.text for config in self._order))

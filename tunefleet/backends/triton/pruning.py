@@ -6,6 +6,7 @@ for each shape. What it returned for a call is what that call must run.
 
 from __future__ import annotations
 
+import os
 import threading
 from typing import Any
 
@@ -14,6 +15,15 @@ from triton.runtime.autotuner import Autotuner
 from tunefleet.backends.attachment import attachment_of
 
 _lock = threading.RLock()  # held while the library's configs are not as it left them
+
+
+def _unlock_in_child() -> None:
+    """The thread that was pruning does not exist in a forked child."""
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 def own_configs(autotuner: Any) -> list[Any]:
