@@ -11,7 +11,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -19,6 +19,7 @@ from tunefleet.errors import BadInput
 
 VERSION = "0.1.0"
 MAX_CASES = 20_000  # the most cases that one job may have
+MATCHES = ("exact", "nearest", "other-device", "default", "stale")  # the ways in which a served call is answered
 
 _DTYPE_ALIASES = {
     "fp16": "float16",
@@ -174,6 +175,14 @@ class Fields(dict[str, Any]):
         fields._text = text
         return fields
 
+    @staticmethod
+    def parse_all(texts: Collection[str]) -> list[Fields]:
+        """As ``parse``, but in one step, which is several times as fast for texts that are new."""
+        all_fields = list(map(Fields, json.loads(f"[{','.join(texts)}]")))
+        for fields, text in zip(all_fields, texts, strict=True):
+            fields._text = text
+        return all_fields
+
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(self.text)
 
@@ -217,8 +226,11 @@ def key_family(key: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
 
 def key_position(key: Mapping[str, Any]) -> tuple[float, ...]:
     """A key's sizes on a log scale, in the order of their names."""
-    sizes = (key[name] for name in sorted(key) if is_size(key[name]))
-    return tuple(math.log2(1 + abs(size)) * (-1 if size < 0 else 1) for size in sizes)
+    return tuple(log_scale(key[name]) for name in sorted(key) if is_size(key[name]))
+
+
+def log_scale(size: float) -> float:
+    return math.log2(1 + abs(size)) * (-1 if size < 0 else 1)
 
 
 class Status(enum.StrEnum):

@@ -18,7 +18,7 @@ from tunefleet.model import Answer, Fields, Key, Record, Status, Target, arch_of
 from tunefleet.naming.kernels import plain_name
 from tunefleet.naming.summaries import function_label, is_function
 from tunefleet.runtime.keys import has_fields
-from tunefleet.runtime.lookup import family_name, lookup
+from tunefleet.runtime.lookup import Choice, family_name, lookup, was_checked
 
 Store = str | os.PathLike[str] | None  # a path or a URL; None for the default store
 
@@ -102,6 +102,16 @@ def _in_order(keys: Sequence[Key]) -> list[Key]:
     return sorted(keys, key=lambda key: (family_name(key), [key[name] for name in sorted(key) if is_size(key[name])]))
 
 
+def _needs_checked_configs(sections: Sequence[StoredSection]) -> bool:
+    """Whether the runtime leaves the kernel's untuned shapes to its library, rather than serve a neighbour's config."""
+    return any(section.is_librarys and section.shape_failures for section in sections)
+
+
+def _servable(own: Sequence[StoredSection], others: Sequence[StoredSection], key: Key) -> Iterator[Choice]:
+    needs_check = _needs_checked_configs([*own, *others])
+    return (choice for choice in lookup(own, others, key) if not needs_check or was_checked(choice, key))
+
+
 def _answers_for(
     own: StoredSection | None, others: list[StoredSection], *, target: Target, wanted: Key
 ) -> Iterator[Answer]:
@@ -117,7 +127,7 @@ def _answers_for(
     for key in keys:
         if key in exact:
             yield exact[key].answer()
-        elif choice := next(lookup(own_sections, others, key), None):
+        elif choice := next(_servable(own_sections, others, key), None):
             yield Answer(
                 kernel=choice.section.kernel,
                 key=key,
@@ -154,6 +164,12 @@ def _why_not(section: StoredSection, wanted: Key) -> str:
     """Says why a section has no tuned config for a key."""
     if not section.keys:
         return f"the current version has no winner on {section.target.device}; those of earlier versions don't count"
+    if _completions(list(section.keys), wanted) and _needs_checked_configs([section]):
+        config, key = next(iter(section.shape_failures.items()))
+        return (
+            f"{Fields.parse(config)} passed on one shape and failed on {key}, so a shape that was not tuned is left to "
+            "the library's own tuner"
+        )
     tuned = "; ".join(sorted({family_name(key) for key in section.keys}))
     return f"no tuned key differs from {wanted} in sizes alone. {section.target.device} has: {tuned}"
 
@@ -184,7 +200,12 @@ def _best(sections: list[StoredSection], wanted: Key, arch: str | None) -> list[
         target = Target(arch, arch_of(arch) or arch, Fields())
         tuned_on = ", ".join(f"{section.target.device} ({section.target.arch})" for section in sections)
         why = f"it was not tuned on {arch}, only on {tuned_on}"
-        answers += _answers_for(None, _same_arch(sections, target), target=target, wanted=wanted)
+        # The runtime serves one version. Where device models differ in it, the one tuned last is the likeliest.
+        others = sorted(_same_arch(sections, target), key=lambda section: section.head.updated_at, reverse=True)
+        latest = [other for other in others if other.fingerprint == others[0].fingerprint]
+        answers += _answers_for(None, latest, target=target, wanted=wanted)
+        if len(latest) < len(others) and all(answer.match == "default" for answer in answers):
+            answers = list(_answers_for(None, others, target=target, wanted=wanted))
         if not answers and arch_of(arch) is not None:
             newest = max(sections, key=lambda section: section.head.updated_at)
             answers += _default_answer(newest, target=target, wanted=wanted, why=why)

@@ -8,13 +8,14 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import sqlalchemy as sa
 
 from tunefleet.db import bans, winners
 from tunefleet.db import tables as t
 from tunefleet.db.database import clean
-from tunefleet.model import Config, Key, canonical, geomean
+from tunefleet.model import Config, Key, canonical, geomean, key_family
 from tunefleet.runtime.keys import has_fields
 from tunefleet.runtime.lookup import FAILED, Entry, Rule, Section
 
@@ -82,6 +83,44 @@ class StoredSection(Section):
             t.trials.c.status.in_(["wrong", "crashed"]),
         )
         return self._connection.scalar(query.limit(1)) is not None
+
+    @functools.cached_property
+    def shape_failures(self) -> Mapping[str, Key]:
+        """From the trials, which unlike a table's entries have every config, and tell a timeout from other failures."""
+        search, trial, winner = t.searches.c, t.trials.c, t.winners.c
+        is_current = (winner.version_id == self.head.version, winner.tag == clean(self._tag), winner.current)
+        of_winners = sa.select(t.winner_times.c.search_id).join_from(t.winners, t.winner_times).where(*is_current)
+        has_no_winner = search.key_digest.not_in(sa.select(winner.key_digest).where(*is_current))
+        trials = sa.select(search.key, trial.config).join_from(t.searches, t.trials).distinct()
+        trials = trials.where(search.version_id == self.head.version)
+        failing = trials.where(search.id.in_(of_winners) | has_no_winner, trial.status.not_in(["ok", "timeout"]))
+        failed: dict[tuple[str, Any], list[Key]] = defaultdict(list)  # by config and family
+        family_of = functools.cache(lambda text: key_family(Key.parse(text)))
+        for key, config in sorted(map(tuple, self._connection.execute(failing))):
+            if not self.forbids(Key.parse(key), Config.parse(config)):
+                failed[config, family_of(key)].append(Key.parse(key))
+        if not failed:
+            return {}
+        has_failed = trial.config_digest.in_(failing.with_only_columns(trial.config_digest).correlate(None))
+        passing = trials.where(search.id.in_(of_winners), trial.status == "ok", has_failed)
+        found: dict[str, Key] = {}
+        for key, config in sorted(map(tuple, self._connection.execute(passing))):
+            other_keys = (other for other in failed.get((config, family_of(key)), ()) if other.text != key)
+            if config not in found and (other := next(other_keys, None)) is not None:
+                found[config] = other
+        return dict(sorted(found.items()))
+
+    @functools.cached_property
+    def is_librarys(self) -> bool:
+        """Whether the kernel is a library's and not a tunable, as far as the store shows.
+
+        Only a tunable can be given a name, or be a workload's whole function. A library's autotuner has no default.
+        """
+        if self.default is not None or ":" not in self.kernel:
+            return False
+        search = t.searches.c
+        direct = sa.select(search.id).where(search.version_id == self.head.version, search.function == "")
+        return self._connection.scalar(direct.limit(1)) is None
 
     def _entries(self, keys: Sequence[Key]) -> list[Entry]:
         for stored in self.winners_of([key for key in keys if key not in self._loaded]):

@@ -7,14 +7,16 @@ differ in nothing but their sizes, are neighbours.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tunefleet.caching import cached_property
 from tunefleet.model import Config, Key, Target, is_size, key_family, key_position
+from tunefleet.runtime.families import sorted_families
 from tunefleet.runtime.keys import has_fields
 from tunefleet.runtime.nearest import PointIndex
 
@@ -79,10 +81,10 @@ class Rule:
 
     def place(self, key: Key) -> tuple[float, ...]:
         """The point from which a key's distances are measured: the logarithms of its sizes, scaled."""
-        position = key_position(key)
-        if len(self.scales) != len(position):
-            return position
-        return tuple(coordinate * scale for coordinate, scale in zip(position, self.scales, strict=True))
+        return self.scaled(key_position(key))
+
+    def scaled(self, position: tuple[float, ...]) -> tuple[float, ...]:
+        return tuple(map(operator.mul, position, self.scales)) if len(self.scales) == len(position) else position
 
     def weights(self, distances: Sequence[float]) -> list[float]:
         """They add up to 1."""
@@ -142,7 +144,7 @@ class _FamilyIndex(NamedTuple):
 class Section:
     """The tuned keys of one version of a kernel on one target.
 
-    Whoever builds it, from a table or a store, may then set ``rules``, ``bans``, ``failures`` and ``default_is_wrong``.
+    Whoever builds it, from a table or a store, may then set ``rules``, ``bans`` and its cached properties.
     Lookups change nothing but the index, which is built on first use.
     """
 
@@ -161,7 +163,7 @@ class Section:
         self.fingerprint = fingerprint
         self.target = target
         self.default = default
-        self.keys = dict.fromkeys(keys)  # an ordered set
+        self.keys: Collection[Key] = dict.fromkeys(keys)  # an ordered set
         self.entries = entries
         self.rules = rules  # by `family_name`
         self.bans: Sequence[tuple[Key, Config]] = ()  # the fields that a key and a config must have to be ruled out
@@ -188,17 +190,32 @@ class Section:
             rules=rules,
         )
 
-    # These two are cached properties so that a store's section can read them on first use, and a table's can set them.
+    # These are cached properties so that a store's section can read them on first use, and a table's can set them.
 
-    @functools.cached_property
+    @cached_property
     def failures(self) -> Mapping[Key, Collection[str]]:
         """For each key that was tried and has no winner, the texts of the configs that failed on it."""
         return {}
 
-    @functools.cached_property
+    @cached_property
     def default_is_wrong(self) -> bool:
         """Whether the default has given a wrong result, or crashed, on any key."""
         return False
+
+    @cached_property
+    def shape_failures(self) -> Mapping[str, Key]:
+        """By text, each config that has passed on one shape and failed on another, with a key on which it failed."""
+        return shape_failures_between(self, self)
+
+    def failed_configs(self, key: Key) -> Collection[str]:
+        """The texts of the configs that have failed, or are banned, on one of its keys."""
+        (entry,) = self.entries([key])
+        return [text for text, slowdown in entry.slowdowns.items() if slowdown == FAILED]
+
+    def has_passed(self, key: Key, config_texts: Collection[str]) -> bool:
+        """Whether any of these configs has passed on one of its keys."""
+        (entry,) = self.entries([key])
+        return any(entry.slowdowns.get(text, FAILED) < FAILED for text in config_texts)
 
     def with_entries(self, entries: Sequence[Entry]) -> Section:
         """A copy that has these entries instead of its own."""
@@ -212,6 +229,7 @@ class Section:
         )
         section.failures = self.failures
         section.default_is_wrong = self.default_is_wrong
+        section.shape_failures = self.shape_failures
         section.bans = self.bans
         return section
 
@@ -229,10 +247,7 @@ class Section:
 
     def families(self) -> list[list[Key]]:
         """Its keys in groups that differ only in their sizes. The groups are sorted, and so is each one."""
-        families: dict[Any, list[Key]] = {}
-        for key in self.keys:
-            families.setdefault(key_family(key), []).append(key)
-        return [sorted(families[family], key=lambda key: (key_position(key), key.text)) for family in sorted(families)]
+        return [keys for keys, _ in sorted_families(self.keys)]
 
     def sorted_keys(self) -> list[Key]:
         return [key for family in self.families() for key in family]
@@ -241,9 +256,9 @@ class Section:
         """What finds the nearest keys, by ``key_family``."""
         if self._indexes is None:
             indexes = {}
-            for keys in self.families():
+            for keys, positions in sorted_families(self.keys):
                 rule = self.rules.get(family_name(keys[0]), Rule())
-                points = PointIndex([rule.place(key) for key in keys])
+                points = PointIndex(list(map(rule.scaled, positions)) if rule.scales else positions)
                 indexes[key_family(keys[0])] = _FamilyIndex(keys, rule, points)
             self._indexes = indexes
         return self._indexes
@@ -270,6 +285,31 @@ class Section:
             for entry in entries:
                 if entries[0].slowdowns.get(entry.config.text) != FAILED:
                     yield Choice(entry.config, match="nearest", section=self, neighbours=[(entry, 1.0)])
+
+
+def shape_failures_between(failing: Section, passing: Section) -> dict[str, Key]:
+    """The configs that have failed on a key of ``failing``, and passed on another of its family in ``passing``."""
+    by_family: dict[Any, dict[str, Key]] = {}
+    failed = [(key, texts) for key in failing.keys if (texts := failing.failed_configs(key))]
+    for key, texts in sorted([*failed, *failing.failures.items()], key=lambda pair: pair[0].text):
+        first_keys = by_family.setdefault(key_family(key), {})
+        for text in texts:
+            if text not in first_keys and not failing.forbids(key, Config.parse(text)):
+                first_keys[text] = key
+    found: dict[str, Key] = {}
+    for family, first_keys in by_family.items():
+        related = passing.index().get(family)
+        for key in related.keys if related else ():
+            is_other_key = passing is failing or (key not in failing.keys and key not in failing.failures)
+            if first_keys and is_other_key and passing.has_passed(key, first_keys):
+                for text in [text for text in first_keys if passing.has_passed(key, [text])]:
+                    found.setdefault(text, first_keys.pop(text))
+    return dict(sorted(found.items()))
+
+
+def was_checked(choice: Choice, key: Key) -> bool:
+    """Whether a choice's config has passed on this very key, on the device model that the choice comes from."""
+    return key in choice.section.keys and choice.section.has_passed(key, [choice.config.text])
 
 
 def lookup(own: Sequence[Section], others: Sequence[Section], key: Key) -> Iterator[Choice]:

@@ -5,29 +5,32 @@ It holds no code. Each section lists its configs once, under short names, and it
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import math
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+from tunefleet.caching import cached_property
 from tunefleet.errors import BadInput
 from tunefleet.model import Config, Fields, Key, Target
+from tunefleet.runtime import table_lines
 from tunefleet.runtime.lookup import FAILED, Entry, Rule, Section
 
 FORMAT = "tunefleet-table"
 VERSION = 1
 
-_CHECKSUM_DIGITS = 16
 _MIN_NAME_DIGITS = 5
 _ONE_LINE_DEPTH = 4  # that of one entry or config: table > kernels > section > entries > entry
+_FAILURE = re.compile(rb'"([0-9a-f]+)": null')
 _EXPORT_AGAIN = "Make it again with `tunefleet export`."
 
 
 def _checksum(kernels: Any) -> str:
-    text = json.dumps(kernels, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()[:_CHECKSUM_DIGITS]
+    return hashlib.sha256(table_lines.sorted_json(kernels).encode()).hexdigest()[: table_lines.CHECKSUM_DIGITS]
 
 
 def _short_names(config_texts: Collection[str]) -> dict[str, str]:
@@ -69,6 +72,9 @@ def _section_json(section: Section) -> dict[str, Any]:
             {"key": json.loads(key.text), "configs": sorted(section.failures[key])}
             for key in sorted(section.failures, key=lambda key: key.text)
         ],
+        "shape_failures": [
+            {"key": json.loads(key.text), "config": json.loads(text)} for text, key in section.shape_failures.items()
+        ],
         "bans": [{"key": json.loads(key.text), "config": json.loads(config.text)} for key, config in section.bans],
         "rules": {
             name: dict(dataclasses.asdict(rule), scales=list(rule.scales))
@@ -95,10 +101,19 @@ def _indented_json(value: Any, depth: int = 0) -> str:
 
 
 def dumps(sections: Sequence[Section]) -> str:
-    ordered = sorted(sections, key=lambda section: (section.kernel, section.target.device))
+    """A kernel may have several versions and toolchains. Sections that have the same of each keep their order."""
+    ordered = sorted(
+        sections, key=lambda each: (each.kernel, each.target.device, each.fingerprint, each.target.toolchain.text)
+    )
     kernels = [_section_json(section) for section in ordered]
     table = {"format": FORMAT, "version": VERSION, "checksum": _checksum(kernels), "kernels": kernels}
-    return _indented_json(table) + "\n"
+    return table_lines.with_crc(_indented_json(table) + "\n")
+
+
+def digest(section: Section) -> str:
+    """A hash of all that a section holds."""
+    text = section.text() if isinstance(section, _LazySection) else json.dumps(_section_json(section)).encode()
+    return hashlib.sha256(text).hexdigest()
 
 
 def _typed(value: Any, *kinds: Any) -> Any:
@@ -129,24 +144,121 @@ def _read_entry(data: Any, texts: dict[str, str]) -> Entry:
     )
 
 
-def _read_section(data: Any) -> Section:
-    texts = {name: Config(_typed(config, dict)).text for name, config in data["configs"].items()}
-    entries = [_read_entry(entry, texts) for entry in data["entries"]]
+@contextlib.contextmanager
+def _reporting_damage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise BadInput(f"the table {name} is damaged: {cause}. {_EXPORT_AGAIN}") from None
+
+
+def _config_texts(data: Any) -> dict[str, str]:
+    return {name: Config(_typed(config, dict)).text for name, config in data["configs"].items()}
+
+
+def _read_header(data: Any) -> dict[str, Any]:
+    """A section's arguments, but for its keys and entries."""
     target = data["target"]
-    section = Section.of(
+    return dict(
         kernel=_typed(data["kernel"], str),
         fingerprint=_typed(data["fingerprint"], str),
         target=Target(
             _typed(target["device"], str), _typed(target["arch"], str), Fields(_typed(target["toolchain"], dict))
         ),
         default=None if data["default"] is None else Config(_typed(data["default"], dict)),
-        entries=entries,
         rules={name: Rule.from_json(rule) for name, rule in data["rules"].items()},
     )
+
+
+def _read_pairs(items: Any) -> list[tuple[Key, Config]]:
+    return [(Key(_typed(item["key"], dict)), Config(_typed(item["config"], dict))) for item in items]
+
+
+def _read_refusals(data: Any, section: Section) -> None:
+    """Tells a section what must not be served."""
     section.default_is_wrong = _typed(data["default_is_wrong"], bool)
     section.failures = {Key(_typed(item["key"], dict)): set(item["configs"]) for item in data["failures"]}
-    section.bans = [(Key(_typed(ban["key"], dict)), Config(_typed(ban["config"], dict))) for ban in data["bans"]]
+    section.bans = _read_pairs(data["bans"])
+    if "shape_failures" in data:  # For a table of release 0.1.0, the section works them out from its entries.
+        section.shape_failures = {config.text: key for key, config in _read_pairs(data["shape_failures"])}
+
+
+def _read_section(data: Any) -> Section:
+    texts = _config_texts(data)
+    section = Section.of(entries=[_read_entry(entry, texts) for entry in data["entries"]], **_read_header(data))
+    _read_refusals(data, section)
     return section
+
+
+class _LazyKeys(Collection[Key]):
+    """Holds the texts of a section's keys, which are enough to find a tuned one. They are parsed when listed."""
+
+    def __init__(self, texts: Collection[str]) -> None:
+        self._texts = texts
+
+    @cached_property
+    def _keys(self) -> list[Key]:
+        return Key.parse_all(self._texts)
+
+    def __contains__(self, key: Any) -> bool:
+        return key.text in self._texts
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+
+class _LazySection(Section):
+    """Holds a table's text, and those of one section's entries that have been asked for. Any thread may ask."""
+
+    def __init__(self, data: Any, spans: dict[str, table_lines.Span], *, content: bytes, name: str) -> None:
+        self._data = data
+        self._spans = spans
+        self._content = content
+        self._name = name
+        self._texts = _config_texts(data)
+        self._names = {text: name for name, text in self._texts.items()}
+        self._parsed: dict[Key, Entry] = {}
+        super().__init__(keys=(), entries=self._entries, **_read_header(data))
+        self.keys = _LazyKeys(spans)
+        _read_refusals(data, self)
+
+    def _entries(self, keys: Sequence[Key]) -> list[Entry]:
+        for key in keys:
+            if key not in self._parsed:
+                start, end = self._spans[key.text]
+                with _reporting_damage(self._name):
+                    data = json.loads(b'{"key": %s%s' % (key.text.encode(), self._content[start:end]))
+                    self._parsed[key] = _read_entry(data, self._texts)
+        return [self._parsed[key] for key in keys]
+
+    # These two may be asked about every key, so they search the text instead of parsing it.
+
+    def _candidates(self, key: Key) -> bytes:
+        start, end = self._spans[key.text]
+        return self._content[self._content.index(b'"candidates": {', start, end) : end]
+
+    def failed_configs(self, key: Key) -> Collection[str]:
+        candidates = self._candidates(key)
+        first = candidates.find(b"null")
+        if first < 0:
+            return []
+        return [
+            self._texts[name.decode()] for name in _FAILURE.findall(candidates, candidates.rfind(b' "', 0, first) + 1)
+        ]
+
+    def has_passed(self, key: Key, config_texts: Collection[str]) -> bool:
+        candidates = self._candidates(key)
+        labels = (b'"%s": ' % self._names[text].encode() for text in config_texts if text in self._names)
+        return any(label in candidates and label + b"null" not in candidates for label in labels)
+
+    def text(self) -> bytes:
+        """All that it holds, in no particular format."""
+        entries = [key.encode() + self._content[start:end] for key, (start, end) in self._spans.items()]
+        return b"\n".join([json.dumps(self._data).encode(), *entries])
 
 
 def _why_not_json(content: bytes) -> str:
@@ -162,9 +274,13 @@ def _why_not_json(content: bytes) -> str:
 
 
 def loads(content: bytes, name: str) -> list[Section]:
-    """Reads and checks a table. ``name`` is what errors call it."""
+    """Reads and checks a table. ``name`` is what errors call it.
+
+    The entries of a table that is as it was exported are parsed when they are asked for. Any other is parsed whole.
+    """
+    outline = table_lines.outline(content)
     try:
-        data = json.loads(content)  # From bytes, which takes care of a BOM and of UTF-16.
+        data = outline.data if outline else json.loads(content)  # From bytes, which takes care of a BOM and of UTF-16.
     except (ValueError, RecursionError) as error:
         raise BadInput(f"the table {name} {_why_not_json(content)} ({error}). {_EXPORT_AGAIN}") from None
     if not isinstance(data, dict) or data.get("format") != FORMAT:
@@ -173,14 +289,16 @@ def loads(content: bytes, name: str) -> list[Section]:
         raise BadInput(
             f"the table {name} has version {data['version']}, from a newer tunefleet: upgrade, or export it again"
         )
-    if "checksum" in data and data["checksum"] != _checksum(data.get("kernels")):
+    if outline is None and "checksum" in data and data["checksum"] != _checksum(data.get("kernels")):
         raise BadInput(
             f"the table {name} was edited after it was exported. {_EXPORT_AGAIN} "
             "To keep your edit, delete its checksum line."
         )
-    try:
+    with _reporting_damage(name):
         _typed(data["version"], int)
-        return [_read_section(section) for section in _typed(data["kernels"], list)]
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        raise BadInput(f"the table {name} is damaged: {cause}. {_EXPORT_AGAIN}") from None
+        if outline is None:
+            return [_read_section(section) for section in _typed(data["kernels"], list)]
+        return [
+            _LazySection(section, spans, content=content, name=name)
+            for section, spans in zip(data["kernels"], outline.spans, strict=True)
+        ]
