@@ -36,7 +36,8 @@ def isolated(tmp_path, monkeypatch, request):
     monkeypatch.setenv(
         "PYTHONPATH", os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     )
-    for name in ("RAY_ADDRESS", "TUNEFLEET_TABLE", "TUNEFLEET_LOG"):
+    serving = ("TUNEFLEET_TABLE", "TUNEFLEET_TABLES", "TUNEFLEET_STRICT", "TUNEFLEET_EXACT_ONLY", "TUNEFLEET_LOG")
+    for name in ("RAY_ADDRESS", *serving):
         monkeypatch.delenv(name, raising=False)
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("TUNEFLEET_LOCK_DIR", str(tmp_path))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tunefleet.backends.tilelang.carver import carver_space
 from tunefleet.errors import BadInput, NoAnswer, TunefleetError, Unavailable
 from tunefleet.model import VERSION as __version__
-from tunefleet.production import use, use_environment
+from tunefleet.production import stats, use, use_environment
 from tunefleet.runtime.override import override
 from tunefleet.runtime.tunable import tunable
 from tunefleet.runtime.workload import workload
@@ -42,6 +42,7 @@ __all__ = [
     "report",
     "retire",
     "rollback",
+    "stats",
     "sweep",
     "tunable",
     "tune",

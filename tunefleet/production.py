@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NoReturn
 
 from tunefleet.backends import interception, registry
 from tunefleet.errors import BadInput, suggest
-from tunefleet.model import arch_of
+from tunefleet.model import MATCHES, arch_of
 
 if TYPE_CHECKING:
     from tunefleet.runtime.lookup import Section
@@ -24,8 +25,10 @@ def _table_bytes(source: str) -> bytes | None:
         return None
     try:
         with open(os.path.expanduser(source), "rb") as file:
-            start = file.read(len(_SQLITE_HEADER))
-            return None if start == _SQLITE_HEADER else start + file.read()
+            if file.seekable():  # A store may be too large to read, and a table to copy.
+                is_store = os.pread(file.fileno(), len(_SQLITE_HEADER), 0) == _SQLITE_HEADER
+                return None if is_store else file.read()
+            return file.read()
     except OSError as error:
         raise BadInput(f"can't read the table {source}: {error.strerror}") from None
 
@@ -51,15 +54,20 @@ def use(
     allow_stale: bool = False,
     device: str | None = None,
     tag: str = "default",
+    strict: bool = False,
+    exact_only: bool = False,
 ) -> None:
     """Makes tunables and autotuned kernels in this process run with tuned configs. A later call replaces this one.
 
     Args:
         sources: tables from ``tunefleet export``, or in development a store's path or URL. None turns serving off.
+            Whatever their order, the entries that fit the running code and toolchain are served.
         misses: a JSON Lines file in which to count the keys that were not tuned.
         allow_stale: also use entries for a kernel or a compiler that has changed since.
         device: answer as for this device model or architecture, rather than for the tensors' own.
         tag: which of a store's tags to read.
+        strict: raise ``NoAnswer`` for a call that the tables can't answer, instead of falling back.
+        exact_only: serve only the keys that were tuned on this device model.
     """
     from tunefleet.runtime.server import Server
 
@@ -73,6 +81,8 @@ def use(
             misses=os.fspath(misses) if misses else None,
             allow_stale=allow_stale,
             device=device,
+            strict=strict,
+            exact_only=exact_only,
         )
         targets = [section.target for sections in server.tables().values() for section in sections]
         if device and not arch_of(device) and not any(target.matches(device) for target in targets):
@@ -81,11 +91,48 @@ def use(
     interception.set_server(server)
 
 
-def use_environment() -> None:
-    """Serves ``TUNEFLEET_TABLE``. It is read at the first kernel call, so a bad one stops only what needs it."""
-    if path := os.environ.get("TUNEFLEET_TABLE"):
-        from tunefleet.runtime.server import Server
+def stats() -> dict[str, int]:
+    """How many distinct keys this process has answered in each way, since the last ``use``.
 
-        source = path if "://" in path else os.path.abspath(path)  # The program may change its folder meanwhile.
-        interception.set_server(Server(functools.partial(_read, [source], "default")))
-        registry.route_calls()
+    The ways are ``exact``, ``nearest``, ``other-device``, ``default`` and ``stale``.
+    """
+    server = interception.server
+    return dict.fromkeys(MATCHES, 0) if server is None else server.stats()
+
+
+def _sources_in_environment() -> list[str]:
+    text = os.environ.get("TUNEFLEET_TABLES") or "[]"
+    try:
+        several = json.loads(text)
+    except ValueError:
+        several = None
+    if not isinstance(several, list) or not all(isinstance(each, str) for each in several):
+        raise BadInput(f'TUNEFLEET_TABLES must be a JSON list of paths, such as ["old.json", "new.json"], not {text}')
+    sources = filter(None, [os.environ.get("TUNEFLEET_TABLE"), *several])
+    # The program may change its folder before they are read.
+    return [source if "://" in source else os.path.abspath(os.path.expanduser(source)) for source in sources]
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
+
+
+def _fail(error: BadInput) -> NoReturn:
+    raise error
+
+
+def use_environment() -> None:
+    """Serves the tables that the environment names. They are read at the first kernel call, not on import."""
+    try:
+        sources = _sources_in_environment()
+    except BadInput as error:
+        load: Callable[[], list[Section]] = functools.partial(_fail, error)
+    else:
+        if not sources:
+            return
+        load = functools.partial(_read, sources, "default")
+    from tunefleet.runtime.server import Server
+
+    server = Server(load, strict=_is_set("TUNEFLEET_STRICT"), exact_only=_is_set("TUNEFLEET_EXACT_ONLY"))
+    interception.set_server(server)
+    registry.route_calls()

@@ -30,7 +30,8 @@ class Attachment:
 
     # On a Triton autotuner of the library's own
     best_config_was_read: bool = False  # Other code uses this kernel's config too.
-    shortcuts: dict[Hashable, Any] = field(default_factory=dict)  # the pinned copy for each token already served
+    # For each token already served: the pinned copy, or None for the library's own choice; and any miss to count.
+    shortcuts: dict[Hashable, tuple[Any, str | None]] = field(default_factory=dict)
     shortcuts_server: Any = None  # the server that chose them; they are void under any other
 
     # On a Triton autotuner that has a pruner

@@ -121,8 +121,11 @@ class KernelCall(abc.ABC):
         """Whether its config changes work outside the call, so that timing the call alone would mislead."""
         return False
 
-    def remember(self, server: Any, token: Hashable, config: Config) -> None:  # noqa: B027
-        """Lets later calls skip the lookup: ``server`` will choose this config for every call with an equal token."""
+    def remember(self, server: Any, token: Hashable, *, config: Config | None, miss: str | None) -> None:  # noqa: B027
+        """Lets later calls skip the lookup: ``server`` will answer so for every call with an equal token.
+
+        A config of None leaves the call to the library. A ``miss`` is to be counted for each call.
+        """
 
 
 # Turns a library's call into one that has the space and key from `tunefleet.override`.

@@ -11,6 +11,7 @@ from typing import Any
 from tunefleet import model
 from tunefleet.backends import interception
 from tunefleet.backends.kernel_call import KernelCall
+from tunefleet.caching import cached_property
 from tunefleet.errors import BadInput, NoAnswer, suggest
 from tunefleet.model import Config, Key, Target
 from tunefleet.naming import qualified_name
@@ -115,11 +116,20 @@ class Tunable:
         if server is None:
             return TunableCall(self, args, kwargs).untuned()
         # Every served call comes this way, so the full call and its key are built only for a token that is new.
-        if self.key is None:
-            token: Hashable = (self, marks(args, kwargs, True))
-        else:
-            token = (self, tuple(self.key(*args, **kwargs).items()), marks(args, kwargs, False))
-        return self.function(*args, config=server.config_for(token, lambda: TunableCall(self, args, kwargs)), **kwargs)
+        token: Hashable = None
+        try:
+            if self.key is None:
+                token = (self, marks(args, kwargs, True))
+            else:
+                token = (self, marks(args, kwargs, False), *self.key(*args, **kwargs).items())
+            served = server.memo.get(token)
+        except Exception:  # The server needs no token, and reports any fault that it meets too.
+            token = served = None
+        if served is None:
+            served = server.answer(token, TunableCall(self, args, kwargs))
+        elif served.miss is not None:
+            server.misses.count(served.miss)
+        return self.function(*args, config=served.config, **kwargs)
 
     def _pinned(self, config: Config) -> Config:
         """Restores the dtypes, functions and tuples of a config from a store, which has names and lists for them."""
@@ -199,7 +209,7 @@ class TunableCall(KernelCall):
             raise BadInput("key must return a dict such as dict(M=a.shape[0]), not None")
         return arguments, fields
 
-    @functools.cached_property
+    @cached_property
     def key(self) -> Key:
         return make_key(*self.key_parts())
 
@@ -231,15 +241,19 @@ class TunableCall(KernelCall):
             )
         return default
 
-    def untuned(self) -> Any:
+    def untuned_config(self) -> Config:
+        """The config that it runs with no table."""
         tunable = self.tunable
         if tunable.default is None:
             raise NoAnswer(
                 f"{self.kernel} has no config: call tunefleet.use(...), pass config={{...}} or give it a default"
             )
         if not tunable.has_where:
-            return self.run(tunable.default)
-        return self.run(self.fallback(self.key, target_of(first_device(tunable.arguments(self.args, self.kwargs)))))
+            return tunable.default
+        return self.fallback(self.key, target_of(first_device(tunable.arguments(self.args, self.kwargs))))
+
+    def untuned(self) -> Any:
+        return self.run(self.untuned_config())
 
     def run(self, config: Config) -> Any:
         return self.tunable.function(*self.args, config=config, **self.kwargs)

@@ -125,7 +125,11 @@ class AutotuneCall(KernelCall):
 
 def _routed_call(self: Any, *args: Any, **kwargs: Any) -> Any:
     call = AutotuneCall(self, args, kwargs)
-    if call.caller_chose_config():
+    try:
+        is_chosen = call.caller_chose_config()
+    except Exception:  # Its configs can't be listed. Whoever gets the call meets the same fault, and reports it.
+        is_chosen = False
+    if is_chosen:
         return call.untuned()
     return interception.route(call, attachment_of(self).override)
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import functools
 import inspect
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import triton
 
+from tunefleet.backends import interception
 from tunefleet.backends.attachment import ATTRIBUTE, Attachment, Pruned, attachment_of
 from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.backends.triton import pruning
+from tunefleet.caching import MAX_TOKENS, cached_property, make_room
 from tunefleet.model import Config, Target
 from tunefleet.naming.kernels import kernel_name
 
@@ -20,7 +23,6 @@ from tunefleet.naming.kernels import kernel_name
 _OPTIONS = [name for name in inspect.signature(triton.Config).parameters if name not in ("kwargs", "pre_hook")]
 _LAUNCH_DEFAULTS = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "maxnreg": None}
 _SCALAR_TYPES = frozenset([int, bool, str, float, type(None)])
-_MAX_SHORTCUTS = 4096  # for each kernel
 _MAX_PRUNED = 1024  # kinds of call, for each kernel
 
 
@@ -31,12 +33,16 @@ def key_names(autotuner: Any) -> Iterable[str]:
 
 def key_values(autotuner: Any, args: tuple[Any, ...], given: Mapping[str, Any]) -> Hashable:
     """The values of the autotuner's key arguments, with each tensor as its shape. Every served call runs this."""
-    if args:
-        given = {**dict(zip(autotuner.arg_names, args, strict=False)), **given}
-    values: tuple[Any, ...] = tuple(map(given.get, key_names(autotuner)))
-    if _SCALAR_TYPES.issuperset(map(type, values)):
-        return values
-    return tuple([value.shape if hasattr(value, "stride") else value for value in values])
+    names = autotuner.arg_names
+    values = []
+    for name in key_names(autotuner):
+        if name in given:
+            value = given[name]
+        else:
+            position = names.index(name) if name in names else len(args)
+            value = args[position] if position < len(args) else None
+        values.append(value if type(value) in _SCALAR_TYPES or not hasattr(value, "stride") else value.shape)
+    return tuple(values)
 
 
 class _TritonCall(KernelCall):
@@ -127,7 +133,7 @@ class AutotunerCall(_TritonCall):
         tuner.nargs = dict(zip(tuner.arg_names, self.args, strict=False))
         return pruning.prune(self.owner, tuner, dict(self.kwargs))
 
-    @functools.cached_property
+    @cached_property
     def _kind(self) -> Hashable:
         """Calls of one kind share the pruner's answer. Triton shares it among all that have one key and dtypes."""
         has_own_key = attachment_of(self.owner).override is not None  # That may have any of the sizes in it.
@@ -141,8 +147,7 @@ class AutotunerCall(_TritonCall):
 
     def _keep(self, configs: list[Any]) -> Pruned:
         kept = attachment_of(self.owner).pruned
-        if len(kept) >= _MAX_PRUNED:
-            kept.clear()
+        make_room(kept, _MAX_PRUNED)
         # Where the pruner has made several configs equal, the first stands for them, as it does in the space.
         by_text = {Config(config.all_kwargs()).text: config for config in reversed(configs)}
         pruned = kept[self._kind] = Pruned(by_text, copies={})
@@ -191,24 +196,28 @@ class AutotunerCall(_TritonCall):
         ran = vars(tuner)["best_config"]
         if ran is not chosen and ran.all_kwargs() != chosen.all_kwargs():
             attachment_of(self.owner).shortcuts = {}
-            raise RuntimeError(f"{type(tuner).__name__} was given {config} alone, and ran a config of its own choice")
+            message = f"{type(tuner).__name__} was given {config} alone, and ran a config of its own choice"
+            if interception.observer is not None or interception.server is None or interception.server.strict:
+                raise RuntimeError(message)
+            warnings.warn(f"tunefleet: {message}", stacklevel=1)  # It has run as it would with no table.
         return result
 
     def untuned(self) -> Any:
         if pruning.has_pruner(self.owner) and attachment_of(self.owner).listed is None:
             # Triton is about to give the library's configs to a pruner that may change them, and with them the name.
-            pruning.unpruned_configs(self.owner)
-            kernel_name(self.owner, self.function)
+            with contextlib.suppress(Exception):  # A kernel that can't be named must still run.
+                pruning.unpruned_configs(self.owner)
+                kernel_name(self.owner, self.function)
         return super().untuned()
 
-    def remember(self, server: Any, token: Hashable, config: Config) -> None:
-        tuner, _ = self._pinned(config)
+    def remember(self, server: Any, token: Hashable, *, config: Config | None, miss: str | None) -> None:
+        tuner = None if config is None else self._pinned(config)[0]
         attachment = attachment_of(self.owner)
         if attachment.shortcuts_server is not server:
             attachment.shortcuts = {}
             attachment.shortcuts_server = server
-        if len(attachment.shortcuts) < _MAX_SHORTCUTS:
-            attachment.shortcuts[token] = tuner
+        make_room(attachment.shortcuts, MAX_TOKENS)
+        attachment.shortcuts[token] = (tuner, miss)
 
     def affects_other_code(self) -> bool:
         return attachment_of(self.owner).best_config_was_read

@@ -51,13 +51,18 @@ def _patch_run(kind: type) -> None:
             return launch(self, *args, **kwargs)
 
         server = attachment.shortcuts_server
-        if attachment.shortcuts and server is interception.server and interception.interceptor is None:
+        has_shortcuts = attachment.shortcuts and server is interception.server and interception.interceptor is None
+        if has_shortcuts and (type(self) is kind or _defines_outermost_run(kind, self)):
             try:
                 marks = server.marks(args, kwargs, False, kwargs.get("grid"))
-                tuner = attachment.shortcuts[key_values(self, args, kwargs), marks]
-            except (KeyError, TypeError):  # A call of a new kind, or one with a key argument that can't be hashed.
+                tuner, miss = attachment.shortcuts[key_values(self, args, kwargs), marks]
+            except Exception:  # A call of a new kind, or one that has no token. The server deals with both.
                 pass
             else:
+                if miss is not None:
+                    server.misses.count(miss)
+                if tuner is None:
+                    return launch(self, *args, **kwargs)
                 chosen = attributes["best_config"] = tuner.best_config
                 if chosen.pre_hook is not None:  # Triton keeps the hook's arguments on the tuner, which threads share.
                     return launch(copy.copy(tuner), *args, **kwargs)

@@ -25,7 +25,8 @@ _PACKAGE_PARENT = str(Path(__file__).parents[3])
 # That folder goes last on the path, so that the server finds this very code but it hides no other package.
 _START = "import sys; sys.path.append(sys.argv[1]); from tunefleet.workers.tasks.fork_loop import serve; serve()"
 # The user's code must not see the store's password, and must not be served from a table while it is tuned.
-_WITHHELD = {"TUNEFLEET_STORE", "TUNEFLEET_TABLE"}.union(*(each.withheld_variables for each in BACKENDS.values()))
+_SERVING = ("TUNEFLEET_TABLE", "TUNEFLEET_TABLES", "TUNEFLEET_STRICT", "TUNEFLEET_EXACT_ONLY")
+_WITHHELD = {"TUNEFLEET_STORE", *_SERVING}.union(*(each.withheld_variables for each in BACKENDS.values()))
 
 
 class ForkServer:
