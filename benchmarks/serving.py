@@ -2,6 +2,7 @@
 
 import compileall
 import itertools
+import json
 import os
 import random
 import statistics
@@ -32,6 +33,9 @@ SPACE = tunefleet.grid(BM=[16, 32, 64, 128], BN=[32, 64, 128, 256], BK=[32, 64],
 )
 def matmul(a, b, *, config):
     return config
+
+
+counted = tunefleet.tunable(SPACE, key=matmul.key, default=SPACE[0], name="counted")(matmul.function)
 
 
 def write_table(path: str) -> None:
@@ -72,13 +76,41 @@ def start_up(store: str) -> None:
         print(f"{name}, as a whole process: median {statistics.median(times):.0f} ms")
 
 
+def as_released(path: str, released_path: str) -> None:
+    """Writes the table as release 0.1.0 did: without the CRC and the summary of failures."""
+    data = json.loads(Path(path).read_text())
+    del data["text_crc"], data["kernels"][0]["shape_failures"]
+    Path(released_path).write_text(table._indented_json({**data, "checksum": table._checksum(data["kernels"])}) + "\n")
+
+
+def first_call_s(path: str, M: int) -> float:
+    a, b = torch.empty(M, 256), torch.empty(256, 256)
+    laps = []
+    for _ in range(5):
+        tunefleet.use(None)
+        started = time.perf_counter()
+        tunefleet.use(path)
+        matmul(a, b)
+        laps.append(time.perf_counter() - started)
+    return statistics.median(laps)
+
+
+def cycling_us(count: int) -> float:
+    """The time of a whole call, in a program that cycles over this many keys."""
+    b = torch.empty(256, 256)
+    inputs = [torch.empty(M, 256, device="meta") for M in range(1, count + 1)]
+    laps = timeit.repeat(lambda: [counted(a, b) for a in inputs], number=1, repeat=4)
+    return min(laps[1:]) / count * 1e6
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         start_up(f"{folder}/store.db")
         write_table(f"{folder}/tuned.json")
-        started = time.perf_counter()
-        tunefleet.use(f"{folder}/tuned.json")
-        print(f"loading a table of 10,000 entries: {time.perf_counter() - started:.2f} s")
+        as_released(f"{folder}/tuned.json", f"{folder}/released.json")
+        for name, title in [("released", "of release 0.1.0"), ("tuned", "of this release")]:
+            exact_s, nearest_s = (first_call_s(f"{folder}/{name}.json", M) for M in (16, 17))
+            print(f"from `use` of a table {title} to the first call: {exact_s:.3f} s exact, {nearest_s:.3f} s nearest")
         a, b = torch.empty(16, 256), torch.empty(256, 256)
         config = matmul(a, b)
         bare_us = per_call_us(lambda: (matmul.key(a, b), matmul.function(a, b, config=config)))
@@ -92,6 +124,9 @@ def main() -> None:
         print(
             f"first sight of a shape: median {statistics.median(firsts):.2f} ms, 95th percentile {statistics.quantiles(firsts, n=20)[-1]:.2f} ms"
         )
+        for count in (16_000, 17_000, 100_000, 140_000):
+            tunefleet.use(f"{folder}/tuned.json", device="cpu")
+            print(f"cycling over {count:,} keys: {cycling_us(count):.1f} µs a call")
 
 
 if __name__ == "__main__":
