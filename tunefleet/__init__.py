@@ -10,7 +10,7 @@ from tunefleet.backends.tilelang.carver import carver_space
 from tunefleet.capture.environment import record_if_asked
 from tunefleet.errors import BadInput, NoAnswer, TunefleetError, Unavailable
 from tunefleet.model import VERSION as __version__
-from tunefleet.production import use, use_environment
+from tunefleet.production import stats, use, use_environment
 from tunefleet.runtime.override import override
 from tunefleet.runtime.tunable import tunable
 from tunefleet.runtime.workload import workload
@@ -46,6 +46,7 @@ __all__ = [
     "retire",
     "rollback",
     "show",
+    "stats",
     "sweep",
     "tunable",
     "tune",
