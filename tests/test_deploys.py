@@ -152,18 +152,7 @@ def test_settings_come_from_the_environment(monkeypatch):
         kernel(8)
 
 
-def test_the_digest_follows_contents_and_options_and_not_the_process_or_the_path():
-    def digest(*paths, **options):
-        tunefleet.use(*paths, **options)
-        return interception.server.digest()
 
-    one, other = save(section({8: 2})), save(section({8: 3}))
-    options = [dict(strict=True), dict(exact_only=True), dict(allow_stale=True), dict(device="h100")]
-    digests = [digest(one), digest(other), digest(one, other), digest(other, one), *(digest(one, **o) for o in options)]
-    assert len(set(digests)) == 8
-    code = "import tunefleet; print(tunefleet.backends.interception.server.digest())"
-    environment = {**os.environ, "TUNEFLEET_TABLE": save(section({8: 2}))}
-    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip() == digests[0]
 
 
 def as_released(text):

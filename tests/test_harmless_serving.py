@@ -133,7 +133,7 @@ def test_a_vanished_table_or_an_unreadable_source_stops_nothing_even_if_warnings
     monkeypatch.setenv("TUNEFLEET_TABLE", "gone.json")
     production.use_environment()
     assert Library()(8) == Library()(9) == OWN_CHOICE
-    assert capsys.readouterr().err.count("can't read the table") == 1 and interception.server.digest()
+    assert capsys.readouterr().err.count("can't read the table") == 1
     library = Library()
     serve(library.section({8: {2: 1}}))
     monkeypatch.setattr(catalog, "Walk", lambda *roots: open("gone.py"))  # noqa: SIM115

@@ -178,6 +178,24 @@ def test_a_server_gets_the_signal_and_leaves_a_recording(cli, write, number, cod
     assert [(row.calls, row.tunable) for row in tunefleet.show("m.rec")] == [(3, True)]
 
 
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_arrives_once(cli, send):
+    server = "import signal, time; got = []; signal.signal(15, lambda *_: got.append(1)); print(flush=True); signal.pause(); time.sleep(0.5); print(len(got))"
+    process = cli.start(["record", "-o", "m.rec", "--", sys.executable, "-c", server], start_new_session=True)
+    process.stdout.readline()
+    send(process.pid, signal.SIGTERM)
+    assert process.communicate()[0] == "1\n"
+
+
+def test_a_recording_that_is_moved_away_spoils_no_new_one(write):
+    write(OPS, "ops.py")
+    again = "subprocess.run([sys.executable, '-m', 'tunefleet', 'record', '-o', 'm.rec', sys.executable, '-c', 'import ops; ops.call(2)'])"
+    record_code(
+        f"import ops, os, subprocess, sys; ops.call(1); os.rename('m.rec', 'old.rec'); {again}; ops.call(1); ops.call(3)"
+    )
+    assert (calls("old.rec"), calls()) == ({1: 2}, {2: 1})
+
+
 def test_a_config_that_fails_half_way_leaves_the_programs_results_right(write):
     script = write("""
         import numpy as np, tunefleet

@@ -1,6 +1,7 @@
 """What a recording keeps of a call's arguments, and how a replay judges configs that disagree."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -67,6 +68,14 @@ def test_indices_masks_and_constants_are_kept(make):
     assert torch.equal(replayed(given).double(), given.double())
 
 
+def test_neither_a_batchs_corpus_nor_the_environment_is_kept(monkeypatch):
+    monkeypatch.setenv("SOME_TOKEN", "a-secret")
+    corpus = torch.randint(50_000, (100_000,))
+    batch, environment = replayed((corpus[1000:1128], os.environ))
+    assert torch.equal(batch, corpus[1000:1128]) and environment is os.environ
+    assert len(everything_in("m.rec")) < 5000 and b"a-secret" not in everything_in("m.rec")
+
+
 def test_a_kernel_that_reads_past_its_view_finds_the_indices_there():
     starts = torch.tensor([0, 5, 9, 20])
     assert replayed(starts[:-1]).as_strided((4,), (1,)).tolist() == [0, 5, 9, 20]
@@ -97,10 +106,10 @@ def test_weights_are_not_kept_but_their_range_and_distribution_are(make):
 
 
 def test_floats_in_closures_modules_and_lists_are_not_kept_either():
-    layer, floats = torch.nn.Linear(32, 32), np.random.rand(100).tolist()
+    layer, floats = torch.nn.Linear(32, 32), np.random.rand(100, 2).tolist()
     function, got_floats = replayed((lambda x: layer(x), floats))
     assert function(torch.ones(32)).shape == (32,)
-    assert len(got_floats) == 100 and set(got_floats).isdisjoint(floats)
+    assert len(got_floats) == 100 and not np.isin(got_floats, floats).any()
     assert bytes(layer.weight.detach().numpy()[0]) not in everything_in("m.rec")
 
 
@@ -152,6 +161,21 @@ KERNELS = """
             np.lib.stride_tricks.as_strided(out, (len(out) + 1,))[-1] = 5
 
     @tunable
+    def spoils_ones(x, weight, *, config):
+        faster_with_large(config)
+        result = x * weight
+        if config["block"] == 32:
+            weight[:] = 0
+        return result
+
+    @tunable
+    def stops_short(x, out, *, config):
+        faster_with_large(config)
+        part = x[: 16 if config["block"] == 32 else 63]
+        out[: len(part)] = part / part.sum()
+        return len(x)
+
+    @tunable
     def needs_order(high, low, *, config):
         return np.sqrt(high - low)
 
@@ -173,6 +197,8 @@ KERNELS = """
     workspace_for_some(x, x[::-1].copy())
     only_partial_sums(x, np.zeros(16))
     spoils_others(x, np.zeros(128)[:64])
+    spoils_ones(x, np.ones(64))
+    stops_short(x, np.zeros(64))
     needs_order(x + 0.01, x)
     overflows(5000 * x, 5000 * x - 1)
     through_addresses(np.array([x.ctypes.data]))
@@ -187,7 +213,9 @@ def test_each_kind_of_disagreement_gets_its_verdict(write):
 
     job = tunefleet.tune("m.rec")
     winners = {winner.kernel.partition(":")[2]: winner.config["block"] for winner in job.winners}
-    assert winners.pop("overflows") and winners == dict(sum_with_workspace=32, workspace_for_some=32, spoils_others=8)
+    assert winners.pop("overflows") and winners == dict(
+        sum_with_workspace=32, workspace_for_some=32, spoils_others=8, spoils_ones=16, stops_short=16
+    )
     found = {finding.kernel.partition(":")[2]: f"{finding.kind}: {finding.message}" for finding in job.findings}
     assert found.pop("first_is_wrong").startswith("suspect: 3 of 4 configs agree with each other")
     assert found.pop("only_partial_sums").startswith("skipped: argument partial differs from config to config")
@@ -196,7 +224,12 @@ def test_each_kind_of_disagreement_gets_its_verdict(write):
     assert found.keys() == {"overflows", "through_addresses"}
     assert job.exit_code == 1
     wrong = {(trial.kernel, trial.message[:22]) for case in job.cases for trial in case.trials if trial.status != "ok"}
-    assert wrong == {("work:spoils_others", "it overwrites argument"), ("work:spoils_others", "the memory around argu")}
+    assert wrong == {
+        ("work:spoils_others", "it overwrites argument"),
+        ("work:spoils_others", "the memory around argu"),
+        ("work:spoils_ones", "it overwrites argument"),
+        ("work:stops_short", "argument out: 63 of 64"),
+    }
 
 
 def test_values_make_a_kernel_tunable_that_needs_the_real_ones(write):

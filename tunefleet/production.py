@@ -33,16 +33,16 @@ def _table_bytes(source: str) -> bytes | None:
         raise BadInput(f"can't read the table {source}: {error.strerror}") from None
 
 
-def _read(sources: Sequence[Source], tag: str) -> list[Section]:
+def read_sections(sources: Sequence[Source], tag: str) -> list[Section]:
     from tunefleet.runtime import table
 
     sections = []
     for source in [os.fspath(each) for each in sources]:
         content = _table_bytes(source)
         if content is None:
-            from tunefleet.api.exporting import read_sections  # Only a store needs more than the standard library.
+            from tunefleet.api import exporting  # Only a store needs more than the standard library.
 
-            sections += read_sections(source, tag)
+            sections += exporting.read_sections(source, tag)
         else:
             sections += table.loads(content, source)
     return sections
@@ -77,7 +77,7 @@ def use(
     server = None
     if given or misses:
         server = Server(
-            functools.partial(_read, given, tag),
+            functools.partial(read_sections, given, tag),
             misses=os.fspath(misses) if misses else None,
             allow_stale=allow_stale,
             device=device,
@@ -88,7 +88,10 @@ def use(
         if device and not arch_of(device) and not any(target.matches(device) for target in targets):
             raise BadInput(f"the device {device} is unknown. {suggest(device, [target.device for target in targets])}")
         registry.route_calls()
+    old = interception.server
     interception.set_server(server)
+    for backend in registry.imported():
+        backend.on_new_server(old)
 
 
 def stats() -> dict[str, int]:
@@ -130,7 +133,7 @@ def use_environment() -> None:
     else:
         if not sources:
             return
-        load = functools.partial(_read, sources, "default")
+        load = functools.partial(read_sections, sources, "default")
     from tunefleet.runtime.server import Server
 
     server = Server(load, strict=_is_set("TUNEFLEET_STRICT"), exact_only=_is_set("TUNEFLEET_EXACT_ONLY"))

@@ -103,5 +103,7 @@ def _step(head_start: HeadStart, note: Callable[[str], None]) -> HeadStart | Non
         head_start.step()
     except Exception as error:
         note(f"tunefleet: nothing is compiled until the program has ended: {error}")
+        if head_start.pool is not None:
+            head_start.pool.close()
         return None
     return head_start

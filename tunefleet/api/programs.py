@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from tunefleet.errors import BadInput
 
 _STARTUP_FOLDER = str(Path(__file__).parents[1] / "startup")
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+_ENDING = (signal.SIGTERM, signal.SIGHUP)
+_WITNESS_WAIT_S = 0.1
 _PR_SET_PDEATHSIG = 1
 _SIGNAL_EXIT_BASE = 128
 
@@ -61,7 +64,11 @@ def become(command: Sequence[str], variables: Mapping[str, str | None]) -> NoRet
 
 
 class Program:
-    """Holds the command's process. Within its ``with`` block, it is passed the signals that this process gets."""
+    """Holds the command's process. Within its ``with`` block, it is passed the signals that this process gets.
+
+    A signal that is sent to the whole process group, as Ctrl-C is, has reached the command already, and a second one
+    could cut its clean-up short. An idle process in the same group, the witness, shows which signals those are.
+    """
 
     def __init__(self, command: Sequence[str], variables: Mapping[str, str | None]) -> None:
         self._command = command
@@ -70,6 +77,7 @@ class Program:
 
     def __enter__(self) -> Self:
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
+        self._witness = _start_witness()
         prctl = ctypes.CDLL(None).prctl
 
         def in_child() -> None:
@@ -86,27 +94,46 @@ class Program:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        while signal.sigtimedwait(_PASSED_ON, 0):  # These were meant for the command.
-            pass
+        self._witness.communicate()
+        while caught := signal.sigtimedwait(_PASSED_ON, 0):  # These were meant for the command.
+            self.was_told_to_end |= caught.si_signo in _ENDING
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
     def wait(self, timeout_s: float) -> int | None:
         """Its exit code, which is negative for a signal. None if it is still running."""
         caught = signal.sigtimedwait({*_PASSED_ON, signal.SIGCHLD}, timeout_s)
         if caught is not None and caught.si_signo in _PASSED_ON:
-            self.was_told_to_end |= caught.si_signo in (signal.SIGTERM, signal.SIGHUP)
-            # A terminal sends Ctrl-C to the command itself, and a second one could cut its clean-up short.
-            is_from_terminal = caught.si_code > 0
-            if not is_from_terminal:
+            self.was_told_to_end |= caught.si_signo in _ENDING
+            if not self._witness_has_had(caught.si_signo):
                 self._process.send_signal(caught.si_signo)
         return self._process.poll()
+
+    def _witness_has_had(self, number: int) -> bool:
+        try:
+            code = self._witness.wait(_WITNESS_WAIT_S)
+        except subprocess.TimeoutExpired:
+            return False
+        self._witness.communicate()
+        self._witness = _start_witness()
+        return code == -number
+
+
+def _start_witness() -> subprocess.Popen[bytes]:
+    """It dies of any of the signals, and ends when this process closes its input."""
+
+    def in_child() -> None:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        for number in _PASSED_ON:
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, preexec_fn=in_child)
 
 
 def exit_as(code: int) -> NoReturn:
     """Ends this process as the command ended: with its exit code, or by its signal."""
     if code < 0:
-        import resource
-
         sys.stdout.flush()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A dump of this process would replace the command's.
         with contextlib.suppress(OSError):  # SIGKILL has no handler to reset.

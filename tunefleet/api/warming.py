@@ -123,7 +123,7 @@ class _Plan:
         unanswered, approximated = set(), set()
         for shape in kernel.shapes.values():
             uses = by_shape.get((kernel.name, shape.id), [])
-            configs = list(self._answers(sections, shape.key))
+            configs: list[Config | None] = list(self._answers(sections, shape.key))
             if not configs:
                 unanswered.add(shape.key)
             for config in configs or [None]:
@@ -139,7 +139,9 @@ class _Plan:
                 if sample is None or sample.key != shape.key:
                     approximated.add(shape.key)
         if unanswered and self._sections:
-            self._skip(kernel.name, f"no table answers for {count(len(unanswered), 'key')}, so it may tune itself there")
+            self._skip(
+                kernel.name, f"no table answers for {count(len(unanswered), 'key')}, so it may tune itself there"
+            )
         if approximated:
             self._skip(kernel.name, f"{count(len(approximated), 'key')} can't be replayed. {_RECORD_AGAIN}")
 

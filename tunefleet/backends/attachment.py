@@ -20,9 +20,11 @@ class Pruned(NamedTuple):
 
 @dataclass(slots=True)
 class Attachment:
-    """Only the object's own backend changes this, as it routes and runs the object's calls."""
+    """The object's own backend changes this, as it routes and runs the object's calls."""
 
     override: Wrap | None = None  # from `tunefleet.override`
+
+    recorded: Any = None  # what the recorder knows of its calls; kept here, so that it dies with the object
 
     # Our copies of the library's object: for Triton an autotuner pinned to each config, and for TileLang a
     # compiler for each set of pass options. By the text of the config or the options.

@@ -147,7 +147,7 @@ class Backend(Protocol):
         """From now on, the watcher hears of each binary that is used, whether or not its kernel has a config."""
 
     def pretend_device(self, arch: str) -> None:
-        """From now on, a launch in this process fills the cache with all that it needs on ``arch``, and runs nothing."""
+        """From now on, a launch here fills the cache with all that it needs on ``arch``, and runs nothing."""
 
     def compile_launch(self, launch: Launch, recorded: Config | None, config: Config | None) -> None:
         """Compiles a launch that was made with ``recorded`` as it would be with ``config``, or with None as it was."""

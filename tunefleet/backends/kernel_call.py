@@ -139,9 +139,8 @@ class KernelCall(abc.ABC):
         """The owner's method that makes this call, given ``args`` and ``kwargs``."""
         return "__call__"
 
-    @property
-    def can_stop_at_launch(self) -> bool:
-        """Whether an ``Observer`` can end the call before it has touched its arguments."""
+    def can_stop_at_launch(self, config: Config) -> bool:
+        """Whether an ``Observer`` can end a run of the config before it has touched its arguments."""
         return False
 
     @property

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import os
 import re
 import sys
@@ -119,7 +120,7 @@ class Pickler(cloudpickle.Pickler):
         kind = type(value)
         if kind is int and addresses.LEAST <= value < 1 << 63:
             self._large_integers.append(value)
-        elif kind in (list, tuple) and len(value) >= _LEAST_FLOATS_AS_DATA and set(map(type, value)) == {float}:
+        elif kind in (list, tuple) and math.prod(_shape_of_floats(value) or [0]) >= _LEAST_FLOATS_AS_DATA:
             return "floats", self._tensors.add(numpy.array(value)), kind
         elif pytree.is_torch(value) and value.is_meta and kind is sys.modules["torch"].Tensor:
             return "meta", tuple(value.shape), value.stride(), dtype_name(value.dtype)
@@ -140,6 +141,8 @@ class Pickler(cloudpickle.Pickler):
             return self._reduce_function(value)
         elif isinstance(value, type):
             return self._reduce_class(value)
+        elif value is os.environ:
+            return getattr, (os, "environ")
         elif isinstance(value, Fields):
             return dict, (dict(value),)
         elif isinstance(value, Grid):
@@ -187,6 +190,16 @@ class Pickler(cloudpickle.Pickler):
         make, arguments, *rest = reduced
         stable = digest(qualified_name(cls))
         return make, tuple(stable if _is_random_id(each) else each for each in arguments), *rest
+
+
+def _shape_of_floats(value: Any) -> tuple[int, ...] | None:
+    """Of a sequence of floats, or of lists of them that are all alike. None for anything else."""
+    if value and type(value[0]) is float:
+        return (len(value),) if set(map(type, value)) == {float} else None
+    if not value or any(type(row) is not list or row is value for row in value):
+        return None
+    first, *others = set(map(_shape_of_floats, value))
+    return None if others or first is None else (len(value), *first)
 
 
 def _is_random_id(value: Any) -> bool:

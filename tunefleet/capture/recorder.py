@@ -12,18 +12,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunefleet.backends import interception
+from tunefleet.backends.attachment import attachment_of
 from tunefleet.backends.base import Launch
 from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.capture.first_configs import own_configs, run_first_that_works
 from tunefleet.capture.shapes import ShapeName, token_of
 from tunefleet.capture.spool import Spool
-from tunefleet.capture.writer import Entry, Writer
+from tunefleet.capture.writer import Entry, Kernel, Writer
 from tunefleet.errors import NoAnswer
 from tunefleet.model import Config, Key, Target
 from tunefleet.runtime import hardware
 from tunefleet.runtime.keys import first_device, make_key
 
-_MAX_REMEMBERED = 200_000  # tokens
+_MAX_REMEMBERED = 100_000  # tokens, for each kernel
 _MAX_WRAPPERS = 10_000  # copies
 _NEVER_LAUNCHED = "the kernel that its factory returned was never called"
 
@@ -46,7 +47,6 @@ class _Answer(NamedTuple):
 class _Known:
     """What the recorder does with the calls that have one token. It is filled in at the first of them."""
 
-    owner: Any  # kept, so that its id is not reused
     answer: _Answer
     entry: Entry  # A factory's stays at zero, since it is the launches that count.
     config: Config | None = None
@@ -55,25 +55,33 @@ class _Known:
     launches: dict[Hashable, Entry] = field(default_factory=dict)  # a factory's, by the token of each launch
 
 
+@dataclass
+class _Owner:
+    """What the recorder knows of one tunable or autotuner, whose attachment holds it."""
+
+    writer: Writer  # It is void under any other, as after a fork.
+    kernel: Kernel
+    known: dict[Hashable, _Known] = field(default_factory=dict)  # by token
+    worked: dict[Key, Config] = field(default_factory=dict)  # the first config that did
+
+
 class _Thread(threading.local):
     running: tuple[KernelCall, _Known] | tuple[None, None] = (None, None)  # the innermost call that it is in
     latest: _Known | None = None  # of the last call that it has finished
 
 
 class Recorder:
-    """Holds the config and the counter of each shape that the process has called. Any thread may call it."""
+    """Holds the process's writer, and keeps each shape's config and counter on its kernel. Any thread may call it."""
 
     def __init__(self, recording: str, *, with_values: bool, spool: str | None) -> None:
         self._recording = Path(recording)
         self._with_values = with_values
         self._spool = None if spool is None else Spool(Path(spool))
-        self._worked: dict[tuple[int, Key], Config] = {}  # the first config that did, by the owner's id and the key
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)  # A child has its own counts.
 
     def _start_afresh(self) -> None:
         self._writer = Writer(self._recording, with_values=self._with_values, spool=self._spool)
-        self._known: dict[Hashable, _Known] = {}
         self._wrappers: dict[Hashable, tuple[Any, Any, _Known | None]] = {}  # each with its copy, and its inner call
         self._thread = _Thread()
         self._plain_binaries: set[str] = set()  # those that were launched outside any call with a config
@@ -83,8 +91,9 @@ class Recorder:
         try:
             values = call.key_values()
             marks = token_of(call.args, call.kwargs, exact=values is None, launch_grid=call.launch_grid)
-            token: Hashable = (id(call.owner), values, marks)
-            known = self._known.get(token)
+            token: Hashable = (values, marks)
+            owner = attachment_of(call.owner).recorded
+            known = owner.known.get(token) if owner is not None and owner.writer is self._writer else None
         except Exception:  # Something in the key can't be hashed, or no key can be made.
             token = known = None
         if known is None or known.answer.server is not interception.server:
@@ -114,8 +123,12 @@ class Recorder:
             return call.untuned()
         if self._writer.is_sampling():  # A library has put its kernels behind the torch operators that a sample uses.
             return run_first_that_works(call, own_configs(call, target), call.run)
+        attachment = attachment_of(call.owner)
+        if attachment.recorded is None or attachment.recorded.writer is not self._writer:
+            attachment.recorded = _Owner(self._writer, self._writer.kernel_of(call))
+        owner = attachment.recorded
         answer = _ask(interception.server, call)
-        known = _Known(call.owner, answer, self._writer.entry(call, name, match=answer.match))
+        known = _Known(answer, self._writer.entry(owner.kernel, name, match=answer.match))
         if self._spool is not None and known.entry.is_wanted():
             self._spool.request_compiles(call, target, running_now=answer.config)
         outer = self._thread.running
@@ -125,8 +138,8 @@ class Recorder:
         finally:
             self._thread.running = outer
             self._thread.latest = known
-        if token is not None and len(self._known) < _MAX_REMEMBERED:
-            self._known[token] = known
+        if token is not None and len(owner.known) < _MAX_REMEMBERED:
+            owner.known[token] = known
         return result
 
     def _run_first(self, call: KernelCall, known: _Known, target: Target) -> Any:
@@ -144,16 +157,15 @@ class Recorder:
             known.config = config
             return call.run(config)
 
-        place = (id(call.owner), known.entry.name.key)
+        worked, key = attachment_of(call.owner).recorded.worked, known.entry.name.key
         if known.answer.config is not None:
             result = run(known.answer.config)
         else:
-            worked = [self._worked[place]] if place in self._worked else []
-            configs = itertools.chain(worked, own_configs(call, target))
+            configs = itertools.chain([worked[key]] if key in worked else [], own_configs(call, target))
             allowed = (each for each in configs if not (known.answer.refuses_default and each == call.default()))
-            result = run_first_that_works(call, allowed, run)
-            if known.config is not None and len(self._worked) < _MAX_REMEMBERED:
-                self._worked[place] = known.config
+            result = run_first_that_works(call, allowed, run, likely_works=bool(worked) or call.default() is not None)
+            if known.config is not None and len(worked) < _MAX_REMEMBERED:
+                worked[key] = known.config
         if known.config is not None:
             known.run = call.runner(known.config)
         return result
@@ -209,7 +221,7 @@ class Recorder:
         if entry is None:
             named: Mapping[str, Any] = {**{f"launch_{index}": value for index, value in enumerate(args)}, **kwargs}
             name = ShapeName.of(known.entry.name.key, named)
-            entry = known.launches[token] = self._writer.entry(call, name, match=known.answer.match)
+            entry = known.launches[token] = self._writer.entry(known.entry.kernel, name, match=known.answer.match)
         if entry.count():
             with self._writer.sampling(entry, call, launch=(args, kwargs)):
                 return kernel(*args, **kwargs)

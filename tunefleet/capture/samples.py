@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import json
 import math
@@ -14,10 +15,12 @@ from typing import Any
 
 from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.capture import functions, pickling
+from tunefleet.capture.log import writing
 from tunefleet.capture.tensors import NotReplayable, Tensors, unobserved
 from tunefleet.errors import BadInput
 from tunefleet.recording import folder
-from tunefleet.runtime.fingerprint import first_fingerprint, is_installed
+from tunefleet.runtime.fingerprint import fingerprint as fingerprint_of
+from tunefleet.runtime.fingerprint import is_installed
 from tunefleet.workers.accuracy import pytree
 from tunefleet.workers.sources import PRELOADABLE, Sources
 
@@ -44,7 +47,7 @@ class SampleWriter:
         if not path.exists():
             packed = zlib.compress(content, level=1 if len(content) <= _MAX_COMPRESSED_BYTES else 0)
             self._make_room(len(packed))
-            folder.write(path, packed)
+            self._write(f"blobs/{name}", packed)
         return name
 
     def _make_room(self, size: int) -> None:
@@ -55,7 +58,17 @@ class SampleWriter:
         self._bytes += size
 
     def write_json(self, name: str, content: Mapping[str, Any]) -> None:
-        folder.write(self._recording / name, json.dumps(content, separators=(",", ":")).encode())
+        self._write(name, json.dumps(content, separators=(",", ":")).encode())
+
+    def _write(self, name: str, content: bytes) -> None:
+        with writing():
+            (self._recording / folder.HEADER).stat()  # If the recording has been moved, nothing is put in its place.
+            folder.write(self._recording / name, content)
+
+    def existing_definition(self, kernel: str) -> dict[str, Any]:
+        with contextlib.suppress(BadInput):
+            return folder.Folder(str(self._recording)).json(folder.kernel_file(kernel))
+        return {}
 
     def existing_samples(self, kernel: str, fingerprint: str) -> Iterable[dict[str, Any]]:
         """Those that other processes have written, and that need not be taken again."""
@@ -108,7 +121,7 @@ class SampleWriter:
         return {
             **packed,
             "imported": pickling.place_of(call.owner) is not None,
-            "own_fingerprint": first_fingerprint(*call.without_override().code),
+            "own_fingerprint": fingerprint_of(*call.without_override().code),
             "parameters": list(inspect.signature(call.function).parameters),
             "libraries": [name for name in PRELOADABLE if name in sys.modules],
         }

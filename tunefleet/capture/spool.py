@@ -75,14 +75,15 @@ class Spool:
 
     def request_compiles(self, call: KernelCall, target: Target, *, running_now: Config | None) -> None:
         """Asks for all but the config that the program is about to compile itself, which by default is the first."""
-        if not call.can_stop_at_launch or is_capturing_graph() or not self._lock.acquire(blocking=False):
+        if not call.fails_before_running or is_capturing_graph() or not self._lock.acquire(blocking=False):
             return
         interception.set_observer(_StopAtCompile(target.shared_bytes))
         try:
             with contextlib.suppress(Exception):  # The tuner will report a space that can't be listed.
                 configs = list(itertools.islice(own_configs(call, target), _LARGEST_SPACE + 1))
                 if len(configs) <= _LARGEST_SPACE:
-                    self._request_each(call, [each for each in configs if each != (running_now or configs[0])])
+                    others = (each for each in configs if each != (running_now or configs[0]))
+                    self._request_each(call, list(filter(call.can_stop_at_launch, others)))
         finally:
             interception.set_observer(None)
             self._lock.release()

@@ -14,11 +14,13 @@ import numpy
 from tunefleet.capture import addresses, values
 from tunefleet.model import dtype_name
 from tunefleet.recording.folder import MAX_BLOB_BYTES
+from tunefleet.recording.values import ALIGNMENT
 from tunefleet.workers.accuracy import memory, pytree
+from tunefleet.workers.accuracy.tolerance import precision_of
 
-_ALIGNMENT = 64  # An address keeps its remainder by this. Compilers specialise kernels on it.
 # A kernel may reach past the view that it is given, so the memory around one is kept too, up to this much on each side.
 _MARGIN_BYTES = 64 << 20
+_MARGIN_BYTES_OF_INDICES = 512  # Their values are kept, and a batch may be a view of a whole corpus.
 _MAX_ITEM_BYTES = 8
 _ADDRESS_SHARE = 1 / 8  # of a tensor's values that are not zero. Fewer are taken for leftovers in unwritten memory.
 
@@ -34,6 +36,7 @@ def unobserved() -> Iterator[None]:
         if torch := sys.modules.get("torch"):
             stack.enter_context(torch._C.DisableTorchFunction())
             stack.enter_context(torch._C._DisableTorchDispatch())
+            stack.enter_context(torch._C._DisableFuncTorch())
         stack.enter_context(numpy.errstate(all="ignore"))
         yield
 
@@ -81,8 +84,10 @@ class _Block:
         """As addresses."""
         starts, ends = zip(*map(_span, self.views), strict=True)
         base = _address(self.raw)
-        start = min(starts) // _ALIGNMENT * _ALIGNMENT if min(starts) - base > _MARGIN_BYTES else base
-        end = max(ends) if base + len(self.raw) - max(ends) > _MARGIN_BYTES else base + len(self.raw)
+        has_indices = any(precision_of(view.dtype) is None for view in self.views)
+        margin = _MARGIN_BYTES_OF_INDICES if has_indices else _MARGIN_BYTES
+        start = max(base, (min(starts) - margin) // ALIGNMENT * ALIGNMENT)
+        end = min(base + len(self.raw), max(ends) + margin)
         return start, end
 
 
@@ -122,7 +127,7 @@ class Tensors:
             if number in block_of:
                 start, _ = blocks[block_of[number]].kept_range()
                 tensor["block"] = list(blocks).index(block_of[number])
-                tensor["offset"] = _address(array) - start + start % _ALIGNMENT
+                tensor["offset"] = _address(array) - start + start % ALIGNMENT
                 if not self._with_values:
                     tensor["values"] = values.describe(_without_repeats(array), self._keep)
             tensors.append(tensor)
@@ -133,7 +138,7 @@ class Tensors:
         start, end = block.kept_range()
         first = block.views[0]
         base = _address(block.raw)
-        described = {"place": _place(first), "lead": start % _ALIGNMENT, "bytes": end - start, "dtype": _dtype(first)}
+        described = {"place": _place(first), "lead": start % ALIGNMENT, "bytes": end - start, "dtype": _dtype(first)}
         whole_items = (end - start) // first.itemsize * first.itemsize
         flat = block.raw[start - base :][:whole_items].view(first.dtype)
         if self._with_values:

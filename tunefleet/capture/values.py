@@ -97,7 +97,8 @@ def _is_mask(values: Any) -> bool:
 
 def _constant(values: Any) -> dict[str, Any] | None:
     first = values[0].item()
-    if not ((values == first) | (values != values)).all() or (first == first and (values != values).any()):
+    same = numpy.isnan(values) if math.isnan(first) else values == first
+    if not same.all():
         return None
     if isinstance(first, float) and math.isfinite(first) and not first.is_integer():
         first = float(f"{first:.{_DIGITS}g}")

@@ -13,7 +13,7 @@ from typing import Any
 
 from tunefleet.backends.base import Launch
 from tunefleet.backends.kernel_call import KernelCall
-from tunefleet.capture.log import ProcessLog
+from tunefleet.capture.log import CannotWrite, ProcessLog
 from tunefleet.capture.samples import LaunchArguments, PendingSample, SampleWriter
 from tunefleet.capture.shapes import Sampling, ShapeName
 from tunefleet.capture.spool import Spool
@@ -21,7 +21,7 @@ from tunefleet.capture.tensors import NotReplayable
 from tunefleet.model import Config, Key, digest
 from tunefleet.recording import folder
 from tunefleet.recording.launches import launch_file
-from tunefleet.runtime.fingerprint import first_fingerprint
+from tunefleet.runtime.fingerprint import fingerprint
 from tunefleet.runtime.hardware import installed_version, is_capturing_graph
 
 _MAX_SHAPES = 200_000  # for one process
@@ -29,7 +29,7 @@ _MAX_REASON_CHARACTERS = 300
 _IN_GRAPH = "it was called only while a graph was being captured, when its inputs can't be read: call it once before"
 
 
-class _Kernel:
+class Kernel:
     """Holds one version of a kernel, and which of its shapes have samples."""
 
     def __init__(self, name: str, fingerprint: str) -> None:
@@ -45,7 +45,7 @@ class Entry:
 
     __slots__ = ("counter", "is_excused", "kernel", "look_at", "name")
 
-    def __init__(self, kernel: _Kernel, name: ShapeName, counter: Any) -> None:
+    def __init__(self, kernel: Kernel, name: ShapeName, counter: Any) -> None:
         self.kernel = kernel
         self.name = name
         self.counter = counter
@@ -82,8 +82,8 @@ class Writer:
         self._samples = SampleWriter(recording, with_values=with_values)
         self._lock = threading.RLock()
         self._thread = threading.local()
-        self._kernels: dict[tuple[str, str], _Kernel] = {}  # by name and fingerprint
-        self._entries: dict[tuple[_Kernel, str, str | None], Entry] = {}  # by kernel, shape and match
+        self._kernels: dict[tuple[str, str], Kernel] = {}  # by name and fingerprint
+        self._entries: dict[tuple[Kernel, str, str | None], Entry] = {}  # by kernel, shape and match
         self._stopped = False
 
     def _stop(self, why: str) -> None:
@@ -98,15 +98,14 @@ class Writer:
     def _stopping_on_failure(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
-            self._stop(f"can't write to {self._recording}: {error.strerror}")
+        except CannotWrite as error:
+            self._stop(f"can't write to {self._recording}: {error}")
 
     # Counting
 
-    def entry(self, call: KernelCall, name: ShapeName, *, match: str | None) -> Entry:
+    def entry(self, kernel: Kernel, name: ShapeName, *, match: str | None) -> Entry:
         """``match`` is how a table has answered for the shape."""
         with self._lock:
-            kernel = self._kernel_of(call)
             if (kernel, name.id, match) in self._entries:
                 return self._entries[kernel, name.id, match]
             if len(self._entries) >= _MAX_SHAPES:
@@ -123,7 +122,7 @@ class Writer:
     def count_keyless(self, call: KernelCall, error: Exception) -> None:
         """For a call of which no key can be made."""
         with contextlib.suppress(Exception):
-            entry = self.entry(call, ShapeName.of(Key(), {}), match=None)
+            entry = self.entry(self.kernel_of(call), ShapeName.of(Key(), {}), match=None)
             entry.count()
             self.excuse(entry, _reason(error))
 
@@ -134,41 +133,44 @@ class Writer:
             with self._lock, self._stopping_on_failure():
                 self._log.add_line(dict(kernel=entry.kernel.name, shape=entry.name.id, reason=reason))
 
-    def _kernel_of(self, call: KernelCall) -> _Kernel:
-        fingerprint = ""
+    def kernel_of(self, call: KernelCall) -> Kernel:
+        """To be called before the call's owner first runs, as running may change what its fingerprint covers."""
+        version = ""
         with contextlib.suppress(Exception):  # Its definition then fails in the same way, and says how.
-            fingerprint = first_fingerprint(*call.code)
-        if (call.kernel, fingerprint) not in self._kernels:
-            kernel = self._kernels[call.kernel, fingerprint] = _Kernel(call.kernel, fingerprint)
-            with contextlib.suppress(OSError, KeyError, TypeError, ValueError):
-                for sample in self._samples.existing_samples(kernel.name, fingerprint):
-                    kernel.sampling.add(sample["shape"], Key(sample["key"]), sample["sizes"])
-        kernel = self._kernels[call.kernel, fingerprint]
-        if not kernel.is_defined:
-            self._define(kernel, call)
-        return kernel
+            version = fingerprint(*call.code)
+        with self._lock:
+            if (call.kernel, version) not in self._kernels:
+                kernel = self._kernels[call.kernel, version] = Kernel(call.kernel, version)
+                with contextlib.suppress(OSError, KeyError, TypeError, ValueError):
+                    for sample in self._samples.existing_samples(kernel.name, version):
+                        kernel.sampling.add(sample["shape"], Key(sample["key"]), sample["sizes"])
+                self._define(kernel, call)
+            return self._kernels[call.kernel, version]
 
-    def _define(self, kernel: _Kernel, call: KernelCall) -> None:
+    def _define(self, kernel: Kernel, call: KernelCall) -> None:
         """Writes the kernel's definition. That may read tensors, so within a graph it is left for a later call."""
         if self._stopped:
             return
-        definition: dict[str, Any] = {"kernel": kernel.name, "fingerprint": kernel.fingerprint}
         with self._stopping_on_failure(), self._reading_tensors():
-            if is_capturing_graph():
-                if not (self._recording / folder.kernel_file(kernel.name)).exists():
-                    self._samples.write_json(folder.kernel_file(kernel.name), {**definition, "reason": _IN_GRAPH})
-                return
-            kernel.is_defined = True
-            try:
-                definition.update(self._samples.definition(call))
-            except OSError:
-                raise
-            except Exception as error:
-                definition["reason"] = _reason(error)
-                kernel.can_be_replayed = False
-            self._samples.write_json(folder.kernel_file(kernel.name), definition)
-            if self._spool is not None and kernel.can_be_replayed:
+            kernel.is_defined = not is_capturing_graph()
+            definition = self._definition(call) if kernel.is_defined else {"reason": _IN_GRAPH}
+            if "reason" in definition:
+                earlier = self._samples.existing_definition(kernel.name)
+                if earlier.get("fingerprint") == kernel.fingerprint and "reason" not in earlier:
+                    return  # Another process has done better.
+                kernel.can_be_replayed = not kernel.is_defined
+            about = {"kernel": kernel.name, "fingerprint": kernel.fingerprint}
+            self._samples.write_json(folder.kernel_file(kernel.name), about | definition)
+            if self._spool is not None and "reason" not in definition:
                 self._spool.announce(kernel.name, definition["libraries"])
+
+    def _definition(self, call: KernelCall) -> dict[str, Any]:
+        try:
+            return self._samples.definition(call)
+        except CannotWrite:
+            raise
+        except Exception as error:
+            return {"reason": _reason(error)}
 
     # Launches
 
@@ -190,7 +192,7 @@ class Writer:
         try:
             launch = describe()
             blobs = dict(code=self._samples.keep(launch.code), arguments=self._samples.keep(launch.arguments))
-        except OSError:
+        except CannotWrite:
             raise
         except Exception as error:
             return dict(title=title, reason=_reason(error))

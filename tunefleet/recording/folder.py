@@ -117,10 +117,14 @@ class Folder:
         return name in self.copies or os.path.isfile(os.path.join(self.path, name))
 
     def json(self, name: str) -> dict[str, Any]:
+        content = self.read(name)
         try:
-            return dict(json.loads(self.read(name)))
-        except (json.JSONDecodeError, UnicodeDecodeError, TypeError, RecursionError) as error:
-            raise damaged(self.path, name, f"it is not a JSON object ({error})") from None
+            found = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise damaged(self.path, name, f"it is not JSON ({error})") from None
+        if not isinstance(found, dict):
+            raise damaged(self.path, name, "it is not a JSON object")
+        return found
 
     def blob(self, name: str) -> bytes:
         try:

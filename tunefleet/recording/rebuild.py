@@ -6,6 +6,7 @@ Recordings name them, so their names and arguments are part of the format.
 from __future__ import annotations
 import __future__
 
+import builtins
 import functools
 import importlib
 import importlib.util
@@ -71,6 +72,7 @@ def function(code: Mapping[str, Any], scope: dict[str, Any]) -> types.FunctionTy
         compiled = marshal.loads(code["bytecode"])
     else:
         raise BadInput(f"{code['qualname']} had no source file, so it runs only on Python {code['python']}")
+    scope.setdefault("__builtins__", builtins)
     cells = tuple(types.CellType() for _ in compiled.co_freevars)
     return types.FunctionType(compiled.replace(co_qualname=code["qualname"]), scope, closure=cells)
 

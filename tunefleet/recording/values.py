@@ -1,4 +1,4 @@
-"""What a recording says of a tensor's values. ``capture.values`` writes these, and ``replay.tensors`` reads them.
+"""What a recording says of a tensor's values. ``capture`` writes these, and ``replay.tensors`` reads them.
 
 {"kind": "constant", "value": 0}
 {"kind": "kept", "blob": HASH}                          its elements' bytes, in row-major order
@@ -7,6 +7,8 @@
 """
 
 import math
+
+ALIGNMENT = 64  # A tensor's address keeps its remainder by this. Compilers specialise kernels on it.
 
 # They are evenly spaced for a normal distribution, and so are closer together in the tails. The ends are the extremes.
 PROBABILITIES = (0.0, *(math.erfc(-step / 4 / math.sqrt(2)) / 2 for step in range(-15, 16)), 1.0)

@@ -109,9 +109,8 @@ class _OverriddenCall(KernelCall):
     def entry(self) -> str:
         return self._inner.entry
 
-    @property
-    def can_stop_at_launch(self) -> bool:
-        return self._inner.can_stop_at_launch
+    def can_stop_at_launch(self, config: Config) -> bool:
+        return self._inner.can_stop_at_launch(config)
 
     @property
     def returns_kernel(self) -> bool:

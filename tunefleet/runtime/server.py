@@ -9,13 +9,11 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from tunefleet import model
 from tunefleet.backends.kernel_call import KernelCall
-from tunefleet.backends.registry import BACKENDS
-from tunefleet.caching import MAX_TOKENS, cached_property, make_room
+from tunefleet.caching import MAX_TOKENS, make_room
 from tunefleet.errors import NoAnswer
 from tunefleet.model import MATCHES, Config, Key, Target
-from tunefleet.runtime import hardware, table
+from tunefleet.naming.kernels import plain_name
 from tunefleet.runtime.catalog import Catalog, Usable
 from tunefleet.runtime.choosing import default_is_refused, first_allowed, unguarded_failure
 from tunefleet.runtime.keys import key_without_objects, make_key, marks
@@ -56,8 +54,6 @@ class Server:
         exact_only: bool = False,
     ) -> None:
         self._catalog = Catalog(load, allow_stale=allow_stale, device=device)
-        self._allow_stale = allow_stale
-        self._device = device
         self.strict = strict
         self.exact_only = exact_only
         self.misses = None if misses is None else MissLog(misses)
@@ -75,20 +71,14 @@ class Server:
     def stats(self) -> dict[str, int]:
         return {match: len(hashes) for match, hashes in self._counted.items()}
 
-    def digest(self) -> str:
-        """Identifies all that its answers depend on, beside the call itself. It is the same in every process."""
-        return self._digest
-
-    @cached_property
-    def _digest(self) -> str:
+    def kernels_to_route(self) -> frozenset[str] | None:
+        """The plain names of the kernels whose calls it must see. None stands for all."""
+        if self.strict or self.misses is not None:
+            return None
         try:
-            contents = {kernel: list(map(table.digest, sections)) for kernel, sections in self.tables().items()}
+            return frozenset(map(plain_name, self.tables()))
         except Exception:  # `choose` reports it.
-            contents = None
-        packages = [package for backend in BACKENDS.values() for package in backend.checked_when_serving]
-        compilers = {package: hardware.installed_version(package) for package in packages}
-        options = (self._allow_stale, self._device, self.strict, self.exact_only)
-        return model.digest(model.VERSION, contents, compilers, options)
+            return None
 
     # Serving a call
 

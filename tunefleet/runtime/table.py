@@ -110,12 +110,6 @@ def dumps(sections: Sequence[Section]) -> str:
     return table_lines.with_crc(_indented_json(table) + "\n")
 
 
-def digest(section: Section) -> str:
-    """A hash of all that a section holds."""
-    text = section.text() if isinstance(section, _LazySection) else json.dumps(_section_json(section)).encode()
-    return hashlib.sha256(text).hexdigest()
-
-
 def _typed(value: Any, *kinds: Any) -> Any:
     """Returns the value if it has exactly one of these types, and is neither infinite nor NaN."""
     if type(value) not in kinds or (type(value) is float and not math.isfinite(value)):

@@ -94,10 +94,15 @@ class HeadStart:
             case e.Joined():
                 self._joined[event.worker] = event
                 self._idle.append(event.worker)
-            case e.Replied(worker, _, p.Built() as built):
+            case e.Replied(worker, _, p.Built() as built) if worker in self._running:
                 _, requests = self._running[worker]
                 requests[:] = [request for request in requests if request.build.id != built.build]
-            case e.Replied(worker, _, p.Done()):
+            case e.Replied(worker, _, p.WorkerError(message, fatal=True)):
+                assert self.pool is not None
+                self.pool.retire(worker, message)
+                self._running.pop(worker, None)
+                self._joined.pop(worker, None)
+            case e.Replied(worker, _, p.Done()) if worker in self._running:
                 del self._running[worker]
                 self._idle.append(worker)
 

@@ -105,8 +105,7 @@ class AutotuneCall(KernelCall):
     def entry(self) -> str:
         return "compile" if self._wants_kernel else "__call__"
 
-    @property
-    def can_stop_at_launch(self) -> bool:
+    def can_stop_at_launch(self, config: Config) -> bool:
         return True
 
     @property

@@ -72,8 +72,7 @@ class _TritonCall(KernelCall):
     def entry(self) -> str:
         return "run"
 
-    @property
-    def can_stop_at_launch(self) -> bool:
+    def can_stop_at_launch(self, config: Config) -> bool:
         return any(isinstance(layer, triton.JITFunction) for layer in layers(self.owner))
 
     def arguments(self) -> dict[str, Any]:
@@ -210,6 +209,10 @@ class AutotunerCall(_TritonCall):
                 raise RuntimeError(message)
             warnings.warn(f"tunefleet: {message}", stacklevel=1)  # It has run as it would with no table.
         return result
+
+    def can_stop_at_launch(self, config: Config) -> bool:
+        _, chosen = self._pinned(config)
+        return chosen.pre_hook is None and super().can_stop_at_launch(config)
 
     def runner(self, config: Config) -> Callable[[Any], Any]:
         tuner, chosen = self._pinned(config)

@@ -126,7 +126,8 @@ def _launch_line(node: Any, own: Any, wrapper: Any) -> str:
         raise NotImplementedError("the graph is not compiled to Python")
     _, configs, *_ = node.get_kernel_and_metadata()
     tuned_names = sorted({name for config in own.configs for name in config.kwargs})
-    grids, symbols = {}, set()
+    grids = {}
+    symbols: set[str] = set()
     for config, grid in zip(configs, node.grid, strict=True):
         extents = [V.graph.sizevars.simplify(sympy.sympify(extent)) for extent in grid]
         symbols.update(str(symbol) for extent in extents for symbol in extent.free_symbols)
@@ -193,7 +194,9 @@ def on_new_server(old: Any) -> None:
         return
     tracer, operators = sys.modules.get(_TRACER), sys.modules.get("torch._library.triton")
     kernels = [] if tracer is None else tracer.kernel_side_table.id_to_kernel.values()
-    has_autotuners = any(hasattr(each, "configs") for each in kernels) or getattr(operators, "triton_ops_to_kernels", ())
+    has_autotuners = any(hasattr(each, "configs") for each in kernels) or bool(
+        getattr(operators, "triton_ops_to_kernels", ())
+    )
     # A CUDA graph replays the config that it was captured with.
     may_have_cuda_graphs = "torch._inductor.cudagraph_trees" in sys.modules
     if has_autotuners and (may_have_cuda_graphs or _wanted_kernels(old) != _wanted_kernels(interception.server)):

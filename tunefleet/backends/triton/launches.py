@@ -34,7 +34,10 @@ def watch(watcher: LaunchWatcher) -> None:
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         binary = launch(self, *args, **kwargs)
         if (name := getattr(binary, "hash", None)) is not None:
-            watcher(name, lambda call: _describe(self, binary, dict(zip(self.arg_names, args, strict=False), **kwargs), call))
+            watcher(
+                name,
+                lambda call: _describe(self, binary, dict(zip(self.arg_names, args, strict=False), **kwargs), call),
+            )
         return binary
 
     JITFunction.run = run

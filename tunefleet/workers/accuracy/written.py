@@ -19,6 +19,7 @@ from tunefleet.workers.accuracy.tolerance import Tolerance, precision_of
 _LEAST_CELL_RATIO = 1.2  # Two layouts differ if one writes this many times the other's cells.
 _LEAST_DIFFERENCE = 0.1  # of the values in the cells that both write
 _MOST_LEFT_IN_TOTALS = 0.02  # of the cells' differences, if those are to count as cancelling
+_LEAST_UNWRITTEN = 1 / 8  # of a buffer, if it is to count as sized for more than one config needs
 _ROUNDING = 1e-3
 
 
@@ -67,7 +68,12 @@ def is_finite(array: Any, cells: Any = None) -> bool:
 
 @dataclass(frozen=True)
 class Difference:
-    """How one tensor differs between two configs."""
+    """How one tensor differs between two configs.
+
+    With one partial sum for each tile, two tile sizes may leave [3, 7, -, -] and [1, 2, 3, 4]. That is another layout
+    with the same totals. Partial maxima, [2, 4, -, -] against [1, 2, 3, 4], are only another layout, which a bug can
+    look like too.
+    """
 
     name: str
     problem: str
@@ -113,7 +119,8 @@ class Written:
             return Difference(name, problem)  # One of them has left part of the work out.
         same_totals = _have_same_totals(_only(own_cells, self.after[name]), _only(other_cells, other))
         fewer, more = sorted([int(own_cells.sum()), int(other_cells.sum())])
-        other_layout = more >= _LEAST_CELL_RATIO * fewer and (same_totals or self._is_partial[name])
+        has_spare_room = int(own_cells.sum()) <= (1 - _LEAST_UNWRITTEN) * math.prod(own_cells.shape)
+        other_layout = more >= _LEAST_CELL_RATIO * fewer and (same_totals or has_spare_room)
         return Difference(name, problem, other_layout=other_layout, same_totals=same_totals)
 
 

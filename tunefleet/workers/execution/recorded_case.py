@@ -10,7 +10,7 @@ from tunefleet.runtime.workload import Workload, workload
 from tunefleet.workers.accuracy import compare, memory, pytree, tolerance
 from tunefleet.workers.accuracy.arguments import Arguments, Call
 from tunefleet.workers.accuracy.poison import Poison
-from tunefleet.workers.accuracy.written import Difference, Written, changed_cells, is_finite
+from tunefleet.workers.accuracy.written import Difference, Written, is_finite
 from tunefleet.workers.execution import loading
 from tunefleet.workers.execution.context import Context
 from tunefleet.workers.execution.pinning import Operation
@@ -115,9 +115,9 @@ class RecordedCase(PreparedCase):
         return None if needed is None else f"it overwrites {needed}, which the kernel's first config only reads"
 
     def _without_scratch(self, result: Result, tensors: dict[str, Any], *, tf32: bool) -> list[Difference]:
-        """Tensors in another layout are passed over, as long as some other output is left to go by."""
+        """Partial sums in another layout are passed over, as long as some other output is left to go by."""
         differences = result.written.differences(tensors, tf32=tf32)
-        scratch = {each.name for each in differences if each.other_layout}
+        scratch = {each.name for each in differences if each.other_layout and each.same_totals}
         others = (cells.any() for name, cells in result.written.cells.items() if name not in scratch)
         if not scratch or not (result.returned.want or any(others)):
             return differences
@@ -129,13 +129,12 @@ class RecordedCase(PreparedCase):
         """Whether the first config does without a tensor, as it may do without the workspace that another needs."""
         array = self._before[name]
         if name not in self._unused:
-            is_uniform = not changed_cells(array, array.reshape(-1)[:1].reshape([1] * array.ndim)).any()
-            self._unused[name] = is_uniform or self._ignores_poison_in(name)
+            # A poisoned index could crash the kernel, so integers count as unused if they are zeros, as locks are.
+            is_float = tolerance.precision_of(array.dtype) is not None
+            self._unused[name] = self._ignores_poison_in(name) if is_float else not array.any()
         return self._unused[name]
 
     def _ignores_poison_in(self, name: str) -> bool:
-        if not tolerance.precision_of(self._before[name].dtype):
-            return False  # A poisoned index could crash the kernel.
         copies = Arguments(self.arguments.original)
         call = copies.fresh()
         Poison().poison_in_place(_replayed(call).tensors[name])

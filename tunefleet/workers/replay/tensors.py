@@ -12,9 +12,8 @@ from typing import Any
 import numpy
 
 from tunefleet.recording.folder import Folder
-from tunefleet.recording.values import PROBABILITIES
+from tunefleet.recording.values import ALIGNMENT, PROBABILITIES
 
-_ALIGNMENT = 64
 _TABLE_SIZE = 4096
 # A larger tensor repeats these values. The number is a prime, so that no wrong stride or tile lands on equal ones.
 _MOST_DRAWN = 4_194_301
@@ -58,8 +57,8 @@ class Rebuilt:
 
     def _allocate(self, place: str, size: int) -> Any:
         if place == "numpy":
-            padded = numpy.zeros(size + _ALIGNMENT, "uint8")
-            start = -padded.ctypes.data % _ALIGNMENT
+            padded = numpy.zeros(size + ALIGNMENT, "uint8")
+            start = -padded.ctypes.data % ALIGNMENT
             return numpy.frombuffer(padded.data[start : start + size], "uint8")
         import torch
 

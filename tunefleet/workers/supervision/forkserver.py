@@ -26,7 +26,9 @@ _PACKAGE_PARENT = str(Path(__file__).parents[3])
 _START = "import sys; sys.path.append(sys.argv[1]); from tunefleet.workers.tasks.fork_loop import serve; serve()"
 # The user's code must not see the store's password, and must not be served from a table or recorded while it is tuned.
 _SERVING = ("TUNEFLEET_TABLE", "TUNEFLEET_TABLES", "TUNEFLEET_STRICT", "TUNEFLEET_EXACT_ONLY")
-_WITHHELD = {"TUNEFLEET_STORE", "TUNEFLEET_RECORD", *_SERVING}.union(*(each.withheld_variables for each in BACKENDS.values()))
+_WITHHELD = {"TUNEFLEET_STORE", "TUNEFLEET_RECORD", *_SERVING}.union(
+    *(each.withheld_variables for each in BACKENDS.values())
+)
 
 
 class ForkServer:
