@@ -111,13 +111,18 @@ cluster.shutdown()
 class RayCluster:
     """Lives in a process of its own, with token authentication on. The first node added is the head."""
 
+    token = secrets.token_hex(16)  # the same for each cluster of a process, so that their clients share a template
+
     def __enter__(self):
         # With this file in its home, a head doesn't ask cloud metadata addresses where it runs.
         self._home = Path(tempfile.mkdtemp(prefix="ray-"))
         (self._home / "ray_bootstrap_config.yaml").write_text("{}")
-        self.token, self.raylets = secrets.token_hex(16), {}
+        self.raylets = {}
         quiet = dict(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_AUTH_TOKEN=self.token)
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+        # No test reads Ray's metrics, and a worker that is started in advance may import Ray for nothing.
+        quiet.update(RAY_enable_metrics_collection="0", RAY_enable_worker_prestart="0")
+        quiet.update(RAY_worker_niceness="0")  # By default they would wait for the cores while another test runs.
         env = {**os.environ, **quiet, "HOME": str(self._home), "RAY_TMPDIR": str(self._home), "PATH": path}
         env.pop("TUNEFLEET_STORE", None)
         pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
@@ -133,6 +138,8 @@ class RayCluster:
             port = free_port()
             self.dashboard = f"http://127.0.0.1:{port}"
             settings.update(include_dashboard=jobs_api, dashboard_port=port, dashboard_host="127.0.0.1")
+            # The autoscaler, and what relays workers' output to a driver. Each is one more process that imports Ray.
+            settings = {"no_monitor": True, "include_log_monitor": False, **settings}
         settings = {"num_cpus": 1, "num_gpus": 0, "dashboard_agent_listen_port": free_port(), **settings}
         node, self.address, self.raylets[len(self.raylets)] = self._ask("add", {**settings, "env": env or {}})
         return node
