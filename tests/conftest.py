@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -6,9 +7,11 @@ import sys
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import hypothesis
 import pytest
+import warm_start
 from servers import Postgres, RayCluster
 
 from tunefleet.workers.host_info import may_have_accelerator
@@ -20,7 +23,23 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cold-start", action="store_true", help="start every process anew: see tests/warm_start.py")
+
+
+def pytest_configure(config):
+    if config.getoption("--cold-start"):
+        return
+    warm_start.warm_fork_servers()
+    if not hasattr(config, "workerinput"):  # The workers of xdist share their controller's templates.
+        stack = contextlib.ExitStack()
+        stack.enter_context(warm_start.templates())
+        config.add_cleanup(stack.close)
+
+
 def pytest_collection_modifyitems(items):
+    # The longest go first, so that no worker is left running one alone at the end.
+    items.sort(key=lambda item: "ray_cluster" not in item.fixturenames)
     present = {"gpu": os.path.exists("/dev/nvidiactl"), "npu": os.path.exists("/dev/davinci_manager")}
     for item in items:
         for mark, there in present.items():
@@ -28,8 +47,15 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason=f"needs a real {mark.upper()}"))
 
 
+@pytest.fixture
+def own_environment():
+    """Importing TileLang or Ray sets variables, for which later tests would need new templates."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch, request):
+def isolated(own_environment, tmp_path, monkeypatch, request):
     """Each test has its own folder, store and CPU lock."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TUNEFLEET_STORE", str(tmp_path / "store.db"))
@@ -38,6 +64,10 @@ def isolated(tmp_path, monkeypatch, request):
     )
     for name in ("RAY_ADDRESS", "TUNEFLEET_TABLE", "TUNEFLEET_LOG"):
         monkeypatch.delenv(name, raising=False)
+    if any(request.node.get_closest_marker(mark) for mark in ("cold_start", "gpu", "npu")):
+        monkeypatch.delenv(warm_start.FOLDER_VARIABLE, raising=False)
+    if extra := request.node.get_closest_marker("warm_imports"):
+        monkeypatch.setenv(warm_start.EXTRA_VARIABLE, " ".join(extra.args))
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("TUNEFLEET_LOCK_DIR", str(tmp_path))
         if may_have_accelerator() and not request.node.get_closest_marker("npu"):
@@ -56,11 +86,17 @@ class Ran:
 
 
 class Cli:
+    """Runs each command in a process of its own. A call forks it from a template, unless the test is ``cold_start``."""
+
     def command(self, line):
         return [sys.executable, "-m", "tunefleet", *(line.split() if isinstance(line, str) else map(str, line))]
 
     def __call__(self, line, code=0, env=None):
-        done = subprocess.run(self.command(line), capture_output=True, text=True, env={**os.environ, **(env or {})})
+        _python, *arguments = self.command(line)
+        env, imports = {**os.environ, **(env or {})}, [warm_start.COMMANDS]
+        if env.get("RAY_AUTH_TOKEN") == RayCluster.token:
+            imports.append("ray.job_submission")
+        done = warm_start.python(*arguments, imports=imports, env=env)
         assert code is None or done.returncode == code, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
         return Ran(done.returncode, done.stdout, done.stderr)
 

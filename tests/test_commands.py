@@ -114,6 +114,7 @@ def test_a_device_or_cluster_that_is_not_there_exits_3(cli, workloads):
     assert "no Ray cluster answers" in cli(f"tune plain.py:sums N=4 --ray 127.0.0.1:{free_port()}", code=3).err
 
 
+@pytest.mark.cold_start
 @pytest.mark.parametrize("line", ["--help", "best total"])
 def test_queries_load_nothing_heavy(cli, workloads, line):
     cli("tune plain.py:sums N=4")

@@ -1,12 +1,14 @@
 """Compiles for GPUs that are not here. Each script is a process of its own, as the backends patch their compilers."""
 
+import os
 import shutil
-import subprocess
-import sys
 import textwrap
 
 import pytest
+import warm_start
 from conftest import ROOT
+
+from tunefleet.backends.registry import BACKENDS
 
 pytestmark = pytest.mark.backend
 
@@ -43,10 +45,9 @@ def collect(backend, *calls):
 """
 
 
-def run(script, cache, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", f"{cache}/triton")
-    monkeypatch.setenv("TILELANG_CACHE_DIR", f"{cache}/tilelang")
-    done = subprocess.run([sys.executable, "-c", PRELUDE + textwrap.dedent(script)], capture_output=True, text=True)
+def run(script, backend, cache):
+    env = {**os.environ, f"{backend.upper()}_CACHE_DIR": str(cache)}
+    done = warm_start.python("-c", PRELUDE + textwrap.dedent(script), imports=BACKENDS[backend].preload, env=env)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout.splitlines()
 
@@ -78,7 +79,7 @@ def calls():
 """
 
 
-def test_triton_kernel_compiles_without_its_module_and_moves_to_another_cache(write, tmp_path, monkeypatch):
+def test_triton_kernel_compiles_without_its_module_and_moves_to_another_cache(write, tmp_path):
     write(KERNELS, "library.py")
     device_host = """
         os.environ["ONLY_THE_DEVICE_HOST_KNOWS"] = "3"
@@ -94,7 +95,7 @@ def test_triton_kernel_compiles_without_its_module_and_moves_to_another_cache(wr
         pickle.dump(builds, open("builds", "wb"))
         print(len(builds), "missed")
     """
-    assert run(device_host, tmp_path / "device", monkeypatch) == ["2 missed"]
+    assert run(device_host, "triton", tmp_path / "device") == ["2 missed"]
     compile_host = """
         def done(build, result):
             if isinstance(result, Exception):
@@ -103,13 +104,13 @@ def test_triton_kernel_compiles_without_its_module_and_moves_to_another_cache(wr
         BACKENDS["triton"].compile_builds(pickle.load(open("builds", "rb")), done)
         print("library" in sys.modules)
     """
-    assert run(compile_host, tmp_path / "compiler", monkeypatch) == ["out_of_resources", "False"]
+    assert run(compile_host, "triton", tmp_path / "compiler") == ["out_of_resources", "False"]
     shutil.rmtree(tmp_path / "compiler")
-    assert run(device_host, tmp_path / "device", monkeypatch) == ["hit True", "1 missed"]
+    assert run(device_host, "triton", tmp_path / "device") == ["hit True", "1 missed"]
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_kernels_that_share_a_run_of_nvcc_get_the_machine_code_of_their_own(tmp_path, monkeypatch):
+def test_kernels_that_share_a_run_of_nvcc_get_the_machine_code_of_their_own(tmp_path):
     script = """
         import re, subprocess, tilelang, triton
         from race_tilelang_kernel import tl_gemm
@@ -136,7 +137,7 @@ def test_kernels_that_share_a_run_of_nvcc_get_the_machine_code_of_their_own(tmp_
         alone = machine_code(backend._compile_cuda(*arguments, **keywords))
         print(len(runs), greedy.status, cache_files.read_note(first).registers > 0, len(alone) > 500, machine_code(grouped) == alone)
     """
-    assert run(script, tmp_path, monkeypatch)[-1] == "1 out_of_resources True True True"
+    assert run(script, "tilelang", tmp_path / "cache")[-1] == "1 out_of_resources True True True"
 
 
 def test_a_tilelang_kernel_with_layouts_is_the_same_kernel_after_travelling():

@@ -59,6 +59,7 @@ def test_links_lead_somewhere_and_even_snippets_for_a_cluster_parse(page):
         typer.main.get_command(app).commands[name].make_context(name, words)
 
 
+@pytest.mark.cold_start
 def test_the_readme(cli, write):
     write(blocks("README.md", "python")[0])
     assert len([cli(words) for words in commands("README.md")]) == 3

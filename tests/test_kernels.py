@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import warm_start
 from conftest import ROOT
 
 import tunefleet
@@ -47,11 +48,11 @@ for name, params, configs in json.loads(sys.argv[1]):
 
 @pytest.mark.backend
 @pytest.mark.parametrize("mode", ["interpret", "compile"])
-def test_the_triton_kernels_are_right_in_the_interpreter_and_compile_for_hopper(mode):
-    env = {**os.environ, "TRITON_INTERPRET": str(int(mode == "interpret"))}
-    done = subprocess.run(
-        [sys.executable, "-c", RUN, json.dumps(TRITON), mode], capture_output=True, text=True, env=env
-    )
+def test_the_triton_kernels_are_right_in_the_interpreter_and_compile_for_hopper(mode, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    if mode == "interpret":
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    done = warm_start.python("-c", RUN, json.dumps(TRITON), mode, imports=["triton", "torch"])
     assert len(done.stdout.split()) == 10, done.stderr[-2000:]
 
 

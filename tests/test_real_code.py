@@ -16,6 +16,7 @@ def winners(result):
     return [dict(winner.config) for winner in result.winners]
 
 
+@pytest.mark.warm_imports("torch._dynamo")  # A custom operator imports it when it is first called.
 def test_torch_patterns(write):
     write("""
         import time, torch, tunefleet
