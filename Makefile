@@ -1,17 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= 2
-# pip would compile on one core, and packages' own tests too. Some packages ship files that are not valid Python.
-COMPILE := -$(BIN)/python -m compileall -qq -j0 -x '/(tests|3rdparty)/'
+INSTALL ?= $(BIN)/pip install -q --no-compile
+# Most installed modules are never imported, so each is compiled by the first process that does import it.
+unexport PYTHONDONTWRITEBYTECODE
 # `make test-oldest OLDEST=backend` runs the slow ones too.
 OLDEST ?= backend and not slow_backend
 
 .PHONY: demo test test-oldest lint
 
-.venv/installed: pyproject.toml constraints.txt
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[dev]"
-	$(COMPILE) .venv/lib tunefleet
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) -c constraints.txt -e ".[dev]"
 	touch $@
 
 demo: .venv/installed
@@ -22,8 +24,7 @@ test: .venv/installed
 	$(BIN)/pytest -q -n $(JOBS) --dist worksteal -m "not gpu and not npu"
 
 .venv/oldest: | .venv/installed
-	$(BIN)/pip install -q --no-compile --no-deps --target $@ -r tests/oldest.txt
-	$(COMPILE) $@
+	$(INSTALL) --no-deps --target $@ -r tests/oldest.txt
 
 # The tests that touch the compilers' internals, on the oldest versions that tunefleet supports.
 test-oldest: .venv/oldest
