@@ -178,6 +178,29 @@ def race_model(root: Path, sides: list[str]) -> None:
     if "run" in sides:
         served = whole_process(run, ours)
         print(f"M run: {served['benchmarks']} benchmark calls, loss {served['loss']:.4f}", flush=True)
+    if "warm" in sides:
+        fresh = root / "M-warm"
+        warm = [
+            "-m",
+            "tunefleet",
+            "warm",
+            str(ours / "model.rec"),
+            "--table",
+            table,
+            "--arch",
+            job["winners"][0]["target"]["arch"],
+            "--json",
+        ]
+        warmed = whole_process(warm, fresh, CUDA_VISIBLE_DEVICES="")
+        before = set(fresh.glob("triton/*/*"))
+        served = whole_process(run, fresh)
+        print(
+            f"M warm, with the GPU hidden: {warmed['compiled']} kernels in {warmed['wall_s']:.1f} s, findings "
+            f"{warmed['findings']}. Then run: a first step of {served['first_step_s']:.2f} s, "
+            f"{len(set(fresh.glob('triton/*/*')) - before)} new files in the cache, {served['benchmarks']} benchmark "
+            f"calls, loss {served['loss']:.4f}",
+            flush=True,
+        )
     if "peer" in sides or "steps" in sides:
         peer = whole_process([script, table], root / "M-peer" if "peer" in sides else ours)
         speed = f", in {peer['first_step_s']:.1f} s: ours is {peer['first_step_s'] / ours_s:.1f}× as fast"
@@ -196,7 +219,7 @@ def main() -> None:
         nargs="*",
         default=list(SIDES),
         metavar="JOB[:SIDE,...]",
-        help=f"C, C:warm, M with any of run,peer,steps, or of {SIDES}",
+        help=f"C, C:warm, M with any of run,warm,peer,steps, or of {SIDES}",
     )
     # So that the side that runs first doesn't pay for reading the libraries from disk.
     warm_up = "import torch, triton, tilelang; x = torch.randn(64, 64, device='cuda'); print((x @ x).sum().item())"
@@ -207,7 +230,7 @@ def main() -> None:
             if job == "C":
                 race_library(Path(root), warm=sides == "warm")
             elif job == "M":
-                race_model(Path(root), sides.split(",") if sides else ["run", "peer"])
+                race_model(Path(root), sides.split(",") if sides else ["warm", "peer"])
             else:
                 race(job, sides.split(",") if sides else SIDES[job], Path(root))
 

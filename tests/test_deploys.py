@@ -4,8 +4,6 @@ import itertools
 import json
 import os
 import re
-import subprocess
-import sys
 import warnings
 from pathlib import Path
 
@@ -150,9 +148,6 @@ def test_settings_come_from_the_environment(monkeypatch):
     production.use_environment()
     with pytest.raises(tunefleet.BadInput, match="JSON list of paths"):
         kernel(8)
-
-
-
 
 
 def as_released(text):

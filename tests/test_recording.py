@@ -31,7 +31,7 @@ OPS = """
 
     def call(n, times=1):
         for _ in range(times):
-            assert (double(np.ones(n)) == 2).all()
+            assert (double(np.arange(n + 0.0)) == 2 * np.arange(n)).all()
 """
 
 
@@ -230,7 +230,7 @@ def test_thousands_of_shapes_keep_their_counts_and_few_are_tuned(write):
     record_code("import ops; [ops.call(n) for n in range(1, 1500)]; ops.call(777, 3000); ops.call(20, 900)")
     counts = calls()
     assert (len(counts), counts[777], counts[1499]) == (1499, 3001, 1)
-    assert sum(row.samples for row in tunefleet.show("m.rec")) < 100
+    assert sum(row.samples for row in tunefleet.show("m.rec")) < 120
     job = tunefleet.tune("m.rec", max_shapes=4)
     tuned = {winner.key["n"]: winner.config["block"] for winner in job.winners}
     assert len(tuned) == 4 and tuned[777] == 2 and tuned[20] == 1

@@ -14,11 +14,12 @@ import tunefleet
 from tunefleet.capture.pickling import Pickler
 from tunefleet.capture.samples import SampleWriter
 from tunefleet.capture.tensors import NotReplayable, Tensors
-from tunefleet.recording.folder import Folder
+from tunefleet.recording.folder import Folder, create
 from tunefleet.workers.replay.tensors import Rebuilt
 
 
 def replayed(value, with_values=False):
+    create(Path("m.rec"))
     writer = SampleWriter(Path("m.rec"), with_values=with_values)
     tensors = Tensors(writer.keep, with_values=with_values)
     packed = json.dumps({"pickle": writer.keep(Pickler(tensors).dumps(value)), **tensors.describe()})
@@ -113,10 +114,11 @@ def test_floats_in_closures_modules_and_lists_are_not_kept_either():
     assert bytes(layer.weight.detach().numpy()[0]) not in everything_in("m.rec")
 
 
-@pytest.mark.parametrize("given", [torch.eye(3).to_sparse(), np.array(["text"]), np.zeros(1 << 20).ctypes.data])
-def test_what_cannot_be_rebuilt_is_refused(given):
-    with pytest.raises(NotReplayable):
-        replayed(given)
+def test_what_cannot_be_rebuilt_is_refused():
+    array = np.zeros(1 << 20)
+    for given in (torch.eye(3).to_sparse(), np.array(["text"]), array.ctypes.data):
+        with pytest.raises(NotReplayable):
+            replayed(given)
 
 
 KERNELS = """
@@ -175,6 +177,11 @@ KERNELS = """
         out[: len(part)] = part / part.sum()
         return len(x)
 
+    @tunefleet.tunable(space=tunefleet.grid(block=[4, 8, 16, 32]), key=lambda x, n: {})
+    def drops_the_tail(x, n, *, config):
+        faster_with_large(config)
+        return x[: n // 32 * 32 if config["block"] == 32 else n].cumsum()[-1:].astype("float32" if config["block"] == 16 else float)
+
     @tunable
     def needs_order(high, low, *, config):
         return np.sqrt(high - low)
@@ -199,6 +206,8 @@ KERNELS = """
     spoils_others(x, np.zeros(128)[:64])
     spoils_ones(x, np.ones(64))
     stops_short(x, np.zeros(64))
+    for given, n in ((0 * x, 32), (0 * x, 40), (x, 40), (x, 32)):
+        drops_the_tail(given, n)
     needs_order(x + 0.01, x)
     overflows(5000 * x, 5000 * x - 1)
     through_addresses(np.array([x.ctypes.data]))
@@ -214,7 +223,7 @@ def test_each_kind_of_disagreement_gets_its_verdict(write):
     job = tunefleet.tune("m.rec")
     winners = {winner.kernel.partition(":")[2]: winner.config["block"] for winner in job.winners}
     assert winners.pop("overflows") and winners == dict(
-        sum_with_workspace=32, workspace_for_some=32, spoils_others=8, spoils_ones=16, stops_short=16
+        sum_with_workspace=32, workspace_for_some=32, spoils_others=8, spoils_ones=16, stops_short=16, drops_the_tail=8
     )
     found = {finding.kernel.partition(":")[2]: f"{finding.kind}: {finding.message}" for finding in job.findings}
     assert found.pop("first_is_wrong").startswith("suspect: 3 of 4 configs agree with each other")
@@ -229,6 +238,8 @@ def test_each_kind_of_disagreement_gets_its_verdict(write):
         ("work:spoils_others", "the memory around argu"),
         ("work:spoils_ones", "it overwrites argument"),
         ("work:stops_short", "argument out: 63 of 64"),
+        ("work:drops_the_tail", "it returns float32, an"),
+        ("work:drops_the_tail", "output 0: 1 of 1 value"),
     }
 
 

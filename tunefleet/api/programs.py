@@ -17,7 +17,15 @@ from typing import NoReturn, Self
 from tunefleet.errors import BadInput
 
 _STARTUP_FOLDER = str(Path(__file__).parents[1] / "startup")
-_PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+_PASSED_ON = {
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGTERM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGALRM,
+}
 _ENDING = (signal.SIGTERM, signal.SIGHUP)
 _WITNESS_WAIT_S = 0.1
 _PR_SET_PDEATHSIG = 1

@@ -19,8 +19,8 @@ from tunefleet.workers.replay import shipping
 from tunefleet.workers.sources import Sources
 
 NOTHING_RECORDED = (
-    "it holds no call of an autotuned, overridden or tunable kernel. A Python that is started with -I, -E or -S, or "
-    "whose PYTHONPATH the command replaces, is recorded only from where it imports tunefleet."
+    "it holds no call of an autotuned, overridden or tunable kernel. Either the disk was full, or there was no such "
+    "call, or Python was started with -I, -E or -S, or with PYTHONPATH replaced."
 )
 
 

@@ -7,6 +7,7 @@ value, so that the script is never run again. Tensors are taken out wherever the
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import math
 import os
@@ -34,6 +35,8 @@ from tunefleet.workers.accuracy import pytree
 _MAX_PICKLE_BYTES = 16 << 20
 _PROTOCOL = 4
 _LEAST_FLOATS_AS_DATA = 16  # A list of this many floats is data, as a tensor is.
+_NUMBERS = (float, int, numpy.floating)
+_CACHE = type(functools.cache(print))  # The class has no public name.
 _SCRIPTS = ("__main__", "__mp_main__")
 
 
@@ -141,6 +144,8 @@ class Pickler(cloudpickle.Pickler):
             return self._reduce_function(value)
         elif isinstance(value, type):
             return self._reduce_class(value)
+        elif type(value) is _CACHE and not _is_found_by_name(value):
+            return functools.cache, (value.__wrapped__,)
         elif value is os.environ:
             return getattr, (os, "environ")
         elif isinstance(value, Fields):
@@ -194,8 +199,10 @@ class Pickler(cloudpickle.Pickler):
 
 def _shape_of_floats(value: Any) -> tuple[int, ...] | None:
     """Of a sequence of floats, or of lists of them that are all alike. None for anything else."""
-    if value and type(value[0]) is float:
-        return (len(value),) if set(map(type, value)) == {float} else None
+    if value and isinstance(value[0], _NUMBERS):
+        floats = sum(isinstance(item, float | numpy.floating) for item in value)
+        is_floats = 2 * floats > len(value) and all(isinstance(item, _NUMBERS) for item in value)
+        return (len(value),) if is_floats else None
     if not value or any(type(row) is not list or row is value for row in value):
         return None
     first, *others = set(map(_shape_of_floats, value))

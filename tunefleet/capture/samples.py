@@ -9,7 +9,7 @@ import math
 import os
 import sys
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,12 +73,12 @@ class SampleWriter:
     def existing_samples(self, kernel: str, fingerprint: str) -> Iterable[dict[str, Any]]:
         """Those that other processes have written, and that need not be taken again."""
         reader = folder.Folder(str(self._recording))
-        for file in (self._recording / folder.samples_folder(kernel, fingerprint)).glob("*.json"):
+        for file in (self._recording / folder.samples_folder(kernel)).glob("*.json"):
             try:
                 sample = reader.json(str(file))
             except BadInput:
                 continue
-            if sample.get("with_values") or not self._with_values:
+            if sample.get("fingerprint") == fingerprint and (sample.get("with_values") or not self._with_values):
                 yield sample
 
     def _packed(self, value: Any, tensors: Tensors) -> dict[str, Any]:
@@ -122,27 +122,40 @@ class SampleWriter:
             **packed,
             "imported": pickling.place_of(call.owner) is not None,
             "own_fingerprint": fingerprint_of(*call.without_override().code),
-            "parameters": list(inspect.signature(call.function).parameters),
+            "parameters": _parameters(call),
             "libraries": [name for name in PRELOADABLE if name in sys.modules],
         }
+
+    def has_varied(self, call: KernelCall, launch: LaunchArguments | None, numbers: Sequence[int]) -> bool:
+        """Whether any of these tensors, which held one value throughout in a sample, now holds several."""
+        tensors = Tensors(self.keep, with_values=False)
+        with unobserved():
+            pickling.Pickler(tensors).dumps(_arguments(call, launch))
+            return len(tensors.uniform_among(numbers)) < len(numbers)
 
     def begin_sample(self, call: KernelCall, launch: LaunchArguments | None) -> PendingSample:
         """To be called before the call runs, as that may change its arguments."""
         tensors = Tensors(self.keep, with_values=self._with_values)
         with unobserved():
-            kwargs = {
-                name: functions.slim_grid(value) if value is call.launch_grid else value
-                for name, value in call.kwargs.items()
-            }
-            packed = self._packed((call.args, kwargs, launch), tensors)
+            packed = self._packed(_arguments(call, launch), tensors)
             arguments, _ = call.key_parts()
             if launch is not None:
                 arguments = {**{str(index): value for index, value in enumerate(launch[0])}, **launch[1]}
             for (name, *steps), leaf in pytree.leaves(dict(arguments)):
                 if (number := tensors.number_of(leaf)) is not None:
                     packed["tensors"][number].setdefault("name", name + "".join(f"[{step!r}]" for step in steps))
-            sample = {**packed, "entry": call.entry, "with_values": self._with_values}
-            return PendingSample(sample, tensors, tensors.holding_addresses())
+            sample = {**packed, "entry": call.entry, "parameters": _parameters(call), "with_values": self._with_values}
+            return PendingSample(sample, tensors)
+
+
+def _parameters(call: KernelCall) -> list[str]:
+    return list(inspect.signature(call.function).parameters)
+
+
+def _arguments(call: KernelCall, launch: LaunchArguments | None) -> Any:
+    grid = call.launch_grid
+    kwargs = {name: functions.slim_grid(value) if value is grid else value for name, value in call.kwargs.items()}
+    return call.args, kwargs, launch
 
 
 def _package_around(name: str) -> str | None:
@@ -156,18 +169,20 @@ def _package_around(name: str) -> str | None:
 
 
 class PendingSample:
-    """Holds a sample from before its call, and the tensors that seemed then to hold addresses."""
+    """Holds a sample from before its call, and which of its tensors seemed then to hold addresses, or one value."""
 
-    def __init__(self, sample: dict[str, Any], tensors: Tensors, suspects: list[int]) -> None:
+    def __init__(self, sample: dict[str, Any], tensors: Tensors) -> None:
         self._sample = sample
         self._tensors = tensors
-        self._suspects = suspects
+        self._suspects = tensors.holding_addresses()
+        self._uniform = tensors.uniform_among(range(len(sample["tensors"])))
 
     def finish(self) -> dict[str, Any]:
         """To be called after the call. An output may have held leftover addresses, but only a table still does."""
         with unobserved():
             tables = self._tensors.holding_addresses(self._suspects)
+            uniform_inputs = self._tensors.uniform_among(self._uniform)
         if tables:
             name = self._sample["tensors"][tables[0]].get("name", "a tensor")
             raise NotReplayable(f"{name} holds memory addresses, which would mean nothing in another process")
-        return self._sample
+        return {**self._sample, "uniform_inputs": uniform_inputs}

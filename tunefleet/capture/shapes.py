@@ -15,20 +15,23 @@ _ID_DIGITS = 12
 _ALWAYS_SAMPLED = 32  # A kernel's first shapes all get one.
 _MOST_FOR_COVER = 256  # Later ones get one if no sample is near, up to this many.
 _MOST = 512  # The rest of the room is for shapes that turn out to be called often.
-_CELLS_PER_DOUBLING = 2  # Shapes are near if each of their sizes falls in the same cell.
+_NEAR = 0.25  # in doublings of a size
 _OFTEN = 4  # times the calls of the kernel's average shape
 
 
 def _coarse(value: Any) -> Any:
-    """An integer that is outside the key counts by its number of bits. A seed would otherwise make every call new."""
-    return value.bit_length() if type(value) is int else value
+    """An integer that is outside the key counts by its number of bits, and by the power of two that divides it.
+
+    A seed would otherwise make every call a new shape. Divisibility decides whether a kernel's last tile is whole.
+    """
+    return value.bit_length() << 10 | value & -value & 1023 if type(value) is int else value
 
 
 def token_of(args: Sequence[Any], kwargs: Mapping[str, Any], *, exact: bool, launch_grid: Any = None) -> Hashable:
     """Differs wherever shapes do, and is quick to build. ``exact`` is for a key that has every integer."""
-    if not exact:  # `_coarse` is spelt out, because every recorded call comes this way.
-        args = [value.bit_length() if type(value) is int else value for value in args]
-        kwargs = {name: value.bit_length() if type(value) is int else value for name, value in kwargs.items()}
+    if not exact:
+        args = [_coarse(value) if type(value) is int else value for value in args]
+        kwargs = {name: _coarse(value) if type(value) is int else value for name, value in kwargs.items()}
     return marks(args, kwargs, True, launch_grid)
 
 
@@ -59,26 +62,23 @@ class Sampling:
     """Holds which of one kernel's shapes have a sample, or have been tried for one. The recorder changes it."""
 
     def __init__(self) -> None:
-        self._ids: set[str] = set()
-        self._cells: set[Hashable] = set()
+        # By shape, the sample's inputs that held one value throughout, as in a warm-up. A later call may do better.
+        self.uniform_inputs: dict[str, Sequence[int]] = {}
+        self._places: dict[Hashable, list[tuple[float, ...]]] = {}  # by family
         self.calls = 0  # of all its shapes, in this process
         self.shapes = 0
 
-    def add(self, shape: str, key: Key, sizes: Sequence[float]) -> None:
-        self._ids.add(shape)
-        self._cells.add(_cell(key, sizes))
-
-    def has(self, name: ShapeName) -> bool:
-        return name.id in self._ids
+    def add(self, shape: str, key: Key, sizes: Sequence[float], uniform_inputs: Sequence[int] = ()) -> None:
+        self.uniform_inputs[shape] = uniform_inputs
+        self._places.setdefault(key_family(key), []).append((*key_position(key), *sizes))
 
     def wants(self, name: ShapeName, calls: int) -> bool:
-        """``calls`` is how often the shape has been called so far."""
-        if self.has(name) or len(self._ids) >= _MOST:
+        """Whether a shape is to get its first sample. ``calls`` is how often it has been called so far."""
+        taken = len(self.uniform_inputs)
+        if name.id in self.uniform_inputs or taken >= _MOST:
             return False
-        if len(self._ids) < _ALWAYS_SAMPLED or calls * self.shapes >= _OFTEN * max(self.calls, 1):
+        if taken < _ALWAYS_SAMPLED or calls * self.shapes >= _OFTEN * max(self.calls, 1):
             return True
-        return len(self._ids) < _MOST_FOR_COVER and _cell(name.key, name.sizes) not in self._cells
-
-
-def _cell(key: Key, sizes: Sequence[float]) -> Hashable:
-    return key_family(key), tuple(round(_CELLS_PER_DOUBLING * size) for size in (*key_position(key), *sizes))
+        place = (*key_position(name.key), *name.sizes)
+        others = self._places.get(key_family(name.key), ())
+        return taken < _MOST_FOR_COVER and all(math.dist(place, other) > _NEAR for other in others)

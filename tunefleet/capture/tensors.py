@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -149,8 +149,17 @@ class Tensors:
             described["blob"] = self._keep(values.element_bytes(block.raw[start - base : end - base]))
         described["covered"] = any(_without_repeats(view).nbytes == end - start for view in block.views)
         if not described["covered"] and not self._with_values:
-            described["values"] = values.describe(flat, self._keep)
+            # Read as another dtype, floats could pass for indices and be kept.
+            has_one_dtype = len({view.dtype for view in block.views}) == 1
+            described["values"] = (
+                values.describe(flat, self._keep) if has_one_dtype else {"kind": "constant", "value": 0}
+            )
         return described
+
+    def uniform_among(self, numbers: Iterable[int]) -> list[int]:
+        """Those of these tensors that have several elements, all with one value."""
+        arrays = ((number, self._arrays[number]) for number in numbers if number < len(self._arrays))
+        return [number for number, array in arrays if math.prod(array.shape) > 1 and values.looks_uniform(array)]
 
     def holding_addresses(self, numbers: list[int] | None = None) -> list[int]:
         """The numbers of the tensors, or of those among ``numbers``, that are tables of addresses."""

@@ -22,6 +22,7 @@ _MOST_SENTINELS = 16  # An index tensor may mark cells with a few special values
 _MASKED_BELOW = -1e4  # An additive mask has zero and a very negative number.
 # By the size of an integer in bytes, the magnitude from which it looks like packed bits rather than an index.
 _PACKED_FROM = {4: 1 << 28, 8: 1 << 48}
+_PACKED_IF_NEGATIVE_FROM = 1 << 16  # A relative position may be negative, but not by much.
 
 Keep = Callable[[bytes], str]  # stores bytes, and returns the name of their blob
 
@@ -50,6 +51,11 @@ def _thinned(array: Any) -> Any:
         step = math.ceil(elements / _SAMPLED_ELEMENTS) | 1
         array = array[(slice(None),) * longest + (slice(None, None, step),)]
     return array
+
+
+def looks_uniform(array: Any) -> bool:
+    sample = on_host(_thinned(array)).ravel()
+    return bool((sample == sample[0]).all())
 
 
 def describe(array: Any, keep: Keep) -> dict[str, Any]:
@@ -82,7 +88,8 @@ def _is_data(sample: Any) -> bool:
     if sample.itemsize == 2:  # An index of this size can be as large as any, but is rarely negative.
         unlike_indices = sample[sample.view("int16") < 0]
     else:
-        unlike_indices = sample[abs(sample.astype(float)) >= _PACKED_FROM[sample.itemsize]]
+        wide = sample.astype(float)
+        unlike_indices = sample[(abs(wide) >= _PACKED_FROM[sample.itemsize]) | (wide <= -_PACKED_IF_NEGATIVE_FROM)]
     return 3 * unlike_indices.size > sample.size and numpy.unique(unlike_indices).size > _MOST_SENTINELS
 
 

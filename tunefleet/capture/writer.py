@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,7 @@ from tunefleet.runtime.hardware import installed_version, is_capturing_graph
 
 _MAX_SHAPES = 200_000  # for one process
 _MAX_REASON_CHARACTERS = 300
+_CALLS_TO_NEXT_LOOK = 8  # times the calls so far. Each look waits for the device.
 _IN_GRAPH = "it was called only while a graph was being captured, when its inputs can't be read: call it once before"
 
 
@@ -49,7 +49,7 @@ class Entry:
         self.kernel = kernel
         self.name = name
         self.counter = counter
-        self.look_at: float = 1
+        self.look_at = 1
         self.is_excused = False  # The log says why it has no sample.
 
     def count(self) -> bool:
@@ -61,6 +61,10 @@ class Entry:
     def is_due(self) -> bool:
         """Whether the next call is to be made within ``Writer.sampling``."""
         return self.counter[0] + 1 >= self.look_at
+
+    @property
+    def uniform_inputs(self) -> Sequence[int]:
+        return self.kernel.sampling.uniform_inputs.get(self.name.id, ())
 
     def is_wanted(self) -> bool:
         return self.kernel.can_be_replayed and self.kernel.sampling.wants(self.name, self.counter[0])
@@ -143,7 +147,9 @@ class Writer:
                 kernel = self._kernels[call.kernel, version] = Kernel(call.kernel, version)
                 with contextlib.suppress(OSError, KeyError, TypeError, ValueError):
                     for sample in self._samples.existing_samples(kernel.name, version):
-                        kernel.sampling.add(sample["shape"], Key(sample["key"]), sample["sizes"])
+                        kernel.sampling.add(
+                            sample["shape"], Key(sample["key"]), sample["sizes"], sample["uniform_inputs"]
+                        )
                 self._define(kernel, call)
             return self._kernels[call.kernel, version]
 
@@ -216,23 +222,26 @@ class Writer:
     def sampling(self, entry: Entry, call: KernelCall, launch: LaunchArguments | None = None) -> Iterator[None]:
         """Takes a sample of the call that the block makes, if its shape needs one and the call succeeds."""
         pending = None
-        if self._takes_sample_now(entry, call):
+        if self._may_read_tensors(entry, call):
             with self._excusing(entry):
-                pending = self._samples.begin_sample(call, launch)
+                if entry.is_wanted() or self._samples.has_varied(call, launch, entry.uniform_inputs):
+                    pending = self._samples.begin_sample(call, launch)
         yield
         if pending is not None:
             with self._excusing(entry):
                 self._write_sample(entry, pending)
 
-    def _takes_sample_now(self, entry: Entry, call: KernelCall) -> bool:
+    def _may_read_tensors(self, entry: Entry, call: KernelCall) -> bool:
+        """Whether the shape needs a sample, or a better one, and this is a moment to take it."""
         if self.is_sampling():
             return False
-        if self._stopped or not entry.is_wanted():
+        if self._stopped or not (entry.is_wanted() or entry.uniform_inputs):
             entry.look_at = 2 * entry.counter[0]
             return False
         if is_capturing_graph():
             self.excuse(entry, _IN_GRAPH)
             return False
+        entry.look_at = 2 if entry.counter[0] == 1 else _CALLS_TO_NEXT_LOOK * entry.counter[0]
         if not entry.kernel.is_defined:
             self._define(entry.kernel, call)
         return entry.kernel.can_be_replayed
@@ -244,17 +253,14 @@ class Writer:
             with self._stopping_on_failure(), self._reading_tensors():
                 yield
         except Exception as error:
-            self._settle(entry)
+            entry.kernel.sampling.add(entry.name.id, entry.name.key, entry.name.sizes)
             entry.is_excused = False
             self.excuse(entry, _reason(error))
 
     def _write_sample(self, entry: Entry, pending: PendingSample) -> None:
         name, kernel = entry.name, entry.kernel
-        about = dict(shape=name.id, key=json.loads(name.key.text), sizes=name.sizes, label=name.label)
-        self._samples.write_json(folder.sample_file(kernel.name, kernel.fingerprint, name.id), about | pending.finish())
-        self._settle(entry)
-
-    @staticmethod
-    def _settle(entry: Entry) -> None:
-        entry.kernel.sampling.add(entry.name.id, entry.name.key, entry.name.sizes)
-        entry.look_at = math.inf
+        sample: dict[str, Any] = dict(shape=name.id, key=json.loads(name.key.text), sizes=name.sizes, label=name.label)
+        sample.update(pending.finish(), fingerprint=kernel.fingerprint)
+        if not entry.uniform_inputs or len(sample["uniform_inputs"]) < len(entry.uniform_inputs):
+            self._samples.write_json(folder.sample_file(kernel.name, name.id), sample)
+            kernel.sampling.add(name.id, name.key, name.sizes, sample["uniform_inputs"])

@@ -20,7 +20,7 @@ from tunefleet.recording.folder import Folder
 
 COUNT = struct.Struct("<q")
 _MAX_LOG_BYTES = 512 << 20  # of all processes' logs together
-_NO_SAMPLE = "no call of it was kept: the program ended first, the recording was full, or its code has changed since"
+_NO_SAMPLE = "no call of it was kept: the call failed, the program ended first, or the recording was full"
 
 
 @dataclass
@@ -79,7 +79,7 @@ def open_folder(path: Path) -> Folder:
         if (size := files.size_of(part)) > limit:
             raise BadInput(f"{part} has {size >> 20:,} MB, and the limit is {limit >> 20:,} MB: record to a new path")
     folder = Folder(str(path))
-    folder.copy_in("kernels/*/kernel.json", "kernels/*/*/*.json")
+    folder.copy_in("kernels/*/kernel.json", "kernels/*/samples/*.json")
     return folder
 
 
@@ -112,7 +112,7 @@ def _lines(folder: Folder, log: str) -> Iterator[tuple[int, bytes, bytes]]:
 def _add_line(folder: Folder, kernels: dict[str, Kernel], line: Mapping[str, Any], counts: bytes) -> None:
     name = str(line["kernel"])
     if name not in kernels:
-        kernels[name] = Kernel(name, folder.json(files.kernel_file(name)))
+        kernels[name] = Kernel(name, _with_field(folder, files.kernel_file(name), "fingerprint"))
     shapes = kernels[name].shapes
     if "reason" in line:
         shapes[line["shape"]].reason = str(line["reason"])
@@ -132,11 +132,23 @@ def _add_line(folder: Folder, kernels: dict[str, Kernel], line: Mapping[str, Any
 
 
 def _add_sample(folder: Folder, kernel: Kernel, shape: Shape) -> None:
-    """Only samples of the version that was recorded last are used."""
-    name = files.sample_file(kernel.name, str(kernel.definition.get("fingerprint")), shape.id)
+    """A sample outlives an edit of its kernel, as long as that takes the same arguments."""
+    name = files.sample_file(kernel.name, shape.id)
     if name not in folder.copies:
         return
     try:
-        shape.sample = folder.json(name)
+        sample = _with_field(folder, name, "parameters")
     except BadInput as error:
         shape.reason = str(error)
+        return
+    if sample["parameters"] == kernel.definition.get("parameters"):
+        shape.sample = sample
+    else:
+        shape.reason = "it was called only when it had other parameters"
+
+
+def _with_field(folder: Folder, name: str, field: str) -> dict[str, Any]:
+    content = folder.json(name)
+    if field not in content:
+        raise files.damaged(folder.path, name, f"it has no {field}")
+    return content

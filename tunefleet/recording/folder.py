@@ -2,7 +2,7 @@
 
     recording.json                    the format and its version
     kernels/ID/kernel.json            how to find or rebuild a kernel, as it was last recorded
-    kernels/ID/VERSION/SHAPE.json     a sample: enough to replay one call of that version of the kernel
+    kernels/ID/samples/SHAPE.json     a sample: enough to replay one call
     processes/UID.jsonl               a line for each shape that one process has called
     processes/UID.counts              how often it called each, as little-endian 64-bit integers
     processes/UID.launches            a line for each binary that each of those shapes has used, or that had no config
@@ -41,12 +41,12 @@ def kernel_file(kernel: str) -> str:
     return f"kernels/{digest(kernel)[:_ID_DIGITS]}/kernel.json"
 
 
-def samples_folder(kernel: str, fingerprint: str) -> str:
-    return f"{os.path.dirname(kernel_file(kernel))}/{digest(fingerprint)[:_ID_DIGITS]}"
+def samples_folder(kernel: str) -> str:
+    return f"{os.path.dirname(kernel_file(kernel))}/samples"
 
 
-def sample_file(kernel: str, fingerprint: str, shape: str) -> str:
-    return f"{samples_folder(kernel, fingerprint)}/{shape}.json"
+def sample_file(kernel: str, shape: str) -> str:
+    return f"{samples_folder(kernel)}/{shape}.json"
 
 
 def blob_name(content: bytes) -> str:

@@ -249,11 +249,6 @@ class _LazySection(Section):
         labels = (b'"%s": ' % self._names[text].encode() for text in config_texts if text in self._names)
         return any(label in candidates and label + b"null" not in candidates for label in labels)
 
-    def text(self) -> bytes:
-        """All that it holds, in no particular format."""
-        entries = [key.encode() + self._content[start:end] for key, (start, end) in self._spans.items()]
-        return b"\n".join([json.dumps(self._data).encode(), *entries])
-
 
 def _why_not_json(content: bytes) -> str:
     """The likely cause of a parse error, worded to follow the table's name."""

@@ -16,6 +16,7 @@ from tunefleet.errors import BadInput, NoAnswer, suggest
 from tunefleet.model import Config, Key, Target
 from tunefleet.naming import qualified_name
 from tunefleet.naming.kernels import kernel_name
+from tunefleet.runtime import tracing
 from tunefleet.runtime.hardware import target_of
 from tunefleet.runtime.keys import first_device, make_key, marks
 from tunefleet.search_spaces.space import Space, as_config, as_space
@@ -116,11 +117,13 @@ class Tunable:
     def __call__(self, *args: Any, config: Any = None, **kwargs: Any) -> Any:
         if config is not None:
             return self.function(*args, config=self._pinned(as_config(config)), **kwargs)
-        if interception.interceptor is not None:
-            return interception.interceptor(TunableCall(self, args, kwargs))
-        server = interception.server
-        if server is None:
+        interceptor, server = interception.interceptor, interception.server
+        if interceptor is None and server is None:
             return TunableCall(self, args, kwargs).untuned()
+        if tracing.is_being_traced():
+            return self._call_while_traced(args, kwargs)
+        if interceptor is not None:
+            return interceptor(TunableCall(self, args, kwargs))
         # Every served call comes this way, so the full call and its key are built only for a token that is new.
         token: Hashable = None
         try:
@@ -136,6 +139,19 @@ class Tunable:
         elif served.miss is not None:
             server.misses.count(served.miss)
         return self.function(*args, config=served.config, **kwargs)
+
+    def _call_while_traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not tracing.may_break_graph(self.function.__name__):
+            return TunableCall(self, args, kwargs).untuned()
+        if interception.interceptor is not None:
+            return tracing.outside_graph(lambda: self(*args, **kwargs))
+        config = tracing.outside_graph(self._served_config, args, kwargs)
+        return self.function(*args, config=config, **kwargs)
+
+    def _served_config(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = TunableCall(self, args, kwargs)
+        token = (self, call.key.text, str(first_device(call.key_parts()[0])))
+        return interception.server.answer(token, call).config
 
     def _pinned(self, config: Config) -> Config:
         """Restores the dtypes, functions and tuples of a config from a store, which has names and lists for them."""

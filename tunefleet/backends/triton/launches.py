@@ -18,6 +18,8 @@ from triton.runtime.jit import JITFunction
 
 from tunefleet.backends.attachment import attachment_of
 from tunefleet.backends.base import Launch, LaunchWatcher
+from tunefleet.backends.dynamo import hide_from_dynamo
+from tunefleet.backends.import_hook import when_imported
 from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.backends.triton import pruning
 from tunefleet.model import Config
@@ -41,6 +43,7 @@ def watch(watcher: LaunchWatcher) -> None:
         return binary
 
     JITFunction.run = run
+    when_imported("torch._dynamo", functools.partial(hide_from_dynamo, run))
 
 
 def _describe(kernel: Any, binary: Any, arguments: dict[str, Any], call: KernelCall | None) -> Launch:

@@ -71,6 +71,7 @@ def put_together(kind: str, parts: Mapping[str, Any]) -> Any:
         wrapper = object.__new__(parts["cls"])
         vars(wrapper).update(parts["attributes"])
         return wrapper
+    parts["function"].__globals__.setdefault("tl", triton.language)  # The interpreter wants it in sight.
     make = parts.get("cls", triton.jit)
     options = {
         name: parts[name] for name in _JIT_OPTIONS if name in parts and name in inspect.signature(make).parameters

@@ -13,6 +13,8 @@ from triton.runtime.jit import KernelInterface
 
 from tunefleet.backends import interception
 from tunefleet.backends.attachment import ATTRIBUTE, attachment_of
+from tunefleet.backends.dynamo import hide_from_dynamo
+from tunefleet.backends.import_hook import when_imported
 from tunefleet.backends.kernel_call import Wrap
 from tunefleet.backends.triton import caching_wrappers
 from tunefleet.backends.triton.calls import AutotunerCall, LaunchCall, key_values
@@ -77,6 +79,8 @@ def _patch_run(kind: type) -> None:
         return interception.route(AutotunerCall(self, args, kwargs, launch=launch), attachment.override)
 
     kind.run = run  # type: ignore[attr-defined]
+    if is_stock:  # A launch that Dynamo can't trace comes here, and all the classes' patches share one code object.
+        when_imported("torch._dynamo", functools.partial(hide_from_dynamo, run))
 
 
 def _with_subclasses(kind: type) -> set[type]:

@@ -14,6 +14,8 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from tunefleet.backends.dynamo import hide_from_dynamo
+
 # Is given a function that runs the operator itself, and then the operator's arguments.
 Hook = Callable[..., Any]
 
@@ -48,19 +50,11 @@ def _kernel(operator: Any, hook: Hook, keys: Any, /, *args: Any, **kwargs: Any) 
         _in_hook.active = False
 
 
-@functools.cache
-def hide_from_dynamo(code: Any) -> None:
-    """Otherwise ``torch.compile`` would try to compile this code, and all that it calls, when torch calls it back."""
-    frames = sys.modules["torch"]._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
-
-
 @contextlib.contextmanager
 def hooked(hooks: Mapping[str, Hook]) -> Iterator[None]:
     """``hooks`` are by operator, as in ``empty.memory_format``. They are removed before anything is timed."""
     torch = sys.modules["torch"]
-    hide_from_dynamo(_kernel.__code__)
+    hide_from_dynamo(_kernel)
     library = torch.library.Library("aten", "IMPL")
     try:
         with warnings.catch_warnings():

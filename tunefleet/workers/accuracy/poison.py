@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from tunefleet.backends.dynamo import hide_from_dynamo
 from tunefleet.workers.accuracy import aten_hooks, memory, pytree
 
 _MAX_GUARDED_BYTES = 2 << 30  # Keeping a guard band to look at later keeps its whole allocation alive.
@@ -152,6 +153,6 @@ def _allocate_for_inductor(original: Callable[..., Any], *args: Any) -> Any:
 def _wrap_inductor_allocators() -> None:
     """Code from ``torch.compile`` allocates without the dispatcher. It keeps these functions, so they stay wrapped."""
     allocators = sys.modules["torch"]._C._dynamo.guards
-    aten_hooks.hide_from_dynamo(_allocate_for_inductor.__code__)
+    hide_from_dynamo(_allocate_for_inductor)
     for name in ("_empty_strided_cpu", "_empty_strided_cuda"):
         setattr(allocators, name, functools.partial(_allocate_for_inductor, getattr(allocators, name)))

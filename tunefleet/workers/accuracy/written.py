@@ -20,6 +20,7 @@ _LEAST_CELL_RATIO = 1.2  # Two layouts differ if one writes this many times the 
 _LEAST_DIFFERENCE = 0.1  # of the values in the cells that both write
 _MOST_LEFT_IN_TOTALS = 0.02  # of the cells' differences, if those are to count as cancelling
 _LEAST_UNWRITTEN = 1 / 8  # of a buffer, if it is to count as sized for more than one config needs
+_MOST_COUNTERS = 4096
 _ROUNDING = 1e-3
 
 
@@ -55,6 +56,10 @@ def _norm(array: Any) -> float:
     return float(_library(array).linalg.norm(array.reshape(-1)))
 
 
+def is_zero(array: Any) -> bool:
+    return not _as_floats(array).any()
+
+
 def is_finite(array: Any, cells: Any = None) -> bool:
     """Minus infinity in a few cells is a usual result, as for a row that is masked out."""
     if not precision_of(getattr(array, "dtype", "")) or not math.prod(array.shape):
@@ -79,6 +84,7 @@ class Difference:
     problem: str
     other_layout: bool = False  # They write different numbers of cells, and other values in the cells that both write.
     same_totals: bool = False  # They split the same sums differently.
+    is_counter: bool = False  # It is a few integers that go from zero to one count, and is not the only output.
 
 
 class Written:
@@ -112,6 +118,12 @@ class Written:
         return found
 
     def _explain(self, name: str, other: Any, problem: str) -> Difference:
+        before = self._before[name]
+        is_small_integers = not precision_of(before.dtype) and math.prod(before.shape) <= _MOST_COUNTERS
+        if is_small_integers and len(self.after) > 1 and not before.any():
+            counts = self.after[name][self.cells[name]]
+            if (counts == counts[:1]).all():
+                return Difference(name, problem, is_counter=True)
         own_cells, other_cells = self.cells[name], changed_cells(other, self._before[name])
         common = own_cells & other_cells
         own_common = _only(common, self.after[name])

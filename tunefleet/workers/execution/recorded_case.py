@@ -10,7 +10,7 @@ from tunefleet.runtime.workload import Workload, workload
 from tunefleet.workers.accuracy import compare, memory, pytree, tolerance
 from tunefleet.workers.accuracy.arguments import Arguments, Call
 from tunefleet.workers.accuracy.poison import Poison
-from tunefleet.workers.accuracy.written import Difference, Written, is_finite
+from tunefleet.workers.accuracy.written import Difference, Written, is_finite, is_zero
 from tunefleet.workers.execution import loading
 from tunefleet.workers.execution.context import Context
 from tunefleet.workers.execution.pinning import Operation
@@ -24,6 +24,15 @@ if TYPE_CHECKING:
 def _replayed(call: Call) -> Replayed:
     (replayed,), _ = call
     return replayed
+
+
+def _other_dtype(got: dict[str, Any], want: dict[str, Any]) -> str | None:
+    """The program goes on with what a call returns, so a config may not change its dtype."""
+    for path, wanted in pytree.leaves(want):
+        given = pytree.at(got, path)
+        if hasattr(wanted, "dtype") and hasattr(given, "dtype") and given.dtype != wanted.dtype:
+            return f"it returns {given.dtype}, and the kernel's first config returns {wanted.dtype}"
+    return None
 
 
 class Result(NamedTuple):
@@ -94,6 +103,11 @@ class RecordedCase(PreparedCase):
         own = self.own_result()
         return bool(own.written.after) or any(leaf is not None for _, leaf in pytree.leaves(own.returned.want))
 
+    def gives_only_zeros(self) -> bool:
+        own = self.own_result()
+        outputs = [leaf for _, leaf in pytree.leaves((own.returned.want, own.written.after)) if hasattr(leaf, "shape")]
+        return bool(outputs) and all(map(is_zero, outputs))
+
     def gives_finite_values(self) -> bool:
         own = self.own_result()
         returned = (is_finite(leaf) for _, leaf in pytree.leaves(own.returned.want))
@@ -103,7 +117,7 @@ class RecordedCase(PreparedCase):
     # Checking a candidate
 
     def _mismatch(self, got: dict[str, Any], call: Call, *, tf32: bool) -> str | None:
-        if problem := super()._mismatch(got, call, tf32=tf32):
+        if problem := super()._mismatch(got, call, tf32=tf32) or _other_dtype(got, self.expected().want):
             return problem
         differences = self._without_scratch(self.own_result(), _replayed(call).tensors, tf32=tf32)
         if differences:
@@ -154,7 +168,8 @@ class RecordedCase(PreparedCase):
         call = call or self.arguments.fresh()
         got, used_tf32 = self._run_poisoned(operation, call)
         tf32 = used_tf32 or result.used_tf32
-        if problem := result.returned.mismatch({label: got.get(label) for label in result.returned.want}, tf32=tf32):
+        got = {label: got.get(label) for label in result.returned.want}
+        if problem := result.returned.mismatch(got, tf32=tf32) or _other_dtype(got, result.returned.want):
             return [Difference("what it returns", problem)]
         return self._without_scratch(result, _replayed(call).tensors, tf32=tf32)
 

@@ -51,7 +51,7 @@ def require_trustworthy_first_config(
     ran = sum(len(group.configs) for group in (own, *others))
     differences = [difference for group in others for difference in group.differences]
     by_design = NotTunable(f"{differences[0].name} differs from config to config, as scratch does, {_LEFT}")
-    if all(difference.other_layout for difference in differences):
+    if all(difference.other_layout or difference.is_counter for difference in differences):
         raise by_design
     if len(largest.configs) > max(1, ran / 2):
         raise NotTunable(

@@ -66,12 +66,15 @@ class RecordedKernel:
             return False
         return bool(first_fingerprint(*call.without_override().code) != self._definition["own_fingerprint"])
 
+    def predates_edit(self, sample: Mapping[str, Any]) -> bool:
+        return bool(sample["fingerprint"] != self._definition["fingerprint"])
+
     def fingerprint(self, call: KernelCall) -> str:
         """The one that the program will have. Rebuilt code lacks the rest of its file, and so may give another."""
         return first_fingerprint(*call.code) if self.has_changed(call) else str(self._definition["fingerprint"])
 
     def sample(self, shape: str) -> dict[str, Any]:
-        file = files.sample_file(self.name, self._definition["fingerprint"], shape)
+        file = files.sample_file(self.name, shape)
         if not self._folder.has(file):
             raise BadInput(f"the recording {self._folder.path} no longer has this call")
         return self._folder.json(file)
@@ -99,7 +102,7 @@ class RecordedKernel:
 
 def inputs_digest(sample: Mapping[str, Any]) -> str:
     """Identifies the inputs that a sample gives, wherever the program was."""
-    return digest({name: value for name, value in sample.items() if name != "sources"})
+    return digest({name: value for name, value in sample.items() if name not in ("sources", "fingerprint")})
 
 
 def _prepare_imports(packed: Mapping[str, Any]) -> None:

@@ -44,10 +44,13 @@ def ship(sources: Sources, name: str, folder: Folder, *, to_other_hosts: bool) -
     """Adds the recording, and the program's own modules that it imports. Returns what to tell the user."""
     sources.recordings[name] = folder
     modules: dict[str, Mapping[str, Any]] = {}
+    of_scripts: list[tuple[str, Mapping[str, Any]]] = []  # what the kernels that are kept by value import
     for file in list(folder.copies):
         try:
             described = folder.json(file)
             modules.update({source["module"]: source for source in described.get("sources", ())})
+            if described.get("imported") is False:
+                of_scripts += [(described["kernel"], source) for source in described["sources"]]
             for library in described.get("libraries", ()):
                 sources.note_installed(library)
         except (ValueError, TypeError, KeyError):  # The worker reports it, for that kernel or sample alone.
@@ -55,9 +58,20 @@ def ship(sources: Sources, name: str, folder: Folder, *, to_other_hosts: bool) -
     if to_other_hosts:
         folder.copy_in("blobs/*")
     try:
-        return [note for source in modules.values() if (note := _add_module(sources, folder, source))]
+        notes = [note for source in modules.values() if (note := _add_module(sources, folder, source))]
+        return notes + [
+            f"{kernel} is a script's, and uses {source['module']}, which has been edited. Its winners may be stale: "
+            "record again"
+            for kernel, source in of_scripts
+            if _has_been_edited(sources, folder, source)
+        ]
     except (TypeError, KeyError, IndexError) as error:
         raise damaged(folder.path, "kernels", f"a module's entry can't be read ({error!r})") from None
+
+
+def _has_been_edited(sources: Sources, folder: Folder, source: Mapping[str, Any]) -> bool:
+    then = json.loads(folder.blob(source["copy"])) if "copy" in source else {}
+    return any(name in sources.files and sources.files[name][1] != text for name, (_, text) in then.items())
 
 
 def _add_module(sources: Sources, folder: Folder, source: Mapping[str, Any]) -> str | None:

@@ -53,7 +53,7 @@ def discover(runner: TrialRunner, task: p.Discover) -> p.Discovered:
             "its tensors are on the CPU, so a winner for this device would never be served: add --arch cpu"
         )
     finder = KernelFinder(runner, task, first)
-    finder.run()
+    _find_first_config(finder, first)
     kernel_key = next((each for each, call in finder.calls.items() if call.owner is first.kernel.owner), None)
     if kernel_key is None:
         raise BadInput("replaying it calls no kernel that has a config to choose")
@@ -64,9 +64,11 @@ def discover(runner: TrialRunner, task: p.Discover) -> p.Discovered:
     _require_repeatable(runner, pinned_case)
 
     assert pinned_case.replay is not None
-    caveats = [_CHANGED] if first.kernel.has_changed(call) else []
+    caveats = [_CHANGED] if first.kernel.has_changed(call) or first.kernel.predates_edit(first.sample) else []
     if pinned_case.replay.scaled_down:
         caveats.append(f"{_NOT_FINITE}, so it is tuned with them scaled to within ±{SCALED_DOWN_TO:g}. {_USE_VALUES}")
+    if first.sample["uniform_inputs"] and _prepared(runner, pinned_case).gives_only_zeros():
+        caveats.append("it gives only zeros, as in a warm-up, so a wrong config could pass: record it on real inputs")
     inner = sorted(info.fingerprint for each, info in finder.infos.items() if each != kernel_key)
     basis = Basis(
         params=task.case.params,
@@ -77,6 +79,22 @@ def discover(runner: TrialRunner, task: p.Discover) -> p.Discovered:
     )
     info = dataclasses.replace(finder.infos[kernel_key], fingerprint=first.kernel.fingerprint(call), scope=scope)
     return p.Discovered(pinned_case, kernels=(info,), basis=basis, caveats=tuple(caveats))
+
+
+def _find_first_config(finder: KernelFinder, prepared: RecordedCase) -> None:
+    """The call ran when it was recorded. So if the code is the same, a failure now is due to the rebuilt inputs."""
+    try:
+        finder.run()
+    except BadInput as error:
+        _, found, cause = str(error).partition("first configs: ")
+        if not found:
+            raise
+        calls = [call for call in finder.calls.values() if call.owner is prepared.kernel.owner]
+        if prepared.sample["with_values"] or any(map(prepared.kernel.has_changed, calls)):
+            raise BadInput(f"each of its first configs fails: {cause}") from None
+        raise NotTunable(
+            f"each of its first configs fails on the rebuilt inputs. {_USE_VALUES} The cause: {cause}"
+        ) from None
 
 
 def _prepared(runner: TrialRunner, pinned_case: p.PinnedCase) -> RecordedCase:
