@@ -4,28 +4,33 @@ import operator
 import statistics
 import tempfile
 import time
+from pathlib import Path
 
 import torch
-from triton.runtime import Autotuner
+from triton.runtime import Autotuner, JITFunction
 
 LAPS = 100
 
 
 def compared(step, table):
     """The stock step's time, and each other's over it. The host's speed wanders, so each lap is compared by itself."""
-    kinds = [kind for kind in (Autotuner, *Autotuner.__subclasses__()) if "run" in vars(kind)]
+    kinds = [kind for kind in (JITFunction, Autotuner, *Autotuner.__subclasses__()) if "run" in vars(kind)]
     stock = [kind.run for kind in kinds]
 
     import tunefleet
-    from tunefleet.backends import interception
+    from tunefleet.backends import interception, registry
     from tunefleet.capture.recorder import Recorder
+    from tunefleet.recording import folder
 
     tunefleet.use(table)
     routed, server = [kind.run for kind in kinds], interception.server
     with tempfile.TemporaryDirectory() as recording:
+        folder.create(Path(recording))
         recorder = Recorder(recording, with_values=False, spool=None)
+        registry.watch_launches(recorder.on_launch)
+        watched = [kind.run for kind in kinds]
         # The stock side has nothing of tunefleet's in its way.
-        sides = dict(stock=(stock, None, None), served=(routed, server, None), recorded=(routed, None, recorder))
+        sides = dict(stock=(stock, None, None), served=(routed, server, None), recorded=(watched, None, recorder))
         times = {name: [] for name in sides}
         for lap in range(LAPS):
             for name in list(sides)[:: 1 if lap % 2 else -1]:

@@ -64,7 +64,7 @@ def test_the_readme(cli, write):
     write(blocks("README.md", "python")[0])
     write("import work, torch; print(work.softmax(torch.ones(8, 4))[0, 0].item())", "train.py")
     printed = [cli([sys.executable if word == "python" else word for word in words]) for words in commands("README.md")]
-    assert (len(printed), printed[2].out) == (6, "0.25\n")
+    assert (len(printed), printed[3].out) == (7, "0.25\n")
     served = "import torch, tunefleet, work; tunefleet.use('tuned.json'); print(work.softmax(torch.ones(300, 4))[0, 0].item())"
     assert python(served) == "0.25\n"
 

@@ -169,7 +169,7 @@ def test_every_process_is_counted_however_it_starts_and_ends(write, monkeypatch,
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 9), (signal.SIGHUP, -1), (signal.SIGKILL, -9)])
 def test_a_server_gets_the_signal_and_leaves_a_recording(cli, write, number, code):
     write(OPS, "ops.py")
-    server = "import ops, signal, sys; signal.signal(15, lambda *_: sys.exit(9)); ops.call(4, 3); print(flush=True); signal.pause()"
+    server = "import ops, signal, sys, time; signal.signal(15, lambda *_: sys.exit(9)); ops.call(4, 3); print(flush=True)\nwhile True: time.sleep(0.01)"
     process = cli.start(["record", "-o", "m.rec", "--", sys.executable, "-c", server])
     process.stdout.readline()
     process.send_signal(number)
@@ -180,7 +180,7 @@ def test_a_server_gets_the_signal_and_leaves_a_recording(cli, write, number, cod
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_a_signal_arrives_once(cli, send):
-    server = "import signal, time; got = []; signal.signal(15, lambda *_: got.append(1)); print(flush=True); signal.pause(); time.sleep(0.5); print(len(got))"
+    server = "import signal, time; got = []; signal.signal(15, lambda *_: got.append(1)); print(flush=True)\nwhile not got: time.sleep(0.01)\ntime.sleep(0.5); print(len(got))"
     process = cli.start(["record", "-o", "m.rec", "--", sys.executable, "-c", server], start_new_session=True)
     process.stdout.readline()
     send(process.pid, signal.SIGTERM)

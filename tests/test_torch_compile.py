@@ -69,7 +69,11 @@ for how in sys.argv[1:]:
     assert not benchmarks, how
     print("served", how, dict(torch._dynamo.utils.counters["stats"]), dict(torch._dynamo.utils.counters["aot_autograd"]), flush=True)
 use((16, 16, 16), dtypes="int8")
-assert len(set(tiles_run(function))) == 1 and len(benchmarks) == 3, benchmarks
+tiles_run(function)
+assert benchmarks  # With no entry that fits, it tunes as Inductor would: once for each graph.
+benchmarks.clear()
+tiles_run(function)
+assert not benchmarks
 """
 
 # Makes torch take Triton for usable, and has each jitted function run in the interpreter.
@@ -117,14 +121,17 @@ def test_a_table_does_not_stop_a_tunable_from_being_compiled():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["directly", "as_operator"])
-def test_a_compiled_launch_follows_the_table_in_every_mode(name):
+def test_a_compiled_launch_follows_the_table_in_every_mode(name, monkeypatch):
+    if name == "directly":
+        monkeypatch.setenv("NO_PRUNER", "1")
     ways = [f"{name} {options}" for options in ("dynamic=False", "dynamic=True", "mode='reduce-overhead'")]
     check(*ways)
     check(ways[1])  # from Inductor's caches
 
 
 @pytest.mark.gpu
-def test_workloads_and_recordings_see_a_compiled_launch(cli):
+def test_workloads_and_recordings_see_a_compiled_launch(cli, monkeypatch):
+    monkeypatch.setenv("NO_PRUNER", "1")
     assert [winner.kernel for winner in tunefleet.tune("compiled.py:work", [dict(M=256)]).winners] == ["compiled:gemm"]
     code = "import torch, compiled as c; f = torch.compile(c.directly); [f(*torch.randn(2, 32, 32).cuda()) for _ in range(3)]"
     cli(["record", "-o", "m.rec", "--", sys.executable, "-c", code])

@@ -1,5 +1,7 @@
 """An autotuned GEMM under torch.compile. It notes which config ran, and adds to its output, as a benchmark must not."""
 
+import os
+
 import torch
 import triton
 import triton.language as tl
@@ -14,11 +16,11 @@ def small_enough(configs, arguments, **kwargs):
     return [config for config in configs if config.kwargs["TILE"] <= 64]
 
 
-@triton.autotune(
-    [triton.Config({"TILE": tile}) for tile in (*TILES, 128)],
-    key=["M"],
-    prune_configs_by={"early_config_prune": small_enough},
-)
+# Torch 2.11 itself fails on a direct launch that has both a pruner and heuristics.
+PRUNING = None if os.environ.get("NO_PRUNER") else {"early_config_prune": small_enough}
+
+
+@triton.autotune([triton.Config({"TILE": tile}) for tile in (*TILES, 128)], key=["M"], prune_configs_by=PRUNING)
 @triton.heuristics({"TWICE": lambda meta: 2 * meta["TILE"]})
 @triton.jit
 def gemm(a, b, c, ran, bias, M, scale, TILE: tl.constexpr, TWICE: tl.constexpr, OUT: tl.constexpr):

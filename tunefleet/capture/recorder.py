@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
@@ -15,6 +16,7 @@ from tunefleet.backends import interception
 from tunefleet.backends.attachment import attachment_of
 from tunefleet.backends.base import Launch
 from tunefleet.backends.kernel_call import KernelCall
+from tunefleet.caching import make_room
 from tunefleet.capture.first_configs import own_configs, run_first_that_works
 from tunefleet.capture.shapes import ShapeName, token_of
 from tunefleet.capture.spool import Spool
@@ -22,9 +24,10 @@ from tunefleet.capture.writer import Entry, Kernel, Writer
 from tunefleet.errors import NoAnswer
 from tunefleet.model import Config, Key, Target
 from tunefleet.runtime import hardware
-from tunefleet.runtime.keys import first_device, make_key
+from tunefleet.runtime.keys import first_device, make_key, marks
 
 _MAX_REMEMBERED = 100_000  # tokens, for each kernel
+_MAX_RECENT = 4096  # exact tokens, for each kernel
 _MAX_WRAPPERS = 10_000  # copies
 _NEVER_LAUNCHED = "the kernel that its factory returned was never called"
 
@@ -62,6 +65,7 @@ class _Owner:
     writer: Writer  # It is void under any other, as after a fork.
     kernel: Kernel
     known: dict[Hashable, _Known] = field(default_factory=dict)  # by token
+    recent: dict[Hashable, _Known] = field(default_factory=dict)  # the same by exact token, which is quicker to build
     worked: dict[Key, Config] = field(default_factory=dict)  # the first config that did
 
 
@@ -89,16 +93,13 @@ class Recorder:
     def __call__(self, call: KernelCall) -> Any:
         # A step of a model may be bound by the host's time, so a known call takes the shortest way.
         try:
-            values = call.key_values()
-            marks = token_of(call.args, call.kwargs, exact=values is None, launch_grid=call.launch_grid)
-            token: Hashable = (values, marks)
-            owner = attachment_of(call.owner).recorded
-            known = owner.known.get(token) if owner is not None and owner.writer is self._writer else None
+            known = self._find(call)
         except Exception:  # Something in the key can't be hashed, or no key can be made.
-            token = known = None
-        if known is None or known.answer.server is not interception.server:
-            return self._run_new(call, token)
-        known.answer.count_miss()
+            known = None
+        if known is None:
+            return self._run_new(call)
+        if known.answer.miss is not None:
+            known.answer.count_miss()
         thread = self._thread
         outer = thread.running
         thread.running = (call, known)
@@ -113,7 +114,23 @@ class Recorder:
             thread.running = outer
             thread.latest = known
 
-    def _run_new(self, call: KernelCall, token: Hashable) -> Any:
+    def _find(self, call: KernelCall) -> _Known | None:
+        """None at the first call of its kind in this process and under this table."""
+        owner = attachment_of(call.owner).recorded
+        if owner is None or owner.writer is not self._writer:
+            return None
+        exact_token = (call.key_values(), marks(call.args, call.kwargs, True, call.launch_grid))
+        known: _Known | None = owner.recent.get(exact_token)
+        if known is not None and known.answer.server is interception.server:
+            return known
+        known = owner.known.get(_token(call))
+        if known is None or known.answer.server is not interception.server:
+            return None
+        make_room(owner.recent, _MAX_RECENT)
+        owner.recent[exact_token] = known
+        return known
+
+    def _run_new(self, call: KernelCall) -> Any:
         try:
             arguments, fields = call.key_parts()
             name = ShapeName.of(make_key(arguments, fields), arguments)
@@ -127,6 +144,7 @@ class Recorder:
         if attachment.recorded is None or attachment.recorded.writer is not self._writer:
             attachment.recorded = _Owner(self._writer, self._writer.kernel_of(call))
         owner = attachment.recorded
+        token = _token(call)  # The call may change its arguments.
         answer = _ask(interception.server, call)
         known = _Known(answer, self._writer.entry(owner.kernel, name, match=answer.match))
         if self._spool is not None and known.entry.is_wanted():
@@ -226,6 +244,16 @@ class Recorder:
             with self._writer.sampling(entry, call, launch=(args, kwargs)):
                 return kernel(*args, **kwargs)
         return kernel(*args, **kwargs)
+
+
+def _token(call: KernelCall) -> Hashable:
+    """None if the call has none that can be hashed."""
+    with contextlib.suppress(Exception):
+        values = call.key_values()
+        token = (values, token_of(call.args, call.kwargs, exact=values is None, launch_grid=call.launch_grid))
+        hash(token)
+        return token
+    return None
 
 
 def _ask(server: Any, call: KernelCall) -> _Answer:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import triton
+from triton.runtime.autotuner import Autotuner
 
 from tunefleet.backends import interception
 from tunefleet.backends.attachment import ATTRIBUTE, Attachment, Pruned, attachment_of
@@ -218,10 +219,13 @@ class AutotunerCall(_TritonCall):
         tuner, chosen = self._pinned(config)
         if chosen.pre_hook is not None:
             return super().runner(config)
-        attributes, launch = vars(self.owner), self._launch
+        attributes, launch, arguments = vars(self.owner), self._launch, chosen.all_kwargs()
+        is_stock = type(tuner) is Autotuner
 
         def run(call: AutotunerCall) -> Any:
             attributes["best_config"] = chosen
+            if is_stock:  # With one config and no hook, this is all that Triton's own method would do.
+                return tuner.fn.run(*call.args, **call.kwargs, **arguments)
             return launch(tuner, *call.args, **call.kwargs)
 
         return run
