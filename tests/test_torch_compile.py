@@ -105,16 +105,86 @@ def test_a_compiled_launch_follows_the_table():
     check("as_operator dynamic=True")
 
 
+FILL = """
+import torch, triton, triton.language as tl
+
+@triton.autotune([triton.Config(dict(TILE=tile)) for tile in {tiles}], key=["n"], prune_configs_by={pruning})
+@triton.jit
+def kernel(out, n, VALUE: tl.constexpr, TILE: tl.constexpr):
+    places = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    tl.store(out + places, {factor} * VALUE, places < n)
+
+@torch.library.triton_op("tests::fill", mutates_args=())
+def fill(x: torch.Tensor, value: float) -> torch.Tensor:
+    out = torch.empty_like(x)
+    torch.library.wrap_triton(kernel)[lambda meta: (triton.cdiv(len(x), meta["TILE"]),)](out, len(x), VALUE=value)
+    return out
+"""
+
+EDITS = """
+import gc, importlib, linecache, sys
+import interpreted, pytest, torch, triton, tunefleet
+from tunefleet.backends import interception
+from tunefleet.model import Config
+
+sys.dont_write_bytecode = True
+benchmarks, bench = [], triton.runtime.Autotuner._bench
+triton.runtime.Autotuner._bench = lambda *args, **kwargs: benchmarks.append(1) or bench(*args, **kwargs)
+
+def edit(tiles=(16, 32), factor=1, pruning=None):
+    open("ops.py", "w").write(open("template").read().format(tiles=tiles, factor=factor, pruning=pruning))
+    linecache.clearcache()
+    importlib.invalidate_caches()
+    sys.modules.pop("ops", None)
+    return importlib.import_module("ops")
+
+def filled(ops, value=7.0):
+    torch.compiler.reset()
+    benchmarks.clear()
+    return set(torch.compile(lambda x: ops.fill(x, value), dynamic=False)(torch.zeros(16)).tolist())
+
+tunefleet.use(misses="misses.jsonl")
+gc.freeze()
+ops = edit()
+assert filled(ops) == {7} and len(benchmarks) == 2
+assert filled(ops) == {7} and not benchmarks
+assert filled(ops, value=8.0) == {8} and len(benchmarks) == 2
+with interception.intercepting(lambda call: call.run(Config(TILE=4))), pytest.warns(match="no grid"):
+    assert filled(ops, value=9.0) == {9}
+assert filled(edit(tiles=(4, 8))) == {7}
+assert filled(edit(factor=2)) == {14}
+assert filled(edit(pruning="dict(early_config_prune=lambda *_, **__: [triton.Config(dict(TILE=2))])")) == {7}
+"""
+
+
+def test_a_compiled_launch_is_right_after_edits_and_with_configs_that_were_not_listed(write):
+    write(FILL, "template")
+    done = subprocess.run([sys.executable, write(EDITS, "edits.py")], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+
+
 def test_a_table_does_not_stop_a_tunable_from_being_compiled():
     import torch
 
-    scale = tunefleet.tunable(space=tunefleet.grid(by=[1, 2]), default=dict(by=2))(lambda x, config: config["by"] * x)
+    def compiled(function, **options):
+        return torch.compile(function, backend="eager", **options)(torch.ones(1))
+
+    space = dict(space=tunefleet.grid(by=[1, 2]), default=dict(by=2))
+    scale = tunefleet.tunable(**space)(lambda x, config: config["by"] * x)
+    keyless = tunefleet.tunable(**space, key=lambda x: dict(M=x.shape[5]))(lambda x, config: config["by"] * x)
     tunefleet.use(misses="misses.jsonl")
     try:
-        with pytest.warns(UserWarning, match="runs its default under fullgraph"):
-            assert torch.compile(lambda x: scale(x), fullgraph=True, backend="eager")(torch.ones(1)) == 2
-        assert torch.compile(lambda x: -scale(x), backend="eager")(torch.ones(1)) == -2
+        with pytest.warns(UserWarning, match="only its default"):
+            assert compiled(lambda x: scale(x), fullgraph=True) == 2
+        with pytest.warns(UserWarning, match="only its default"):
+            assert compiled(lambda x: torch.cond(x.sum() > 0, lambda y: scale(y), lambda y: -y, (x,))) == 2
+        assert compiled(lambda x: -scale(x)) == -2
         assert tunefleet.stats()["default"] == 1
+        with pytest.warns(UserWarning, match="lookup fails"):
+            assert compiled(lambda x: keyless(x)) == 2
+        tunefleet.use(misses="misses.jsonl", strict=True)
+        with pytest.raises(Exception, match=r"NoAnswer.* only its default"):
+            compiled(lambda x: +scale(x), fullgraph=True)
     finally:
         tunefleet.use(None)
 

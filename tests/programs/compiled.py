@@ -13,7 +13,7 @@ TILES = (16, 32, 64)
 
 
 def small_enough(configs, arguments, **kwargs):
-    return [config for config in configs if config.kwargs["TILE"] <= 64]
+    return [config for config in configs if config.kwargs["TILE"] <= 64 and arguments["M"] > 0]
 
 
 # Torch 2.11 itself fails on a direct launch that has both a pruner and heuristics.

@@ -42,6 +42,10 @@ class Attachment:
     added: list[Any] = field(default_factory=list)  # the configs that its override added last
     pruned: dict[Hashable, Pruned] = field(default_factory=dict)  # for each kind of call
 
+    # On a Triton kernel that `torch.compile` has traced
+    traced_positional: int = 0  # how many arguments its last launch passed by position
+    has_traced_grid_function: bool = False  # Some launch's grid is a function of the config.
+
     # On a Triton autotuner that `torch.compile` has made
     traced_from: Any = None  # the kernel that it was tracing
 

@@ -21,6 +21,7 @@ from typing import Any
 
 from tunefleet.backends.base import Observer
 from tunefleet.backends.kernel_call import KernelCall, Wrap
+from tunefleet.errors import NoAnswer
 
 Interceptor = Callable[[KernelCall], Any]
 
@@ -78,6 +79,13 @@ def route(call: KernelCall, wrap: Wrap | None) -> Any:
     if interceptor is not None:
         return interceptor(call)
     return server(call)
+
+
+def cannot_serve(why: str) -> None:
+    """For a call that must run without the table's config. It is an error under ``strict``, and otherwise a warning."""
+    if server is not None and server.strict:
+        raise NoAnswer(why)
+    warnings.warn(f"tunefleet: {why}", stacklevel=1)
 
 
 def check_version(title: str, version: str, tested: tuple[str, ...]) -> None:

@@ -200,7 +200,7 @@ class Server:
         config = None
         if isinstance(call, TunableCall):
             # A tunable's author uses tunefleet on purpose, and is stopped by a table that can't be read.
-            if is_table_error or call.default() is None or self._default_is_wrong(call):
+            if is_table_error or call.default() is None or self.default_is_wrong(call):
                 raise error
             config = call.untuned_config()
         if is_table_error:
@@ -210,7 +210,7 @@ class Server:
             self._warn(f"{name} {outcome} where its lookup fails: {cause}", topic=("fault", id(call.owner)))
         return Served(config, None, "default")
 
-    def _default_is_wrong(self, call: TunableCall) -> bool:
+    def default_is_wrong(self, call: TunableCall) -> bool:
         sections = [section for each in self._catalog.sections_by_name(call).values() for section in each]
         return any(section.default_is_wrong and section.default == call.default() for section in sections)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import types
@@ -141,16 +142,30 @@ class Tunable:
         return self.function(*args, config=served.config, **kwargs)
 
     def _call_while_traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not tracing.may_break_graph(self.function.__name__):
+        if self._must_trace_default():
             return TunableCall(self, args, kwargs).untuned()
         if interception.interceptor is not None:
             return tracing.outside_graph(lambda: self(*args, **kwargs))
         config = tracing.outside_graph(self._served_config, args, kwargs)
         return self.function(*args, config=config, **kwargs)
 
+    @tracing.run_once_while_tracing
+    def _must_trace_default(self) -> bool:
+        """True where the graph can't be broken to choose a config."""
+        if tracing.may_break_graph():
+            return False
+        advice = "To tune, record or serve it there, wrap it in torch.library.custom_op."
+        server = interception.server
+        if server is not None and server.default_is_wrong(TunableCall(self, (), {})):
+            raise NoAnswer(f"{self.name} can run only its default in an unbroken graph, and that is wrong. {advice}")
+        interception.cannot_serve(f"{self.name} can run only its default in an unbroken graph. {advice}")
+        return True
+
     def _served_config(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = TunableCall(self, args, kwargs)
-        token = (self, call.key.text, str(first_device(call.key_parts()[0])))
+        token = None
+        with contextlib.suppress(Exception):  # The server needs no token, and reports any fault that it meets too.
+            token = (self, call.key.text, str(first_device(call.key_parts()[0])))
         return interception.server.answer(token, call).config
 
     def _pinned(self, config: Config) -> Config:

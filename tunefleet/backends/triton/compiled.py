@@ -7,28 +7,44 @@ Inductor's caches and recordings name ``launch`` and ``traced_grid``, so their n
 from __future__ import annotations
 
 import functools
-import gc
+import importlib
 import json
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import triton
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITFunction
 
 from tunefleet.backends import interception
 from tunefleet.backends.attachment import ATTRIBUTE, Attachment, attachment_of
 from tunefleet.backends.triton.calls import AutotunerCall
 from tunefleet.errors import Unavailable
 from tunefleet.model import Config, canonical
-from tunefleet.naming.kernels import plain_name, suffixed_name
+from tunefleet.naming.kernels import suffixed_name
+from tunefleet.naming.summaries import layers
 
-traced: dict[str, Any] = {}  # the autotuners that this process has traced, by `name_of`
+traced: dict[str, Any] = {}  # the autotuners that this process has traced, by `identity_of`
 
 
-def name_of(autotuner: Any) -> str:
-    return suffixed_name(autotuner, autotuner.base_fn)
+def identity_of(autotuner: Any) -> str:
+    """Its name, with hashes of its configs and of its source. It is the same in every process."""
+    jitted = next(layer for layer in layers(autotuner) if isinstance(layer, JITFunction))
+    return f"{suffixed_name(autotuner, autotuner.base_fn)} {jitted.cache_key}"
+
+
+def _autotuner(identity: str) -> Any:
+    """The kernel of a graph that was compiled ahead of time, and so not traced here, is found in its module."""
+    if identity not in traced:
+        module = importlib.import_module(identity.partition(":")[0])
+        kernels = [value for value in vars(module).values() if isinstance(value, triton.runtime.KernelInterface)]
+        autotuners = (layer for kernel in kernels for layer in layers(kernel) if isinstance(layer, Autotuner))
+        traced.update({identity_of(each): each for each in autotuners})
+    if identity not in traced:
+        name = identity.partition("@")[0]
+        raise Unavailable(f"a graph was compiled with a version of {name} that is not loaded: compile it again")
+    return traced[identity]
 
 
 class _Site:
@@ -36,17 +52,18 @@ class _Site:
 
     def __init__(self, text: str) -> None:
         described = json.loads(text)
-        self._kernel = described["kernel"]
-        self._mutated = described["mutated"]
-        self.tuned_names: list[str] = described["tuned_names"]
+        self.text = text
+        self.kernel: str = described["kernel"]
+        self.positional: list[str] = described["positional"]  # the arguments that were not passed by keyword
+        self.mutated: list[str] = described["mutated"]
+        self._grid_depends_on: list[str] = described["grid_depends_on"]  # parameters of the config
         # The grids are expressions that Inductor has printed, as it would have into the same program.
         parameters = ", ".join(described["sizes"])
         self._grids = {config: f"lambda {parameters}: {grid}" for config, grid in described["grids"].items()}
-        self._only_grid = next(iter(self._grids)) if len(set(self._grids.values())) == 1 else None
 
     def grid_name(self, values: Mapping[str, Any]) -> str | None:
         """None for a config whose grid was not traced."""
-        name = self._only_grid or canonical({name: values[name] for name in self.tuned_names if name in values})
+        name = name_of_grid(values, self._grid_depends_on)
         return name if name in self._grids else None
 
     @functools.cached_property
@@ -55,43 +72,12 @@ class _Site:
 
         return {config: eval(code, {"math": math, "torch": torch}) for config, code in self._grids.items()}
 
-    @functools.cached_property
-    def autotuner(self) -> Any:
-        """A graph from Inductor's caches may not have been traced in this process, and its configs may be new."""
-        if self._kernel in traced:
-            return traced[self._kernel]
-        own = [each for each in gc.get_objects() if issubclass(type(each), Autotuner) and _is_a_librarys(each)]
-        for part in (str, plain_name, lambda name: plain_name(name).partition(":")[2]):
-            if found := [each for each in own if part(name_of(each)) == part(self._kernel)]:
-                return found[0]
-        raise Unavailable(f"a compiled graph launches {self._kernel}, which is not loaded: clear Inductor's cache")
-
-    @functools.cached_property
-    def as_inductor_would(self) -> Any:
-        """An autotuner that benchmarks the traced configs once for all shapes, and puts back what they overwrite."""
-        own = self.autotuner
-        configs = [config for config in own.configs if self.grid_name(config.kwargs) is not None]
-        pruning = dict(perf_model=own.perf_model, top_k=own.configs_top_k, early_config_prune=own.early_config_prune)
-        tuner = Autotuner(
-            own.fn,
-            own.arg_names,
-            configs,
-            key=[],
-            reset_to_zero=own.reset_to_zero,
-            restore_value=self._mutated,
-            prune_configs_by=pruning,
-            do_bench=own._do_bench,
-        )
-        vars(tuner)[ATTRIBUTE] = Attachment(is_copy=True)
-        return tuner
-
-
-def _is_a_librarys(autotuner: Any) -> bool:
-    attachment = attachment_of(autotuner)
-    return not attachment.is_copy and attachment.traced_from is None
-
 
 _site = functools.cache(_Site)
+
+
+def name_of_grid(values: Mapping[str, Any], depends_on: Sequence[str]) -> str:
+    return canonical({name: values[name] for name in depends_on if name in values})
 
 
 def traced_grid(site: str, sizes: Sequence[int], values: Mapping[str, Any]) -> Any:
@@ -108,12 +94,27 @@ class _CompiledCall(AutotunerCall):
 
     def run(self, config: Config) -> Any:
         if interception.observer is None and self.site.grid_name(config) is None:
-            warnings.warn(f"tunefleet: {self.kernel} can't run {config} under torch.compile", stacklevel=1)
+            interception.cannot_serve(f"{self.kernel} can't run {config} under torch.compile, which has no grid for it")
             return self.untuned()
         return super().run(config)
 
     def untuned(self) -> Any:
-        return self.site.as_inductor_would.run(*self.args, **self.kwargs)
+        """As Inductor would, benchmarks the traced configs once for all shapes, and puts back what they overwrite."""
+        own, copies = self.owner, attachment_of(self.owner).copies
+        if self.site.text not in copies:
+            configs = [each for each in self._prune(()) if self.site.grid_name(each.all_kwargs()) is not None]
+            tuner = Autotuner(
+                own.fn,
+                own.arg_names,
+                configs,
+                key=[],
+                reset_to_zero=own.reset_to_zero,
+                restore_value=self.site.mutated,
+                do_bench=own._do_bench,
+            )
+            vars(tuner)[ATTRIBUTE] = Attachment(is_copy=True)
+            copies[self.site.text] = tuner
+        return copies[self.site.text].run(*self.args, **self.kwargs)
 
     def runner(self, config: Config) -> Callable[[Any], Any]:
         return lambda call: call.run(config)
@@ -125,8 +126,10 @@ def dtype(name: str) -> Any:
 
 def launch(site: str, sizes: Sequence[int], arguments: dict[str, Any]) -> None:
     """``site`` is JSON, and ``sizes`` are the values of the symbols that it lists."""
-    autotuner = _site(site).autotuner
+    described = _site(site)
+    autotuner = _autotuner(described.kernel)
+    args = tuple(map(arguments.pop, described.positional))  # A pruner gets these apart from the keyword arguments.
     kwargs = dict(arguments, grid=functools.partial(traced_grid, site, sizes), warmup=False)
-    call = _CompiledCall(autotuner, (), kwargs, launch=type(autotuner).run)
-    call.site = _site(site)
+    call = _CompiledCall(autotuner, args, kwargs, launch=type(autotuner).run)
+    call.site = described
     interception.route(call, attachment_of(autotuner).override)
