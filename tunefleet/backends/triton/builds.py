@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -124,8 +125,12 @@ def _is_cached(key: str, source: Any) -> bool:
 
 def _observed_compile(source: Any, target: Any = None, options: Any = None, **more: Any) -> Any:
     observer = interception.observer
-    if observer is None or more or target is None or options is None:
+    if more or target is None or options is None:
         return _stock_compile(source, target=target, options=options, **more)
+    if observer is None:  # A program under `record --tune`, which the whole job is waiting for.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(_build_launcher, source, target)
+            return _stock_compile(source, target=target, options=options)
     here = functools.partial(_timed_compile, source, target, options, max_shared=observer.max_shared_bytes)
     # Two kinds of compile must be done here: in Triton 3.2 (which Triton-Ascend is built on), whose cache key can't
     # be asked for, and with a pipeline that the user's code has altered, which another process would not repeat.
@@ -136,6 +141,19 @@ def _observed_compile(source: Any, target: Any = None, options: Any = None, **mo
         return _stock_compile(source, target=target, options=options)
     max_shared = observer.max_shared_bytes
     return observer.compile(lambda: _request(key, source, target=target, options=options, max_shared=max_shared), here)
+
+
+def _build_launcher(source: Any, target: Any) -> None:
+    """Up to version 3.6, Triton follows a compile with a C module for the kernel's signature, which takes as long.
+
+    This puts that module in the cache. It then fails for want of the compile's metadata, which the module doesn't need.
+    """
+    if target.backend == "cuda":
+        from triton.backends.nvidia import driver
+
+        if hasattr(driver, "make_launcher"):
+            with contextlib.suppress(AttributeError):
+                driver.CudaLauncher(source, metadata=None)
 
 
 def _request(key: str, source: Any, *, target: Any, options: dict[str, Any], max_shared: int | None) -> Build | None:
