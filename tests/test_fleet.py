@@ -16,6 +16,14 @@ from servers import Postgres, wait_until
 import tunefleet
 from tunefleet.api.queries import jobs, trials
 
+LIBRARY = """
+import os, tunefleet
+
+@tunefleet.tunable(space=tunefleet.grid(tile=[3, 4] if os.environ.get("SIMULATED_MODEL") == "Model B" else [1, 2]))
+def double(x, *, config):
+    return 2 * x
+"""
+
 
 @pytest.fixture
 def add_device(ray_cluster, tmp_path):
@@ -68,6 +76,14 @@ def test_a_job_outlives_a_killed_node_and_a_database_restart_and_uses_a_new_node
             ]
         logs = b"".join(path.read_bytes() for path in ray_cluster.log_files())
         assert logs and postgres.password.encode() not in logs and postgres.password not in out + err
+
+        # The same fleet tunes a recording, with the space that its library lists on each model.
+        Path("library.py").write_text(LIBRARY)
+        cli(["record", "-o", "m.rec", "--", sys.executable, "-c", "import library; library.double(3)"])
+        line = f"submit --address {ray_cluster.dashboard} tune m.rec --arch model_a --arch model_b"
+        cli(line, env={**os.environ, "TUNEFLEET_STORE": store})
+        tuned = {(t.target.device, t.config["tile"]) for t in stored(store) if t.kernel == "library:double"}
+        assert tuned == {("Model A", 1), ("Model A", 2), ("Model B", 3), ("Model B", 4)}
 
 
 def test_jobs_api_as_typed_exit_codes_and_stopping(cli, workloads, ray_cluster, tmp_path):
