@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 from tunefleet.backends import interception, registry
 from tunefleet.errors import BadInput, suggest
 from tunefleet.model import MATCHES, arch_of
+from tunefleet.runtime.switches import is_on
 
 if TYPE_CHECKING:
     from tunefleet.runtime.lookup import Section
@@ -74,6 +75,8 @@ def use(
     given = [source for source in sources if source is not None]
     if not all(isinstance(source, str | os.PathLike) for source in given):
         raise BadInput("tunefleet.use takes paths, each as an argument of its own")
+    if strict and not given and not misses:
+        raise BadInput("tunefleet.use was given strict=True and no table")
     server = None
     if given or misses:
         server = Server(
@@ -111,13 +114,11 @@ def _sources_in_environment() -> list[str]:
         several = None
     if not isinstance(several, list) or not all(isinstance(each, str) for each in several):
         raise BadInput(f'TUNEFLEET_TABLES must be a JSON list of paths, such as ["old.json", "new.json"], not {text}')
-    sources = filter(None, [os.environ.get("TUNEFLEET_TABLE"), *several])
+    sources = list(filter(None, [os.environ.get("TUNEFLEET_TABLE"), *several]))
+    if not sources and is_on("TUNEFLEET_STRICT"):
+        raise BadInput("TUNEFLEET_STRICT is set, and neither TUNEFLEET_TABLE nor TUNEFLEET_TABLES names a table")
     # The program may change its folder before they are read.
     return [source if "://" in source else os.path.abspath(os.path.expanduser(source)) for source in sources]
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
 
 
 def _fail(error: BadInput) -> NoReturn:
@@ -136,6 +137,6 @@ def use_environment() -> None:
         load = functools.partial(read_sections, sources, "default")
     from tunefleet.runtime.server import Server
 
-    server = Server(load, strict=_is_set("TUNEFLEET_STRICT"), exact_only=_is_set("TUNEFLEET_EXACT_ONLY"))
+    server = Server(load, strict=is_on("TUNEFLEET_STRICT"), exact_only=is_on("TUNEFLEET_EXACT_ONLY"))
     interception.set_server(server)
     registry.route_calls()

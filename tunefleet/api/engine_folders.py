@@ -223,6 +223,42 @@ class _Plan:
         if self.removals:
             self.notes.append(f"Removed {count(len(self.removals), 'outdated file')} that had been copied from SGLang.")
 
+    def align_sglang_down_files(self) -> None:
+        """SGLang needs one BLOCK_SIZE_M for both GEMMs of a layer, whichever files it finds for them."""
+        planned = [Place("moe", Path(path).name, Path(path).parent.name) for path in self.texts]
+        final = {place for place in (*planned, *self._versioned_files()) if place.path not in self.removals}
+        tuned = (place.name for place in self.files.rows if place.version_folder)
+        for stem in sorted({name.removesuffix(".json").removesuffix("_down") for name in tuned}):
+            ups, downs = ([each for each in final if each.name == stem + end] for end in (".json", "_down.json"))
+            if ups and downs:
+                self._align(ups, downs)
+
+    def _align(self, ups: list[Place], downs: list[Place]) -> None:
+        """Each list has one file's places, in the folders of several Triton versions."""
+        found = {
+            downs[0]._replace(version_folder=folder): (self._rows_read(ups, folder), self._rows_read(downs, folder))
+            for folder in sorted({place.version_folder for place in (*ups, *downs)})
+        }
+        aligned = {place: engines.aligned_down_rows(up, down) for place, (up, down) in found.items()}
+        if all(aligned[place] == down for place, (_, down) in found.items()):
+            return
+        for place, (_, down) in found.items():
+            if place.path in self.texts or self._may_replace(place):
+                # Even rows that are right get their own file, since a new one in another folder could hide theirs.
+                self._add(place.path, engines.dumps(aligned[place]), _WINNERS)
+                if aligned[place] != down:
+                    self.notes.append(f"Set BLOCK_SIZE_M in {place.path} to the first GEMM's, as SGLang needs.")
+            elif aligned[place] != down:
+                self.notes.append(
+                    f"{place.path} is not tunefleet's, and was left as it is. SGLang needs its BLOCK_SIZE_M to be the "
+                    "first GEMM's at every M, and it is not: edit it, or move it away and export again."
+                )
+
+    def _rows_read(self, places: list[Place], version_folder: str) -> Rows:
+        """The rows that SGLang will read under one Triton version, from a file that is in these places."""
+        place = max(places, key=lambda each: (each.version_folder == version_folder, _version(each)))
+        return _rows_in(self.texts[place.path].encode() if place.path in self.texts else self.folder.read(place.path))
+
     def _versioned_files(self) -> list[Place]:
         return [place for place in _files_in(self.folder.root / "configs", "moe") if place.version_folder]
 
@@ -297,6 +333,7 @@ def write(
     if any(place.version_folder for place in files.rows):
         plan.add_sglang_moe_bundle()
         plan.review_other_sglang_files()
+        plan.align_sglang_down_files()
     plan.carry_out()
     paths = [str(root / place.path) for place in files.rows]
     return paths, [*files.notes, *plan.notes, *_how_to_serve(files, root, bundle)]

@@ -6,6 +6,7 @@ the engine passes the nearest row to its own kernel as keyword arguments. This f
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 from collections import Counter
@@ -278,6 +279,34 @@ def _remarks(engine: str, place: Place, winners: Sequence[_Winner]) -> list[str]
         first, second, *_ = sources.values()
         notes.append(f"{place.path} mixes winners that its name can't tell apart, such as {first} and {second}.")
     return notes
+
+
+def _nearest_row(rows: Rows, tokens: int) -> dict[str, Any]:
+    """The row that the engine runs."""
+    return rows[min(rows, key=lambda listed: abs(listed - tokens))]
+
+
+def aligned_down_rows(up: Rows, down: Rows) -> Rows:
+    """The second GEMM's rows, changed so that at every M the engine finds the first GEMM's BLOCK_SIZE_M in them.
+
+    It takes the nearest row of each file apart. So rows are added where the two files would change over at different M.
+    """
+    if not down or not up or not all("BLOCK_SIZE_M" in row for row in up.values()):
+        return down
+
+    def wanted(tokens: int) -> dict[str, Any]:
+        return _nearest_row(down, tokens) | {"BLOCK_SIZE_M": _nearest_row(up, tokens)["BLOCK_SIZE_M"]}
+
+    def differs(rows: Rows, tokens: int) -> bool:
+        return bool(_nearest_row(rows, tokens)["BLOCK_SIZE_M"] != wanted(tokens)["BLOCK_SIZE_M"])
+
+    rows = {tokens: wanted(tokens) for tokens in sorted({*up, *down})}
+    for low, high in itertools.pairwise(sorted(up)):
+        halfway = (low + high) // 2
+        if differs(rows, halfway) or differs(rows, halfway + 1):
+            rows = dict(sorted((rows | {halfway: wanted(halfway), halfway + 1: wanted(halfway + 1)}).items()))
+    is_same = all(_nearest_row(down, tokens) == row for tokens, row in rows.items())
+    return down if is_same else rows
 
 
 def _check_down_files(files: EngineFiles) -> list[str]:

@@ -7,6 +7,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tunefleet.backends.kernel_call import KernelCall
@@ -44,11 +45,17 @@ class Usable(NamedTuple):
         return [*self.own, *self.others]
 
 
-class _Version(NamedTuple):
+class Version(NamedTuple):
     """A kernel as it is in this process."""
 
     fingerprints: list[str]  # today's, and then any that an earlier release would have stored for the same code
     packages: list[str]  # the compilers that it uses
+
+    @classmethod
+    def of(cls, walk: Walk, *, with_released: bool) -> Version:
+        fingerprints = [walk.fingerprint, *(walk.released_fingerprints() if with_released else ())]
+        backends = [backend for library, backend in BACKENDS.items() if library in walk.libraries]
+        return cls(fingerprints, [package for backend in backends for package in backend.checked_when_serving])
 
     def why_stale(self, section: Section) -> str | None:
         if section.fingerprint not in self.fingerprints:
@@ -73,6 +80,19 @@ class _Version(NamedTuple):
         )
 
 
+@dataclass(frozen=True)
+class Identity:
+    """All that a catalog needs to know of a kernel. It stands for a call where the program's code is not at hand."""
+
+    plain_name: str
+    suffixed_name: str
+    version: Version
+
+    @property
+    def owner(self) -> Identity:
+        return self
+
+
 def _version_here(tool: str) -> str | None:
     if tool == "python":
         return f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -93,7 +113,7 @@ class Catalog:
         self._by_kernel: dict[str, list[Section]] | None = None
         self._with_suffixes: set[str] = set()  # the plain names of the tables' kernels that have a suffix
         # Kernels are known here by the id of their tunable or autotuner, which the server keeps alive.
-        self._versions: dict[tuple[int, str], _Version] = {}
+        self._versions: dict[tuple[int, str], Version] = {}
         self._usable: dict[tuple[int, str, Target], Usable] = {}
 
     def tables(self) -> dict[str, list[Section]]:
@@ -118,7 +138,7 @@ class Catalog:
         self._with_suffixes = {plain_name(kernel) for kernel in by_kernel if plain_name(kernel) != kernel}
         self._by_kernel = by_kernel
 
-    def sections_by_name(self, call: KernelCall) -> dict[str, list[Section]]:
+    def sections_by_name(self, call: KernelCall | Identity) -> dict[str, list[Section]]:
         """The tables' sections under the kernel's suffixed name, and then under its plain one.
 
         Both are tried, because a script may call a kernel before it has defined the others that make a suffix needed,
@@ -131,15 +151,18 @@ class Catalog:
 
     def find(self, call: KernelCall, arguments: Mapping[str, Any]) -> tuple[Target, list[Usable]]:
         """The device to answer for, and what each of the kernel's names has for it."""
-        by_name = self.sections_by_name(call)
-        here = self._device_of(call, arguments, list(by_name.values()))
+        here = self._device_of(call, arguments, list(self.sections_by_name(call).values()))
+        return here, self.usables(call, here)
+
+    def usables(self, call: KernelCall | Identity, here: Target) -> list[Usable]:
+        """What each of the kernel's names has for a device."""
         usables = []
-        for name, sections in by_name.items():
+        for name, sections in self.sections_by_name(call).items():
             place = (id(call.owner), name, here)
             if place not in self._usable:
                 self._usable[place] = self._sort_out(call, here, sections)
             usables.append(self._usable[place])
-        return here, usables
+        return usables
 
     def _device_of(self, call: KernelCall, arguments: Mapping[str, Any], by_name: list[list[Section]]) -> Target:
         """The device that ``use`` was told to answer for, or else the one that the call's tensors are on."""
@@ -157,18 +180,16 @@ class Catalog:
         target = min((section.target for section in named), key=lambda target: target.device)
         return Target(target.device, target.arch, Fields())
 
-    def _version(self, call: KernelCall, name: str) -> _Version:
+    def _version(self, call: KernelCall | Identity, name: str) -> Version:
+        if isinstance(call, Identity):
+            return call.version
         if (id(call.owner), name) not in self._versions:
             walk = Walk(*call.code)
-            fingerprints = [walk.fingerprint]
-            if any(section.fingerprint != walk.fingerprint for section in self.tables()[name]):
-                fingerprints += walk.released_fingerprints()
-            backends = [backend for library, backend in BACKENDS.items() if library in walk.libraries]
-            packages = [package for backend in backends for package in backend.checked_when_serving]
-            self._versions[id(call.owner), name] = _Version(fingerprints, packages)
+            has_others = any(section.fingerprint != walk.fingerprint for section in self.tables()[name])
+            self._versions[id(call.owner), name] = Version.of(walk, with_released=has_others)
         return self._versions[id(call.owner), name]
 
-    def _sort_out(self, call: KernelCall, here: Target, sections: list[Section]) -> Usable:
+    def _sort_out(self, call: KernelCall | Identity, here: Target, sections: list[Section]) -> Usable:
         sections = [section for section in sections if section.target.arch.lower() == here.arch.lower()]
         if not sections:
             return Usable(own=[], others=[], target=here, stale=[])

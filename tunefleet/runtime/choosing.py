@@ -20,6 +20,18 @@ class Chosen(NamedTuple):
     why_none: str = "the table has nothing for it"
 
 
+class Traits(NamedTuple):
+    """What decides whether a kernel may be served a config from another shape."""
+
+    is_tunable: bool
+    serves_nearest: bool
+    has_reference: bool
+
+    @classmethod
+    def of(cls, call: KernelCall) -> Traits:
+        return cls(isinstance(call, TunableCall), call.serves_nearest, has_reference=call.reference() is not None)
+
+
 def first_allowed(call: KernelCall, usables: Sequence[Usable], *, key: Key, older_key: Key, exact_only: bool) -> Chosen:
     """The lookup's best choice that this call may run. ``older_key`` is the key as release 0.1.0 stored it."""
     nothing = Chosen(None, None)
@@ -28,29 +40,44 @@ def first_allowed(call: KernelCall, usables: Sequence[Usable], *, key: Key, olde
     target = usables[0].target
     space = as_space(call.space(target))
     default = call.default()
-    for choice in _choices(usables, key, older_key):
-        is_exact = choice.match == "exact"
-        if not is_exact:
-            if exact_only or not call.serves_nearest:
-                return Chosen(None, None, "it is served only on keys that were tuned on this device model")
-            if (risk := _risk_on_other_shapes(call, usables)) and not was_checked(choice, key):
-                nothing = Chosen(None, None, f"{risk}, and no config was checked on this key")
-                continue
+    for offer in offers(Traits.of(call), usables, key=key, older_key=older_key, exact_only=exact_only):
+        choice = offer.choice
+        if choice is None:
+            nothing = offer
+            continue
         config = space.find(choice.config)
         if config is None and choice.config == default:
             config = default  # It competes whether or not the space has it.
-        if config is None and is_exact and call.has_hints:
+        if config is None and choice.match == "exact" and call.has_hints:
             config = choice.config  # It may have been a hint, and those can take seconds to list.
         if config is not None and call.allows(config, target):
             return Chosen(config, choice)
     return nothing
 
 
-def _risk_on_other_shapes(call: KernelCall, usables: Sequence[Usable]) -> str | None:
+def offers(
+    traits: Traits, usables: Sequence[Usable], *, key: Key, older_key: Key, exact_only: bool
+) -> Iterator[Chosen]:
+    """The choices to put to the kernel's space and ``where``, the best first. This runs none of the user's code.
+
+    A choice that is withheld appears as the reason alone.
+    """
+    for choice in _choices(usables, key, older_key):
+        if choice.match != "exact":
+            if exact_only or not traits.serves_nearest:
+                yield Chosen(None, None, "it is served only on keys that were tuned on this device model")
+                return
+            if (risk := _risk_on_other_shapes(traits, usables)) and not was_checked(choice, key):
+                yield Chosen(None, None, f"{risk}, and no config was checked on this key")
+                continue
+        yield Chosen(choice.config, choice)
+
+
+def _risk_on_other_shapes(traits: Traits, usables: Sequence[Usable]) -> str | None:
     """Why a library's kernel must not run a config from another shape. A tunable's author has ``where`` for that."""
-    if isinstance(call, TunableCall):
+    if traits.is_tunable:
         return None
-    if call.reference() is not None:
+    if traits.has_reference:
         return "its own tuner checks each shape against a reference"
     if any(section.shape_failures for usable in usables for section in usable.sections):
         return "some of its configs work on some shapes only"
@@ -66,9 +93,7 @@ def unguarded_failure(call: TunableCall, usables: Sequence[Usable]) -> tuple[Con
                 try:
                     config = call.tunable.space_for(key, target).find(Config.parse(text))
                     is_accepted = config is not None and call.tunable.filter_for(key, target)(config)
-                except (
-                    Exception
-                ):  # They are asked about a stored key and not this call's, which must not suffer for it.
+                except Exception:  # The key is a stored one, and this call must not fail over it.
                     is_accepted = True
                 if is_accepted:
                     return Config.parse(text), key

@@ -14,10 +14,13 @@ class MergedSection(Section):
     """Holds some sections, and answers with the keys of them all. It reads an entry only when it is asked for."""
 
     def __init__(self, parts: Sequence[Section], *, judges: Sequence[Section]) -> None:
-        """A key is answered by the first of ``parts`` that has it. The bans and failures of ``judges`` hold for all."""
+        """A key is answered by the first of ``parts`` that has a winner for it which is not banned.
+
+        The bans and failures of ``judges`` hold for all.
+        """
         self._parts = parts
         self._judges = judges
-        self._part_of = {key: part for part in reversed(parts) for key in part.keys}
+        self._first_part_of = {key: part for part in reversed(parts) for key in part.keys}
         # A rule that was fitted to more keys is the better one. The order of the tables has no say in it.
         by_size = sorted(parts, key=lambda part: (len(part.keys), repr(sorted(part.rules.items()))))
         super().__init__(
@@ -25,16 +28,26 @@ class MergedSection(Section):
             fingerprint=parts[0].fingerprint,
             target=parts[0].target,
             default=parts[0].default,
-            keys=list(self._part_of),
+            keys=list(self._first_part_of),
             entries=self._entries,
             rules={name: rule for part in by_size for name, rule in part.rules.items()},
         )
 
+    def forbids(self, key: Key, config: Config) -> bool:
+        return any(part.forbids(key, config) for part in self._judges)
+
+    def _part_for(self, key: Key) -> Section:
+        if any(part.bans for part in self._judges):
+            for part in self._parts:
+                if key in part.keys and not self.forbids(key, part.entries([key])[0].config):
+                    return part
+        return self._first_part_of[key]
+
     def _entries(self, keys: Sequence[Key]) -> list[Entry]:
-        return [entry for key in keys for entry in self._part_of[key].entries([key])]
+        return [entry for key in keys for entry in self._part_for(key).entries([key])]
 
     def has_passed(self, key: Key, config_texts: Collection[str]) -> bool:
-        return self._part_of[key].has_passed(key, config_texts)
+        return self._part_for(key).has_passed(key, config_texts)
 
     def refuses(self, key: Key, config: Config) -> bool:
         return any(part.refuses(key, config) for part in self._judges)
@@ -43,10 +56,8 @@ class MergedSection(Section):
         return any(part.refuses_default(config, key) for part in self._judges)
 
     def choices(self, key: Key) -> Iterator[Choice]:
-        # A ban that left a key with no winner in one table also rules out the winner that another table still has.
-        without_winner = [part for part in self._judges if key not in part.keys]
         for choice in super().choices(key):
-            if choice.match != "exact" or not any(part.forbids(key, choice.config) for part in without_winner):
+            if choice.match != "exact" or not self.forbids(key, choice.config):  # Every part's winner may be banned.
                 yield choice
 
     @cached_property

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -19,6 +18,7 @@ from tunefleet.runtime.choosing import default_is_refused, first_allowed, unguar
 from tunefleet.runtime.keys import key_without_objects, make_key, marks
 from tunefleet.runtime.lookup import Section
 from tunefleet.runtime.misses import MissLog
+from tunefleet.runtime.switches import is_on
 from tunefleet.runtime.tunable import TunableCall
 
 MEMO_SIZE = MAX_TOKENS
@@ -62,7 +62,7 @@ class Server:
         self._owners: dict[int, Any] = {}
         self._counted: dict[str, set[int]] = {match: set() for match in MATCHES}  # a hash of each distinct key
         self._said: dict[Hashable, object] = {}
-        self._logging = os.environ.get("TUNEFLEET_LOG", "0") not in ("", "0")
+        self._logging = is_on("TUNEFLEET_LOG")
 
     def tables(self) -> dict[str, list[Section]]:
         """The sections by kernel, of all versions. They are loaded at the first call."""

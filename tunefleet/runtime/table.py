@@ -233,7 +233,7 @@ class _LazySection(Section):
 
     def _candidates(self, key: Key) -> bytes:
         start, end = self._spans[key.text]
-        return self._content[self._content.index(b'"candidates": {', start, end) : end]
+        return self._content[self._content.rindex(b'"candidates": {', start, end) : end]
 
     def failed_configs(self, key: Key) -> Collection[str]:
         candidates = self._candidates(key)

@@ -17,7 +17,7 @@ CHECKSUM_DIGITS = 16
 
 _START_OF_ENTRIES = b'\n   "entries": ['
 _START_OF_ENTRY = b'    {"key": '
-_END_OF_KEY = b', "config": {'
+_END_OF_KEY = b'}, "config": {'
 _CRC_LINE = re.compile(rb' "text_crc": "([0-9a-f]{8})",\n')
 _HEADER_BYTES = 256
 _AFTER_KEY = re.compile(
@@ -81,12 +81,21 @@ def _read_block(content: bytes, at: int) -> tuple[dict[str, Span], int]:
         if not content.startswith(_START_OF_ENTRY, at):
             raise ValueError("this line is not an entry")
         line_end = content.index(b"\n", at)
-        key_end = content.index(_END_OF_KEY, at, line_end)
+        key_end = _end_of_key(content, at + len(_START_OF_ENTRY), line_end)
         has_more = content.endswith(b",", at, line_end)
         key_texts.append(content[at + len(_START_OF_ENTRY) : key_end])
         spans.append((key_end, line_end - 1 if has_more else line_end))
         at = line_end + 1
     return dict(zip(_without_spaces(key_texts), spans, strict=True)), at
+
+
+def _end_of_key(content: bytes, start: int, line_end: int) -> int:
+    end = content.index(_END_OF_KEY, start, line_end) + 1
+    if content.find(b"{", start + 1, end) < 0:
+        return end
+    # That may be the end of a dict within the key, before a field that is named config.
+    _, length = json.JSONDecoder().raw_decode(content[start:line_end].decode("latin-1"))  # one character a byte
+    return start + length
 
 
 def _without_spaces(json_texts: list[bytes]) -> list[str]:
