@@ -95,6 +95,38 @@ def test_bans_and_rules_hold_in_any_order_and_those_of_another_version_do_not():
     assert answers([many, few], [9]) == (2,)
 
 
+def test_a_banned_winner_gives_way_to_the_one_that_replaced_it_in_any_order():
+    old, new = section({8: 2, 80: 4}), section({8: 3})
+    new.bans = [(Key(), Config(tile=2))]
+    assert answers([old, new], [8, 9, 80]) == (3, 3, 4) and counts() == dict(exact=2, nearest=1)
+    old.bans = [(Key(), Config(tile=3))]
+    assert answers([old, new], [8], exact_only=True) == (1,)
+
+
+@pytest.mark.parametrize("fields", [dict(a=1, config={"x": 1}), dict(a={"b": 1}, config={}), dict(a='}, "config": {')])
+def test_a_key_or_a_config_may_have_the_tables_own_field_names(fields):
+    key, config = Key(fields), Config(a={}, candidates={"x": None}, config={"y": 2})
+    entry = Entry.of(key, config, 1.0, True, {})
+    text = table.dumps([section({}).with_entries([entry])])
+    (loaded,) = table.loads(text.encode(), "t")
+    assert key in loaded.keys and loaded.entries([key]) == [entry] and not loaded.failed_configs(key)
+
+
+def test_strict_with_no_table_runs_no_default(monkeypatch):
+    with pytest.raises(tunefleet.BadInput, match="no table"):
+        tunefleet.use(None, strict=True)
+    monkeypatch.setenv("TUNEFLEET_STRICT", "1")
+    production.use_environment()
+    with pytest.raises(tunefleet.NoAnswer, match="TUNEFLEET_TABLE"):
+        kernel(8)
+
+
+def test_the_log_can_be_turned_off_by_a_word(monkeypatch, capsys):
+    monkeypatch.setenv("TUNEFLEET_LOG", "False")
+    tunefleet.use(save(section({8: 2})))
+    assert kernel(8) == 2 and capsys.readouterr().err == ""
+
+
 def test_an_architecture_stands_for_a_model_whose_entries_fit():
     sections = [section({8: 2}, "1:other", "H100", "sm_90"), section({8: 3}, None, "H200", "sm_90")]
     assert answers(sections, [8], device="sm_90", exact_only=True) == (3,)

@@ -207,9 +207,32 @@ def test_sglang_gets_the_winners_and_loses_no_bundled_row_under_any_triton(sglan
     assert "sglang" not in sys.modules and contents("site") == before
 
 
+def tile_at(tiles, tokens):
+    return tiles[min(tiles, key=lambda listed: abs(listed - tokens))]
+
+
 def test_a_new_down_file_keeps_the_rows_that_the_second_gemm_ran_with(sglang):
-    (path,), _ = export("sglang", moe({"down": True}))
-    assert tiles_in(path) == {16: 16, 128: 64, 2048: 4}
+    (path,), _ = export("sglang", moe({"down": True}, tiles={16: 3}))
+    assert tiles_in(path) == {16: 3, 2048: 4}
+
+
+@pytest.mark.parametrize("tuned", [[moe()], [moe({"down": True})], [moe(), moe({"down": True}, tiles={100: 32})]])
+def test_both_gemms_find_one_block_size_at_every_m_under_any_triton(sglang, tuned):
+    down_name = NAME.replace(".json", "_down.json")
+    put(sglang / "triton_3_2_0" / down_name, {16: 1, 4096: 2})
+    assert "Set BLOCK_SIZE_M in configs/triton_3_6_0" in export("sglang", *tuned)[1]
+    first = contents("out/configs")
+    for triton in [(3, 2, 0), (3, 6, 0), (3, 7, 0), (3, 10, 0)]:
+        up, down = (sglang_reads("out/configs", name, triton) for name in (NAME, down_name))
+        assert [m for m in range(5000) if tile_at(up, m) != tile_at(down, m)] == []
+    export("sglang", *tuned)
+    assert contents("out/configs") == first
+
+
+def test_a_down_file_of_the_users_that_no_longer_fits_is_kept_and_named(sglang):
+    path = "out/configs/triton_3_6_0/" + NAME.replace(".json", "_down.json")
+    put(path, {16: 99})
+    assert "is not tunefleet's" in export("sglang", moe())[1] and tiles_in(path) == {16: 99}
 
 
 def test_copies_follow_an_upgrade_and_give_way_to_winners(sglang):

@@ -13,12 +13,12 @@ from tunefleet.errors import BadInput
 from tunefleet.findings import Finding
 from tunefleet.kernels import BUILT_INS
 from tunefleet.model import MAX_CASES, Case, Fields, Key, Record
-from tunefleet.recording import contents, covering
+from tunefleet.recording import contents, covering, launches
 from tunefleet.wording import count
 from tunefleet.workers.replay import shipping
 from tunefleet.workers.sources import Sources
 
-NOTHING_RECORDED = (
+_NOTHING_RECORDED = (
     "it holds no call of an autotuned, overridden or tunable kernel. Either the disk was full, or there was no such "
     "call, or Python was started with -I, -E or -S, or with PYTHONPATH replaced."
 )
@@ -61,6 +61,17 @@ def show(recording: str | os.PathLike[str]) -> list[RecordedKey]:
     return sorted(rows, key=lambda row: -row.calls)
 
 
+def why_nothing_to_tune(recording: str | os.PathLike[str]) -> str:
+    """For a recording that lists no key. It is worded to follow the recording's name."""
+    plain = {use.launch for use in launches.read_uses(contents.open_folder(_absolute(recording)))}
+    if not plain:
+        return f"is empty: {_NOTHING_RECORDED}"
+    return (
+        f"has nothing to tune, only {count(len(plain), 'compiled kernel')} with no autotuner, override or tunable. "
+        "`tunefleet warm` can compile those ahead of time."
+    )
+
+
 def _absolute(path: str | os.PathLike[str], folder: str = "") -> Path:
     return Path(os.path.abspath(os.path.join(folder, os.path.expanduser(path))))
 
@@ -88,7 +99,7 @@ class RecordedCases:
         files = contents.open_folder(path)
         kernels = contents.read(files)
         if not kernels:
-            raise BadInput(f"the recording {path} is empty: {NOTHING_RECORDED}")
+            raise BadInput(f"the recording {path} {why_nothing_to_tune(path)}")
         name = shipping.name_for(sources, str(path))
         for note in shipping.ship(sources, name, files, to_other_hosts=ray):
             self.skipped.append(Finding("caveat", name, Key(), device="", message=note))

@@ -43,6 +43,8 @@ class Launch:
     code: bytes  # Launches of one kernel share this.
     arguments: bytes  # without the tensors' values
     takes_config: bool = False  # It is the launch of the call that it was made in, and can take another config.
+    fixed_configs: list[str] | None = None  # the texts of those that it may take, if no code of the user's prunes them
+    made_from: Any = None  # the kernel, function or module. A recording keeps only the names of its source files.
 
 
 # Hears the name of a binary that has been launched. Its function describes the launch, given the call that made it.

@@ -18,7 +18,9 @@ from tunefleet.capture import functions, pickling
 from tunefleet.capture.log import writing
 from tunefleet.capture.tensors import NotReplayable, Tensors, unobserved
 from tunefleet.errors import BadInput
-from tunefleet.recording import folder
+from tunefleet.recording import folder, serving_facts
+from tunefleet.recording.code_files import CodeFiles
+from tunefleet.recording.launches import launch_file
 from tunefleet.runtime.fingerprint import fingerprint as fingerprint_of
 from tunefleet.runtime.fingerprint import is_installed
 from tunefleet.workers.accuracy import pytree
@@ -40,6 +42,7 @@ class SampleWriter:
         self._bytes = 0
         self._bytes_at_last_check = -math.inf
         self._sources: dict[str, dict[str, Any]] = {}  # by module
+        self.code_files = CodeFiles(recording)
 
     def keep(self, content: bytes) -> str:
         name = folder.blob_name(content)
@@ -69,6 +72,13 @@ class SampleWriter:
         with contextlib.suppress(BadInput):
             return folder.Folder(str(self._recording)).json(folder.kernel_file(kernel))
         return {}
+
+    def has_launch(self, name: str) -> bool:
+        """Whether the launch is described, and with the source files as they are now."""
+        with contextlib.suppress(BadInput, KeyError, TypeError):
+            described = folder.Folder(str(self._recording)).json(launch_file(name))
+            return not self.code_files.edited(described.get("files", ()))
+        return False
 
     def existing_samples(self, kernel: str, fingerprint: str) -> Iterable[dict[str, Any]]:
         """Those that other processes have written, and that need not be taken again."""
@@ -124,7 +134,13 @@ class SampleWriter:
             "own_fingerprint": fingerprint_of(*call.without_override().code),
             "parameters": _parameters(call),
             "libraries": [name for name in PRELOADABLE if name in sys.modules],
+            **self._for_warm(call),
         }
+
+    def _for_warm(self, call: KernelCall) -> dict[str, Any]:
+        with contextlib.suppress(Exception):  # A kernel can be tuned without these.
+            return {"files": self.code_files.describe(*call.code), "serving": serving_facts.describe(call)}
+        return {}
 
     def has_varied(self, call: KernelCall, launch: LaunchArguments | None, numbers: Sequence[int]) -> bool:
         """Whether any of these tensors, which held one value throughout in a sample, now holds several."""
@@ -145,6 +161,7 @@ class SampleWriter:
                 if (number := tensors.number_of(leaf)) is not None:
                     packed["tensors"][number].setdefault("name", name + "".join(f"[{step!r}]" for step in steps))
             sample = {**packed, "entry": call.entry, "parameters": _parameters(call), "with_values": self._with_values}
+            sample["object_fields"] = serving_facts.object_fields(call)
             return PendingSample(sample, tensors)
 
 

@@ -189,7 +189,7 @@ class Writer:
         kernel, shape = (None, None) if entry is None else (entry.kernel.name, entry.name.id)
         name = digest(binary, kernel)
         with self._lock, self._stopping_on_failure():
-            if not (self._recording / launch_file(name)).exists():
+            if not self._samples.has_launch(name):
                 self._samples.write_json(launch_file(name), self._launch_json(describe, title=kernel or binary))
             values = None if config is None else json.loads(config.text)
             self._log.add_line(dict(launch=name, kernel=kernel, shape=shape, config=values), suffix="launches")
@@ -202,7 +202,10 @@ class Writer:
             raise
         except Exception as error:
             return dict(title=title, reason=_reason(error))
-        return {**vars(launch), **blobs, "version": installed_version(launch.backend)}
+        described = {**vars(launch), **blobs, "version": installed_version(launch.backend)}
+        with contextlib.suppress(Exception), self._reading_tensors():  # A launch compiles without its source files.
+            described["files"] = self._samples.code_files.describe(described.pop("made_from"))
+        return described
 
     # Samples
 

@@ -71,7 +71,7 @@ def _say_what_was_recorded(path: Path, *, will_tune: bool) -> None:
         return
     if not rows:
         if not will_tune:
-            output.say(f"tunefleet: {path} is empty: {recordings.NOTHING_RECORDED}")
+            output.say(f"tunefleet: {path} {recordings.why_nothing_to_tune(path)}")
         return
     kernels = count(len({row.kernel for row in rows}), "kernel")
     line = f"tunefleet: {path} has {count(sum(row.calls for row in rows), 'call')} of {kernels}"
@@ -109,7 +109,7 @@ def show(
         output.show_json(rows)
         return
     if not rows:
-        output.say(f"{recording} is empty: {recordings.NOTHING_RECORDED}")
+        output.say(f"{recording} {recordings.why_nothing_to_tune(recording)}")
         return
     had_table = any(row.hits or row.misses for row in rows)
     cells = [
@@ -136,6 +136,7 @@ def warm(
     recording: Annotated[Path, typer.Argument(metavar="RECORDING", help="A folder from `tunefleet record`.")],
     table: Annotated[list[str] | None, typer.Option(metavar="FILE", help="As for `run`. May be repeated.")] = None,
     arch: Annotated[str | None, typer.Option(metavar="NAME", help="Such as sm_90 or h100. Needs no GPU.")] = None,
+    exact_only: Annotated[bool, typer.Option("--exact-only", help="For a program that is run with it.")] = False,
     compile_workers: Annotated[int | None, typer.Option(metavar="N", help="Default: all cores.")] = None,
     timeout: Annotated[str | None, typer.Option(metavar="SECONDS", help="For each compile. Default: 600.")] = None,
     verbose: a.Verbose = False,
@@ -145,7 +146,13 @@ def warm(
     from tunefleet.api import warming
 
     warmed = warming.warm(
-        recording, *table or (), arch=arch, compile_workers=compile_workers, timeout=timeout, verbose=verbose
+        recording,
+        *table or (),
+        arch=arch,
+        exact_only=exact_only,
+        compile_workers=compile_workers,
+        timeout=timeout,
+        verbose=verbose,
     )
     for finding in warmed.findings:
         output.say(str(finding))

@@ -159,6 +159,7 @@ class Walk:
         self._own_packages: set[str] = set()  # These count as part of the project even if they are installed.
         self.libraries: set[str] = set()  # the top-level packages of all the objects visited
         self.reached: list[Any] = []  # the class instances visited, among them every tunable and autotuner
+        self.scopes: dict[int, Mapping[str, Any]] = {}  # the globals of the modules whose code it covers, by id
         for root in self._roots:
             self._add_value(root, own=True)
         self.fingerprint = f"{FINGERPRINT_VERSION}:{self._hash.hexdigest()[:_FINGERPRINT_DIGITS]}"
@@ -310,6 +311,7 @@ class Walk:
 
         ``defaults`` has those of the parameters. It is None for statements that run on import.
         """
+        self.scopes[id(scope)] = scope
         self._add_text(serialize(tree))
         nodes = list(walk(tree))
         # Names that are not globals, but whose values are known without running the code.
@@ -382,6 +384,7 @@ class Walk:
         if name.startswith("__") or (id(scope), name) in self._seen_globals:
             return
         self._seen_globals.add((id(scope), name))
+        self.scopes[id(scope)] = scope
         value = scope[name]
         source = source_file(scope.get("__file__"))
         if source is not None and (name in source.rebound or not _is_constant(value)):

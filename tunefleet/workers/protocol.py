@@ -12,6 +12,7 @@ from typing import Any
 from tunefleet.backends.base import Build
 from tunefleet.model import Basis, Case, Config, Fields, Key, Outcome, Target, Timing
 from tunefleet.recording.folder import Folder
+from tunefleet.runtime.catalog import Identity
 from tunefleet.search_spaces.space import Space
 from tunefleet.workers.sources import Sources
 
@@ -189,12 +190,24 @@ class RecordedLaunch:
 
 
 @dataclass(frozen=True)
+class Tables:
+    """What a child needs in order to choose configs as the served program will."""
+
+    path: str  # of one table that has them all
+    exact_only: bool
+    # By name, the kernels as the program had them. One that is rebuilt, or imported with no GPU, may look otherwise.
+    identities: Mapping[str, Identity]
+
+
+@dataclass(frozen=True)
 class ReplayedCall:
     """A sample whose kernels depend on its config in ways that only running its host code shows."""
 
     kernel: str
     shape: str
     sources: Sources
+    tables: Tables
+    only_asks: bool = False  # Nothing is run or compiled, and the reply is `Answered` unless that fails.
 
 
 @dataclass(frozen=True)
@@ -204,7 +217,7 @@ class Warm:
     folder: Folder
     target: Target
     what: RecordedLaunch | ReplayedCall
-    config: Config | None  # None: as it was recorded
+    config: Config | None  # None: a launch as it was recorded, and a call as it would be served
 
 
 Task = Check | Inspect | Discover | Measure | Final | Confirm | Compile | Warm
@@ -367,6 +380,14 @@ class Built:
 @dataclass(frozen=True)
 class Warmed:
     message: str = ""  # why it failed, if it did
+
+
+@dataclass(frozen=True)
+class Answered:
+    """The config that the tables would serve a recorded call."""
+
+    config: Config | None
+    why_none: str = ""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ import functools
 import importlib
 import os
 import pickle
+import sys
+import traceback
 from typing import Any
 
 import tilelang
@@ -42,7 +44,20 @@ def _describe(function: Any, options: dict[str, Any], target: Any) -> Launch:
         arch="cpu" if is_cpu else str(target.attrs.get("arch") or target.attrs.get("mcpu")).removesuffix("a"),
         code=pickle.dumps(function),
         arguments=pickle.dumps(options),
+        made_from=_being_compiled(),
     )
+
+
+def _being_compiled() -> Any:
+    """The user's function whose kernel is being compiled, or else the module that has called ``tilelang.compile``."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = str(frame.f_globals.get("__name__"))
+        package = module.partition(".")[0]
+        if package == "tilelang" and isinstance(jit := frame.f_locals.get("self"), _jit.JITImpl):
+            return getattr(jit.func, "orig_func", None)
+        if package not in ("tilelang", "tunefleet", *sys.stdlib_module_names):
+            return sys.modules.get(module)
+    return None
 
 
 def compile_launch(launch: Launch) -> None:

@@ -51,12 +51,14 @@ def _describe(kernel: Any, binary: Any, arguments: dict[str, Any], call: KernelC
 
     chain = [] if call is None else list(layers(call.owner))
     takes_config = any(layer is kernel for layer in chain)
-    heuristics, listed = [], {}
+    heuristics, listed, fixed_configs = [], {}, None
     if takes_config and isinstance(chain[0], Autotuner):
         heuristics = [layer.values for layer in chain if isinstance(layer, Heuristics)]
         pruned = (config for each in attachment_of(chain[0]).pruned.values() for config in each.configs.values())
         configs = (*pruning.unpruned_configs(chain[0]), *pruned)
         listed = {Config(each.all_kwargs()).text: (each.all_kwargs(), each.pre_hook) for each in configs}
+        if not (pruning.has_pruner(chain[0]) or chain[0].perf_model or attachment_of(chain[0]).override):
+            fixed_configs = list(listed)
     variables = triton.compiler.compiler.get_cache_invalidating_env_vars()
     target = binary.metadata.target
     return Launch(
@@ -66,6 +68,8 @@ def _describe(kernel: Any, binary: Any, arguments: dict[str, Any], call: KernelC
         code=pickling.dumps((kernel, heuristics, listed, variables)),
         arguments=pickling.dumps({name: value for name, value in arguments.items() if name not in ("grid", "warmup")}),
         takes_config=takes_config,
+        fixed_configs=fixed_configs,
+        made_from=kernel,
     )
 
 

@@ -102,7 +102,9 @@ class RecordedKernel:
 
 def inputs_digest(sample: Mapping[str, Any]) -> str:
     """Identifies the inputs that a sample gives, wherever the program was."""
-    return digest({name: value for name, value in sample.items() if name not in ("sources", "fingerprint")})
+    return digest(
+        {name: value for name, value in sample.items() if name not in ("sources", "fingerprint", "object_fields")}
+    )
 
 
 def _prepare_imports(packed: Mapping[str, Any]) -> None:

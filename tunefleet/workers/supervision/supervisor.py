@@ -24,6 +24,7 @@ class Supervisor:
         """``device`` is None for a worker that only compiles. ``emit`` takes the replies for the driver."""
         self._children = Children(server, setup, device)
         self._emit = emit
+        self._replayed: str | None = None  # the kernel of the last task, if that was a replay for `warm`
 
     def expect_task(self, cancelled: bool) -> None:
         """Comes before each task, which may have been cancelled before it arrived."""
@@ -109,9 +110,14 @@ class Supervisor:
         children.mark(ChildState.USED)
 
     def _warm(self, task: p.Warm) -> None:
-        """A replay imports the user's code, which must not find the compilers pretending, and so gets its own child."""
-        if isinstance(task.what, p.ReplayedCall):
+        """A replay imports the user's code, which must not find the compilers pretending.
+
+        So it gets a new child, unless the last task was a replay of the same kernel.
+        """
+        kernel = task.what.kernel if isinstance(task.what, p.ReplayedCall) else None
+        if kernel is not None and kernel != self._replayed:
             self._children.replace()
+        self._replayed = kernel
         if death := self._children.attempt(task, self._emit):
             self._emit(p.Warmed(death.cause))
 

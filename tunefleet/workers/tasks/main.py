@@ -130,11 +130,11 @@ class _CompileWorker:
 
         self._send(p.Stage("compile"))
         try:
-            warm(task)
+            reply = warm(task)
         except Exception as error:
             self._send(p.Warmed(blame.message_of(error)))
         else:
-            self._send(p.Warmed())
+            self._send(reply)
         return p.Finished()
 
     def _report(self, task: p.Compile, build: Build, result: BuildResult) -> None:
