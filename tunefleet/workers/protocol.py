@@ -7,14 +7,16 @@ import enum
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tunefleet.backends.base import Build
 from tunefleet.model import Basis, Case, Config, Fields, Key, Outcome, Target, Timing
 from tunefleet.recording.folder import Folder
-from tunefleet.runtime.catalog import Identity
 from tunefleet.search_spaces.space import Space
 from tunefleet.workers.sources import Sources
+
+if TYPE_CHECKING:
+    from tunefleet.runtime.catalog import Identity
 
 
 @dataclass(frozen=True)
