@@ -90,7 +90,8 @@ def test_nightly(cli, write):
         write(STAND_IN.format(space))
         assert len(tunefleet.sweep("nightly.toml").winners) == 8
     for words in commands("docs/nightly.md"):
-        cli(map(here, words))
+        has_nothing_to_accept = words[0] == "accept" and "--list" not in words
+        cli(map(here, words), code=int(has_nothing_to_accept))
     assert [answer.config["BM"] for answer in tunefleet.best("matmul", dict(N=6144))] == [64, 64, 32, 64]
     assert Path("report.html").exists()
 

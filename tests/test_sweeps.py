@@ -92,7 +92,7 @@ def test_five_nights_on_a_cluster(cli, write, simulated, ray_cluster):
     fifth = cli.json(night)
     assert 0 < kept < 6 and fifth["measured"] == 6 - kept and fifth["findings"] == []
     assert configs(fifth) == {**configs(first), ("nightly:shift", 2): {"step": 4}}
-    assert [job.status for job in jobs()] == ["done", "done", "failed", "lost", "done"]
+    assert [job.status for job in jobs()] == ["done", "done", "done", "lost", "done"]
 
 
 def test_a_slow_card_is_not_blamed_on_the_kernel_and_hides_no_regression(sweep):

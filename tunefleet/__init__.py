@@ -18,6 +18,7 @@ from tunefleet.search_spaces.ascend import ascend_space
 from tunefleet.search_spaces.space import grid
 
 if TYPE_CHECKING:
+    from tunefleet.api.accepting import accept
     from tunefleet.api.exporting import export
     from tunefleet.api.queries import best
     from tunefleet.api.recordings import show
@@ -34,6 +35,7 @@ __all__ = [
     "TunefleetError",
     "Unavailable",
     "__version__",
+    "accept",
     "ascend_space",
     "ban",
     "best",
@@ -57,6 +59,7 @@ __all__ = [
 
 # The module of tunefleet.api that holds each function.
 _ON_FIRST_USE = {
+    "accept": "accepting",
     "ban": "winners",
     "best": "queries",
     "export": "exporting",

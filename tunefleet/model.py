@@ -393,6 +393,7 @@ class Search:
     timer: str
     flops: float | None = None  # the work of one call, if the workload declares it
     bytes: float | None = None  # the memory traffic of one call, if the workload declares it
+    of_gate: bool = False  # It is stored apart from other jobs' searches: see `db.gates`.
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 import re
 
-from tunefleet.model import Key, is_size
+from tunefleet.model import Fields, Key, is_size
 
 _USUAL_FIELDS = {"layout": "contiguous"}  # left out of a short key
 _MAX_CAUSE_CHARS = 160
@@ -43,6 +43,12 @@ def short_key(key: Key) -> str:
 
     shown = (name for name in key if name not in _USUAL_FIELDS or key[name] != _USUAL_FIELDS[name])
     return " ".join(f"{name}={key[name]}" for name in sorted(shown, key=order))
+
+
+def toolchain_change(old: Fields, new: Fields) -> str:
+    """Such as ``triton 3.5.1 to 3.6.0``. Empty if they are the same."""
+    changed = (name for name in {**old, **new} if old.get(name) != new.get(name))
+    return ", ".join(f"{name} {old.get(name, 'none')} to {new.get(name, 'none')}" for name in changed)
 
 
 def cause_of(message: str) -> str:

@@ -37,6 +37,7 @@ class Planned(Record):
     device_s: float
     compile_s: float  # of one core, were no compile shared with another shape
     assumed: bool  # the store has no trial of this kernel to go by
+    reason: str = ""  # why a key that has had a winner is searched again
 
 
 def _action(study: Study) -> str:
@@ -84,6 +85,7 @@ def plan_of(studies: Sequence[Study], database: Database) -> list[Planned]:
                 device_s=device_s,
                 compile_s=compile_s,
                 assumed=costs_s is None,
+                reason=study.plan.why_searched,
             )
         )
     return plan

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tunefleet.api.files import refuse_store, write_whole
 from tunefleet.api.queries import Store
 from tunefleet.db.database import Database
+from tunefleet.db.regressions import Regression
 from tunefleet.errors import NoAnswer
 from tunefleet.findings import Finding
 from tunefleet.model import Record
 from tunefleet.reports import overview, rendering
+from tunefleet.reports.events import Event
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Reported(Record):
     winners: int
     attention: list[Finding]
     markdown: str
+    regressions: list[Regression] = field(default_factory=list)  # those that are open, which `attention` has too
+    events: list[Event] = field(default_factory=list)
 
 
 def report(
@@ -43,7 +47,7 @@ def report(
     with Database(store) as database:
         refuse_store(database, output, markdown)
         found = database.read(lambda connection: overview.gather(connection, tag, arch), empty=None, snapshot=True)
-        if found is None or not (found.winners or found.attention):
+        if found is None or not (found.winners or found.attention or found.events):
             for_arch = f" for {arch}" if arch else ""
             raise NoAnswer(f"{database.address} has nothing to report under the tag {tag}{for_arch}")
     summary = rendering.markdown(found)
@@ -52,4 +56,11 @@ def report(
     if markdown is not None:
         write_whole(Path(markdown), summary)
     files = [str(path) for path in (output, markdown) if path]
-    return Reported(files=files, winners=len(found.winners), attention=found.attention, markdown=summary)
+    return Reported(
+        files=files,
+        winners=len(found.winners),
+        attention=found.attention,
+        markdown=summary,
+        regressions=found.regressions,
+        events=found.events,
+    )

@@ -15,6 +15,7 @@ from tunefleet.db.winners import exact_answer
 from tunefleet.errors import NoAnswer
 from tunefleet.findings import Finding
 from tunefleet.model import Answer, Case, Config, Fields, Key, Record, Target, Timing, geomean
+from tunefleet.reports.gate import Verdict
 from tunefleet.scheduler.driver import JobOutcome
 from tunefleet.scheduler.job_spec import JobKind, JobSpec
 from tunefleet.scheduler.state.events import Report
@@ -104,6 +105,8 @@ class JobResult(Record):
     store: str | None = field(default=None, repr=False)
     searches: list[int] = field(default_factory=list, repr=False)
     cases: list[CaseResult] = field(default_factory=list, repr=False)
+    verdicts: list[Verdict] = field(default_factory=list)  # of a gate
+    markdown: str = ""  # of a gate: its summary for a pull request
 
     @property
     def exit_code(self) -> int:

@@ -53,6 +53,8 @@ class JobRequest:
     more_findings: Callable[[JobOutcome], Sequence[Finding]] = lambda outcome: ()
     recorded: RecordedCases = field(default_factory=RecordedCases)  # those of its cases that are from recordings
     head_start: HeadStart | None = None
+    planner: Callable[[Database, Options, JobSpec, Sources], Planner] = Planner
+    complete: Callable[[JobResult, JobOutcome], JobResult] = lambda result, outcome: result  # adds to its result
 
 
 def with_cluster(options: Options) -> Options:
@@ -96,7 +98,7 @@ def run(job: JobRequest, watcher: Watcher) -> JobResult:
             pool,
             job.spec,
             options,
-            planner=Planner(database, options, job.spec, job.sources),
+            planner=job.planner(database, options, job.spec, job.sources),
             recorder=recorder,
             watcher=watcher,
             dry_run=job.dry_run,
@@ -135,8 +137,10 @@ def _finish(job: JobRequest, outcome: JobOutcome, *, recorder: Recorder, driver:
         searches=[each.id for study in outcome.studies for each in (*study.searches, *study.set_aside)],
         cases=results.cases_of(outcome, database.address.with_password),
     )
-    recorder.finish("failed" if result.exit_code else "done", findings[0].message if findings else "", findings)
-    return result
+    # A sweep that finds a regression has done its work.
+    has_failed = bool(result.exit_code) and not any(finding.kind == "regression" for finding in findings)
+    recorder.finish("failed" if has_failed else "done", findings[0].message if findings else "", findings)
+    return job.complete(result, outcome)
 
 
 def _workload_errors(outcome: JobOutcome) -> list[WorkloadError]:

@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import datetime
 import os
 import statistics
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tunefleet.api import running
+from tunefleet.api import gating, running
 from tunefleet.api.recordings import RecordedCases, is_recording
 from tunefleet.api.results import JobResult
 from tunefleet.api.workloads import add_workload
-from tunefleet.db import findings, jobs, locks, winners
+from tunefleet.db import findings, jobs, locks, regressions, winners
 from tunefleet.db.database import Database
 from tunefleet.errors import BadInput, TunefleetError, Unavailable
 from tunefleet.findings import Finding
 from tunefleet.model import Case, Key, digest
-from tunefleet.reports import webhook
+from tunefleet.reports import events, webhook
 from tunefleet.scheduler.driver import JobOutcome, Watcher
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.sweeps import file as sweep_file
 from tunefleet.scheduler.sweeps import miss_history
 from tunefleet.scheduler.sweeps.file import SweepEntry
 from tunefleet.scheduler.sweeps.job_spec import SweepSpec
+from tunefleet.wording import count
 from tunefleet.workers.sources import Sources
 
 # What is kept back from a budget to start, to close the pool and to write: a fixed time and a share, up to a limit.
@@ -34,6 +37,12 @@ _LARGEST_RESERVE_SHARE = 0.2
 # Unless the user has set a timeout, one trial may take this share of the budget, and never less than the least.
 _TIMEOUT_SHARE = 1 / 8
 _LEAST_TIMEOUT_S = 3.0
+_EVENTS_TOLD = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class _Gate:
+    remeasure: bool
 
 
 def sweep(
@@ -41,6 +50,8 @@ def sweep(
     *,
     store: str | os.PathLike[str] | None = None,
     dry_run: bool = False,
+    against: str | None = None,
+    remeasure: bool = False,
     watcher: Watcher | None = None,
     **options: Any,
 ) -> JobResult:
@@ -49,8 +60,12 @@ def sweep(
     ``store`` and ``options`` override the file's. A regression or a broken workload raises nothing: see the result's
     ``findings`` and ``exit_code``.
 
+    With ``against`` it is a gate, which judges what has changed against that tag's winners, and changes none of them.
+    Its result has ``verdicts`` and ``markdown``. It repeats an earlier gate's verdict on the same code, unless it is
+    told to ``remeasure``.
+
     Raises:
-        BadInput: the file is wrong, or none of its workloads can run.
+        BadInput: the file is wrong, none of its workloads can run, or the tag ``against`` has no winners.
         Unavailable: this sweep is running already, or no device, the cluster or the store can be had.
     """
     started = time.monotonic()
@@ -58,16 +73,28 @@ def sweep(
     parsed = sweep_file.read(file)
     hook = webhook.address(parsed.webhook)
     overrides = {name: value for name, value in options.items() if value is not None}
+    gate = None
+    if against is not None:
+        if overrides.setdefault("tag", against) != against:
+            raise BadInput("a gate stores no winners, so it takes no tag beside the one that it runs against")
+        gate = _Gate(remeasure)
+        # It keeps the misses that nights have taken, and leaves new ones to them.
+        entries = [each if each.misses is None else dataclasses.replace(each, misses=()) for each in parsed.entries]
+        parsed = dataclasses.replace(parsed, entries=entries)
+    elif remeasure:
+        raise BadInput("remeasure is for a gate: give --against TAG too")
     checked = _within_budget({**parsed.options, **overrides})
 
     def notify(headline: str, found: list[Finding], **fields: Any) -> None:
-        if hook and not dry_run:
+        if hook and not dry_run and gate is None:
             problem = webhook.post(hook, f"tunefleet sweep {parsed.path.name}: {headline}", found, fields)
             if problem:
                 watcher.note(problem)
 
     try:
-        result = _run(parsed, checked, store=store or parsed.store, dry_run=dry_run, watcher=watcher, started=started)
+        result = _run(
+            parsed, checked, store=store or parsed.store, dry_run=dry_run, gate=gate, watcher=watcher, started=started
+        )
     except TunefleetError as error:
         notify(f"it could not run: {error}", [], job=None, exit_code=error.exit_code)
         raise
@@ -90,7 +117,14 @@ def _within_budget(given: dict[str, Any]) -> Options:
 
 
 def _run(
-    file: sweep_file.SweepFile, options: Options, *, store: Any, dry_run: bool, watcher: Watcher, started: float
+    file: sweep_file.SweepFile,
+    options: Options,
+    *,
+    store: Any,
+    dry_run: bool,
+    gate: _Gate | None,
+    watcher: Watcher,
+    started: float,
 ) -> JobResult:
     for note in file.notes:
         watcher.note(note)
@@ -113,14 +147,15 @@ def _run(
         raise BadInput("\n".join([*(finding.message for finding in found), *map(str, recorded.skipped)]))
 
     sweep_id = _sweep_id(file, options)
+    is_night = not dry_run and gate is None  # Any number of gates may run beside a night.
     with Database(store, writing=not dry_run) as database, contextlib.ExitStack() as held:
-        if not dry_run:
+        if is_night:
             held.enter_context(_sole_run(database, sweep_id, file.path.name))
         last_answered = database.read(lambda connection: winners.last_answered(connection, options.tag), {})
         has_log = any(entry.misses is not None for entry in file.entries)
         history = miss_history.read(database, file_name=file.path.name, tag=options.tag, has_log=has_log)
         spec = SweepSpec(entries, file.threshold, last_answered, history=history)
-        if not dry_run:
+        if is_night:
             found += _unreported_regressions(database, sweep_id)
         job = running.JobRequest(
             command="sweep",
@@ -135,19 +170,49 @@ def _run(
             recorded=recorded,
             more_findings=lambda outcome: [*found, *_misses_not_tuned(spec, outcome)],
         )
+        if gate is not None:
+            job = gating.as_gate(job, database, remeasure=gate.remeasure, watcher=watcher)
         try:
-            return running.run(job, watcher)
+            result = running.run(job, watcher)
         finally:
             for note in file.notes_on_rows:
                 watcher.note(note)
+        if is_night and result.job is not None:
+            _tell_of_events(database, sweep_id, job=result.job, tag=options.tag, watcher=watcher)
+            _review_regressions(database, job=result.job, tag=options.tag, watcher=watcher)
+        return result
+
+
+def _tell_of_events(database: Database, sweep_id: str, *, job: int, tag: str, watcher: Watcher) -> None:
+    """Names the bans, rollbacks and new toolchains since this sweep's last run ended."""
+    listed = [each for each in database.read(jobs.list_jobs, []) if each.tag == tag]
+    earlier = [each for each in listed if each.options.get("sweep") == sweep_id and each.id != job]
+    if not earlier:
+        return
+    last = max(earlier, key=lambda each: each.started_at)
+    since = datetime.datetime.fromisoformat(last.started_at) + datetime.timedelta(seconds=last.duration_s)
+    found = database.read(lambda connection: events.recent(connection, tag, listed, since.replace(tzinfo=None)), [])
+    for event in found[:_EVENTS_TOLD]:
+        watcher.note(str(event))
+    if len(found) > _EVENTS_TOLD:
+        watcher.note(f"and {len(found) - _EVENTS_TOLD:,} more such changes: see `tunefleet report`")
+
+
+def _review_regressions(database: Database, *, job: int, tag: str, watcher: Watcher) -> None:
+    still_open, gone = database.read(lambda connection: regressions.open_and_gone(connection, tag), ([], []))
+    if gone:
+        database.write(lambda connection: regressions.close_gone(connection, job, gone))
+        watcher.note(f"gone: {count(len(gone), 'regression')} of earlier nights")
+    if older := [each for each in still_open if each.job != job]:
+        watcher.note(f"still open: {count(len(older), 'regression')} of earlier nights. See `tunefleet accept --list`.")
 
 
 def _entry_for_each_kernel(entry: SweepEntry, calls: Mapping[Case, float]) -> list[tuple[str, SweepEntry]]:
     """A recording's average case has the weight 1, as a listed case does."""
     mean_calls = statistics.fmean(calls.values()) if calls else 1.0
     rows: dict[str, list[dict[str, Any]]] = {}
-    for case, count in calls.items():
-        rows.setdefault(case.workload, []).append({**case.params, "weight": count / mean_calls})
+    for case, its_calls in calls.items():
+        rows.setdefault(case.workload, []).append({**case.params, "weight": its_calls / mean_calls})
     return [
         (address, SweepEntry(address, entry.settings, cases=cases, grid={}, shapes=None, misses=None))
         for address, cases in rows.items()

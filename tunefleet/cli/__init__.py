@@ -33,6 +33,7 @@ for _command in (
     queries.export,
     nightly.sweep,
     nightly.report,
+    nightly.accept,
     nightly.history,
     nightly.rollback,
     nightly.ban,

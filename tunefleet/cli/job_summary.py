@@ -22,11 +22,13 @@ def finish(result: JobResult, as_json: bool) -> None:
 
 
 def show(result: JobResult, as_json: bool) -> None:
-    """With ``as_json``, all but the JSON goes to stderr."""
-    tell = output.say if as_json else output.show
+    """All but the JSON, or a gate's Markdown, goes to stderr where there is one of those."""
+    tell = output.say if as_json or result.markdown else output.show
     if as_json:
         if result.exit_code not in output.EXIT_CODES_WITHOUT_JSON:
             output.show_json(result)
+    elif result.markdown:
+        output.show(result.markdown.rstrip())
     elif result.plan:
         _show_plan(result)
     else:
@@ -76,11 +78,12 @@ def _show_plan(result: JobResult) -> None:
             item.to_measure,
             duration(item.device_s),
             duration(item.compile_s) if item.compile_s else None,
+            item.reason,
         )
         for item in result.plan
     ]
     numbers = ("configs", "stored", "to measure", "on a device", "compiling")
-    output.table(("kernel", "device", "key", "action", *numbers), rows, right=numbers)
+    output.table(("kernel", "device", "key", "action", *numbers, "why"), rows, right=numbers)
     total = count(sum(item.to_measure for item in result.plan), "trial")
     output.show(f"About {total} to measure, in up to {duration(result.estimated_s or 0)} on these workers.")
     if guessed := sorted({item.kernel for item in result.plan if item.assumed}):

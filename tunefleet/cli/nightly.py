@@ -1,4 +1,4 @@
-"""The commands for keeping a fleet tuned: ``sweep``, ``report``, ``history``, ``rollback``, ``ban`` and ``retire``."""
+"""The commands for keeping a fleet tuned: ``sweep``, ``report``, and those that look into or overrule their results."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
@@ -23,6 +23,11 @@ def sweep(
     arch: a.Archs = None,
     budget: a.Budget = None,
     tag: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the file's, or default.")] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="TAG", help="Be a gate: judge what changed against this tag's winners, and change none."),
+    ] = None,
+    remeasure: Annotated[bool, typer.Option("--remeasure", help="Do not repeat an earlier gate's verdict.")] = False,
     timeout: a.Timeout = None,
     max_devices: a.MaxDevices = None,
     compile_workers: a.CompileWorkers = None,
@@ -41,6 +46,8 @@ def sweep(
             file,
             store=store,
             dry_run=dry_run,
+            against=against,
+            remeasure=remeasure,
             watcher=watcher,
             ray=ray,
             arch=arch or None,
@@ -199,6 +206,40 @@ def ban(
         fields = a.one_combination(key)
         done = winners.ban(kernel, fields, config=values, reason=reason, arch=arch, tag=tag, store=store)
     _show_ban_result(done, as_json)
+
+
+def accept(
+    kernel: Annotated[str | None, typer.Argument(metavar="[KERNEL]")] = None,
+    key: a.KeyWords = None,
+    job: Annotated[int | None, typer.Option(metavar="ID", help="Only those that this sweep reported.")] = None,
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown in the report.")] = "",
+    listing: Annotated[bool, typer.Option("--list", help="List the open regressions, and close none.")] = False,
+    arch: a.Arch = None,
+    tag: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the job's, or default.")] = None,
+    store: a.Store = None,
+    as_json: a.Json = False,
+) -> None:
+    """Close the open regressions that match, by kernel and key or by job. No winner changes."""
+    from tunefleet.api import accepting
+
+    if kernel is not None and "=" in kernel:  # as in `accept --job 7 M=256`
+        key = [kernel, *(key or [])]
+        kernel = None
+    fields = a.one_combination(key)
+    with output.empty_without_answer(as_json):
+        if listing:
+            found = accepting.open_regressions(kernel, fields, job=job, arch=arch, tag=tag, store=store)
+        else:
+            found = accepting.accept(kernel, fields, job=job, reason=reason, arch=arch, tag=tag, store=store)
+    if as_json:
+        output.show_json(found)
+    elif not found:
+        output.say("No open regressions.")
+    else:
+        rows = [(each.kernel, each.device, short_key(each.key), each.job, each.since, each.message) for each in found]
+        output.table(("kernel", "device", "key", "job", "since", "regression"), rows, right=("job",))
+        if not listing:
+            output.show(f"Accepted {count(len(found), 'regression')}.")
 
 
 def retire(

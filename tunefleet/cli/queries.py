@@ -168,7 +168,7 @@ def jobs(store: a.Store = None, as_json: a.Json = False) -> None:
             job.started_at,
             f"{job.command} {job.subject}",
             job.tag,
-            job.status,
+            f"{job.status}, {count(job.regressions, 'regression')}" if job.regressions else job.status,
             job.measured,
             job.reused,
             duration(job.duration_s),

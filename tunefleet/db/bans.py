@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -52,17 +53,45 @@ def in_force(connection: sa.Connection, tag: str, kernel: str | None = None) -> 
     query = sa.select(t.bans).where(t.bans.c.tag == clean(tag), t.bans.c.lifted_at.is_(None))
     if kernel:
         query = query.where(t.bans.c.kernel.in_([kernel, plain_name(kernel)]))
+    return [_ban_of(row) for row in connection.execute(query.order_by(t.bans.c.id))]
+
+
+def _ban_of(row: Any) -> Ban:
+    return Ban(
+        id=row.id,
+        kernel=row.kernel,
+        arch=row.arch,
+        key=Key.parse(row.key),
+        config=Config.parse(row.config),
+        reason=row.reason,
+        created_at=shown_time(row.created_at),
+    )
+
+
+@dataclass(frozen=True)
+class LoggedBan:
+    """A ban with its story."""
+
+    ban: Ban
+    command: str  # that added it: ban or rollback
+    restored: Config | None  # the winner that its job put in place on its key
+    created_at: datetime.datetime
+    lifted_at: datetime.datetime | None
+
+
+def log(connection: sa.Connection, tag: str) -> list[LoggedBan]:
+    """Every ban of a tag, lifted or not, oldest first."""
+    ban, winner = t.bans.c, t.winners.c
+    restored = sa.select(winner.job_id, t.targets.c.device, winner.key, winner.config)
+    restored = restored.select_from(t.winners.join(t.versions).join(t.targets))
+    restored = restored.where(winner.job_id.in_(sa.select(ban.job_id).where(ban.tag == clean(tag))))
+    rows = connection.execute(sa.select(t.bans, t.jobs.c.command).join(t.jobs).where(ban.tag == clean(tag))).all()
+    configs = {tuple(place): Config.parse(config) for *place, config in connection.execute(restored)} if rows else {}
     return [
-        Ban(
-            id=row.id,
-            kernel=row.kernel,
-            arch=row.arch,
-            key=Key.parse(row.key),
-            config=Config.parse(row.config),
-            reason=row.reason,
-            created_at=shown_time(row.created_at),
+        LoggedBan(
+            _ban_of(row), row.command, configs.get((row.job_id, row.arch, row.key)), row.created_at, row.lifted_at
         )
-        for row in connection.execute(query.order_by(t.bans.c.id))
+        for row in sorted(rows, key=lambda row: (row.created_at, row.id))
     ]
 
 

@@ -60,6 +60,10 @@ def stored(connection: sa.Connection) -> list[tuple[Case, Fields]]:
 
 def last_job_options(connection: sa.Connection, search: int) -> dict[str, Any]:
     """Those of the last job to run a search. They say where it found its workload."""
-    query = sa.select(t.jobs.c.options).join_from(t.trials, t.jobs).where(t.trials.c.search_id == search)
-    options = connection.scalar(query.order_by(t.jobs.c.started_at.desc()).limit(1))
-    return dict(json.loads(options or "{}"))
+    job = t.jobs.c
+    # A gate's folder holds some pull request. Where a gate ran every trial, the job that held the final speaks.
+    query = sa.select(job.options).where(job.command.in_(["tune", "sweep"])).order_by(job.started_at.desc()).limit(1)
+    ran_trial = query.join_from(t.jobs, t.trials).where(t.trials.c.search_id == search)
+    held_final = query.select_from(t.jobs.join(t.winners).join(t.winner_times))
+    held_final = held_final.where(t.winner_times.c.search_id == search)
+    return dict(json.loads(connection.scalar(ran_trial) or connection.scalar(held_final) or "{}"))

@@ -34,14 +34,15 @@ def save(connection: sa.Connection, uid: str, job: int, findings: Iterable[Findi
 
 def of_jobs(connection: sa.Connection, jobs: Sequence[int]) -> list[Finding]:
     rows = connection.execute(sa.select(t.findings).where(t.findings.c.job_id.in_(jobs)).order_by(t.findings.c.id))
-    return [
-        Finding(
-            kind=row.kind,
-            kernel=row.kernel,
-            key=Key.parse(row.key),
-            device=row.device,
-            message=row.message,
-            changed=tuple(json.loads(row.changed)),
-        )
-        for row in rows
-    ]
+    return list(map(finding_of, rows))
+
+
+def finding_of(row: sa.Row) -> Finding:
+    return Finding(
+        kind=row.kind,
+        kernel=row.kernel,
+        key=Key.parse(row.key),
+        device=row.device,
+        message=row.message,
+        changed=tuple(json.loads(row.changed)),
+    )

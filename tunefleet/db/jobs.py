@@ -38,6 +38,7 @@ class Job(Record):
     started_at: str
     host: str
     options: dict[str, Any]
+    regressions: int = 0  # that it found
 
 
 def begin(
@@ -75,7 +76,9 @@ def mark_lost(connection: sa.Connection, ids: Sequence[int]) -> None:
 
 def list_jobs(connection: sa.Connection) -> list[Job]:
     """Every job, oldest first."""
-    return [_job_of(row) for row in connection.execute(sa.select(t.jobs).order_by(t.jobs.c.id))]
+    found = sa.select(sa.func.count()).where(t.findings.c.job_id == t.jobs.c.id, t.findings.c.kind == "regression")
+    query = sa.select(t.jobs, found.scalar_subquery().label("regressions"))
+    return [_job_of(row) for row in connection.execute(query.order_by(t.jobs.c.id))]
 
 
 def _job_of(row: Any) -> Job:
@@ -95,4 +98,5 @@ def _job_of(row: Any) -> Job:
         started_at=shown_time(row.started_at),
         host=row.host,
         options=json.loads(row.options),
+        regressions=row.regressions,
     )

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import datetime
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
+from tunefleet.db import gates
 from tunefleet.db import tables as t
 from tunefleet.db.database import clean
-from tunefleet.db.trials import ROWS_PER_FETCH, Trial, select_trials, target_of
+from tunefleet.db.trials import ROWS_PER_FETCH, TARGET_COLUMNS, Trial, select_trials, target_of
 from tunefleet.model import Target
 
 
@@ -49,9 +51,15 @@ def newly_wrong(connection: sa.Connection, jobs: Sequence[int]) -> Iterator[Tria
         other_search.c.params == t.searches.c.params,
         other_trial.c.config_digest == t.trials.c.config_digest,
         other_trial.c.status == "ok",
+        ~other_version.c.digest.startswith(t.GATE_PREFIX),
     )
     had_passed = t.trials.c.overturned | passes.exists()
-    return select_trials(connection, t.trials.c.job_id.in_(jobs), t.trials.c.status == "wrong", had_passed)
+    # A trial that was adopted from a gate counts for the first job to hold a final of its search.
+    first_final = sa.select(sa.func.min(t.winners.c.job_id)).join_from(t.winners, t.winner_times)
+    first_final = first_final.where(t.winner_times.c.search_id == t.trials.c.search_id)
+    by_gate = t.trials.c.job_id.in_(sa.select(t.jobs.c.id).where(t.jobs.c.command == gates.COMMAND))
+    is_theirs = t.trials.c.job_id.in_(jobs) | (by_gate & first_final.scalar_subquery().in_(jobs))
+    return select_trials(connection, is_theirs, t.trials.c.status == "wrong", had_passed)
 
 
 def device_seconds(connection: sa.Connection, tag: str) -> list[tuple[int, int, float]]:
@@ -66,6 +74,16 @@ def device_seconds(connection: sa.Connection, tag: str) -> list[tuple[int, int, 
         for query in (trials, finals)
         for job, version, total_s in connection.execute(query.where(t.jobs.c.tag == clean(tag)))
     ]
+
+
+def targets_of_jobs(connection: sa.Connection, tag: str) -> list[tuple[int, datetime.datetime, Target]]:
+    """Each target on which a job has held a final, with the job's id and start. The oldest comes first."""
+    job = t.jobs.c
+    query = sa.select(job.id, job.started_at, *TARGET_COLUMNS).distinct()
+    query = query.select_from(t.winners.join(t.versions).join(t.targets).join(t.jobs))
+    query = query.where(t.winners.c.tag == clean(tag), job.command.in_(["tune", "sweep"]))
+    rows = connection.execute(query.order_by(job.started_at, job.id, t.targets.c.toolchain))
+    return [(row.id, row.started_at, target_of(row)) for row in rows]
 
 
 def version_targets(connection: sa.Connection) -> dict[int, Target]:

@@ -72,6 +72,10 @@ versions = Table(
     Index("versions_by_kernel", "kernel"),
 )
 
+# A gate has versions of its own, whose digests start with this. See `db.gates`.
+GATE_PREFIX = "gate-"
+is_gates_version = versions.c.digest.startswith(GATE_PREFIX)
+
 # The version that was tuned last under each tag, which is the one that queries answer for.
 heads = Table(
     "heads",

@@ -77,14 +77,18 @@ def target_of(row: Any) -> Target:
     return _target(row.device, row.arch, row.toolchain)
 
 
-def version_digest(kernel: str, fingerprint: str, target: Target) -> str:
-    return digest(kernel, fingerprint, target.to_json())
+def version_digest(kernel: str, fingerprint: str, target: Target, of_gate: bool = False) -> str:
+    return (t.GATE_PREFIX if of_gate else "") + digest(kernel, fingerprint, target.to_json())
+
+
+def version_of(search: Search) -> str:
+    return version_digest(search.kernel, search.fingerprint, search.target, search.of_gate)
 
 
 def search_digest(search: Search) -> str:
     """Identifies a search. Jobs share trials exactly when their searches have the same digest."""
     basis = [getattr(search.basis, field.name) for field in dataclasses.fields(search.basis)]
-    return digest(version_digest(search.kernel, search.fingerprint, search.target), search.key, basis, search.timer)
+    return digest(version_of(search), search.key, basis, search.timer)
 
 
 def add_version(connection: sa.Connection, search: Search) -> int:
@@ -99,7 +103,7 @@ def add_version(connection: sa.Connection, search: Search) -> int:
     return find_or_add(
         connection,
         t.versions,
-        digest=version_digest(search.kernel, search.fingerprint, target),
+        digest=version_of(search),
         values=dict(kernel=search.kernel, fingerprint=search.fingerprint, target_id=target_id),
     )
 
@@ -150,8 +154,9 @@ class SearchRow:
 
 
 def searches_of(connection: sa.Connection, kernel: str) -> list[SearchRow]:
-    """Every search of a kernel, on every version and target, oldest first."""
+    """Every search of a kernel, on every version and target, oldest first. Those of gates are left out."""
     query = sa.select(t.searches, t.versions.c.fingerprint, *TARGET_COLUMNS).where(t.versions.c.kernel == kernel)
+    query = query.where(~t.is_gates_version)
     rows = connection.execute(query.select_from(t.searches.join(t.versions).join(t.targets)).order_by(t.searches.c.id))
     return [
         SearchRow(

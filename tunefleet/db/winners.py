@@ -333,7 +333,9 @@ def last_answered(connection: sa.Connection, tag: str) -> dict[tuple[str, Case],
 
 
 def kernel_names(connection: sa.Connection) -> list[str]:
-    return list(connection.scalars(sa.select(t.versions.c.kernel).distinct().order_by(t.versions.c.kernel)))
+    """Without those that only a gate has seen, which must not make a short name ambiguous."""
+    query = sa.select(t.versions.c.kernel).where(~t.is_gates_version).distinct()
+    return list(connection.scalars(query.order_by(t.versions.c.kernel)))
 
 
 def kernel_totals(connection: sa.Connection) -> dict[str, tuple[int, int]]:
@@ -341,4 +343,5 @@ def kernel_totals(connection: sa.Connection) -> dict[str, tuple[int, int]]:
     version = t.versions.c
     query = sa.select(version.kernel, sa.func.count(version.fingerprint.distinct()), sa.func.count(t.trials.c.id))
     query = query.select_from(t.versions.outerjoin(t.searches).outerjoin(t.trials)).group_by(version.kernel)
+    query = query.where(~t.is_gates_version)
     return {kernel: (versions, trials) for kernel, versions, trials in connection.execute(query)}

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tunefleet.db import findings, jobs, summaries
+from tunefleet.db.regressions import Regression
 from tunefleet.findings import Finding, by_urgency
 from tunefleet.model import Key
 
@@ -26,10 +27,11 @@ def latest_runs(listed: Sequence[jobs.Job]) -> list[jobs.Job]:
     return [job for job in latest.values() if newest and newest - starts[job.id] <= _MAX_AGE[job.command]]
 
 
-def gather(connection: Any, runs: Sequence[jobs.Job]) -> list[Finding]:
-    """These jobs' own findings, one for each config that turned wrong, and one for each job that has not finished."""
+def gather(connection: Any, runs: Sequence[jobs.Job], still_open: Sequence[Regression]) -> list[Finding]:
+    """The open regressions, these jobs' other findings, each config that turned wrong, and each unfinished job."""
     ids = [job.id for job in runs]
-    found = findings.of_jobs(connection, ids)
+    found = [each.finding for each in reversed(still_open)]
+    found += [finding for finding in findings.of_jobs(connection, ids) if finding.kind != "regression"]
     for trial in summaries.newly_wrong(connection, ids):
         message = f"{trial.config} had passed, and now gives: {trial.message.splitlines()[0]} (trial {trial.id})"
         found.append(

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunefleet.db import jobs, summaries, winners
+from tunefleet.db import jobs, regressions, summaries, winners
 from tunefleet.db.database import now, shown_time
 from tunefleet.findings import Finding
 from tunefleet.model import Answer, Config, geomean, key_family, key_position
 from tunefleet.reports import attention
+from tunefleet.reports.events import Event, recent
 from tunefleet.wording import cause_of, short_key
 
 _HISTORY_LENGTH = 30  # how many of each key's finals the page charts
@@ -30,6 +31,8 @@ class Overview:
     runs: list[jobs.Job]  # the latest run of each sweep file and workload
     attention: list[Finding]
     nights: dict[int, str]  # when each job began, by its id
+    regressions: list[regressions.Regression]  # those that are open
+    events: list[Event]
     winners: list[Row] = field(default_factory=list)
     groups: list[Row] = field(default_factory=list)  # one for each kernel and device model
     failures: list[Row] = field(default_factory=list)  # one for each kernel, device model and cause
@@ -163,8 +166,13 @@ def gather(connection: Any, tag: str, arch: str | None) -> Overview:
     targets = summaries.version_targets(connection)
     devices = {target.device for target in targets.values() if arch is None or target.matches(arch)}
     runs = attention.latest_runs(listed)
-    findings = attention.gather(connection, runs)
+    still_open = regressions.still_open(connection, tag)
+    findings = attention.gather(connection, runs, still_open)
+    events = recent(connection, tag, listed)
     if arch:
+        still_open = [each for each in still_open if each.device in devices]
+        shown = [target for target in targets.values() if target.device in devices]
+        events = [each for each in events if not each.device or any(target.matches(each.device) for target in shown)]
         findings = [finding for finding in findings if not finding.device or finding.device in devices]
     overview = Overview(
         tag=tag,
@@ -172,6 +180,8 @@ def gather(connection: Any, tag: str, arch: str | None) -> Overview:
         runs=runs,
         attention=findings,
         nights={job.id: job.started_at for job in listed},
+        regressions=still_open,
+        events=events,
     )
 
     heads = [head for head in winners.heads(connection, tag) if head.target.device in devices]

@@ -7,16 +7,15 @@ import collections
 import hashlib
 import importlib.resources
 import json
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tunefleet.model import VERSION
+from tunefleet.reports.markdown import code, table_lines
 from tunefleet.reports.overview import Overview
 from tunefleet.wording import count, duration, micros, short_key
 
 _MARKDOWN_ROWS = 20
-_MAX_CODE_CHARS = 300
 _RUNS_SHOWN = 3
 # What a report calls each kind of finding.
 _LABELS = {
@@ -51,10 +50,11 @@ def _run_lines(overview: Overview) -> list[str]:
 
 
 def _attention_rows(overview: Overview) -> list[dict[str, Any]]:
+    since = {each.finding: f", open since job {each.job} of {each.since[:10]}" for each in overview.regressions}
     return [
         dict(
             kind=finding.kind,
-            label=_LABELS[finding.kind],
+            label=_LABELS[finding.kind] + since.get(finding, ""),
             kernel=finding.kernel,
             key=short_key(finding.key),
             device=finding.device,
@@ -62,6 +62,10 @@ def _attention_rows(overview: Overview) -> list[dict[str, Any]]:
         )
         for finding in overview.attention
     ]
+
+
+def _event_rows(overview: Overview) -> list[dict[str, Any]]:
+    return [{**event.to_json(), "key": short_key(event.key), "day": event.created_at[:10]} for event in overview.events]
 
 
 def page(overview: Overview) -> str:
@@ -81,23 +85,11 @@ def page(overview: Overview) -> str:
         headline=headline(overview),
         runs=_run_lines(overview),
         version=VERSION,
-        data={**data, "attention": _attention_rows(overview)},
+        data={**data, "attention": _attention_rows(overview), "events": _event_rows(overview)},
         style=(files / "report.css").read_text("utf-8"),
         scripts=scripts,
         script_sources=" ".join(f"'sha256-{digest}'" for digest in digests),
     )
-
-
-def _code(value: Any) -> str:
-    """A value as a Markdown code span, in which nothing is markup, a link or a mention."""
-    text = " ".join(str(value).split())[:_MAX_CODE_CHARS].replace("|", "\\|")
-    if not text:
-        return ""
-    if "`" not in text:
-        return f"`{text}`"
-    # The fence must be longer than any run of backticks inside it.
-    fence = "`" * (1 + max(map(len, re.findall("`+", text))))
-    return f"{fence} {text} {fence}"
 
 
 def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
@@ -106,14 +98,14 @@ def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) ->
     if not listed:
         return []
     lines = ["", f"### {title}", ""]
-    lines += ["| " + " | ".join(row) + " |" for row in (headers, ["---"] * len(headers), *listed[:_MARKDOWN_ROWS])]
+    lines += table_lines(headers, listed[:_MARKDOWN_ROWS])
     if len(listed) > _MARKDOWN_ROWS:
         lines += ["", f"And {len(listed) - _MARKDOWN_ROWS:,} more on the page."]
     return lines
 
 
 def _code_cells(row: dict[str, Any], *names: str) -> list[str]:
-    return [_code(row[name]) for name in names]
+    return [code(row[name]) for name in names]
 
 
 def _last_job(winner_row: dict[str, Any]) -> int:
@@ -126,12 +118,20 @@ def markdown(overview: Overview) -> str:
 
     total_s = 3600 * sum(row["hours"] for row in overview.hours)
     lines = ["## tunefleet report", "", f"**{headline(overview)}**", ""]
-    lines += [f"- {_code(line)}" for line in _run_lines(overview)]
+    lines += [f"- {code(line)}" for line in _run_lines(overview)]
     lines.append(f"- {count(len(overview.winners), 'winner')}, from {duration(total_s)} on devices in all.")
     lines += _table(
         "Needs attention",
         ("What", "Kernel", "Key", "Device", "Detail"),
         ([row["label"], *_code_cells(row, "kernel", "key", "device", "message")] for row in _attention_rows(overview)),
+    )
+    lines += _table(
+        "Bans, rollbacks, upgrades and accepted regressions",
+        ("When", "What", "Kernel", "Key", "Device", "Detail"),
+        (
+            [row["day"], row["kind"], *_code_cells(row, "kernel", "key", "device", "message")]
+            for row in _event_rows(overview)
+        ),
     )
     latest = {job.id for job in overview.runs}
     lines += _table(

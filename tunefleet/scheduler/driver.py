@@ -80,6 +80,7 @@ class JobOutcome:
     skipped: list[tuple[Target, p.KernelKey, str]] = field(default_factory=list)  # kernels that can't be tuned, and why
     caveats: list[tuple[Target, p.KernelKey, str]] = field(default_factory=list)
     unavailable: list[str] = field(default_factory=list)  # what was left undone for lack of a device
+    targets: list[Target] = field(default_factory=list)  # those on which some case was discovered
 
 
 @contextlib.contextmanager
@@ -210,6 +211,7 @@ class Driver:
         """The studies for the machine to run. A dry run only keeps them for its result."""
         if not discovered:
             return []
+        self._outcome.targets.append(target)
         if not self._dry_run:
             self._recorder.revive(self._planner.retired_cases(target, discovered))
             self._recorder.add_options(self._spec.options_to_store())

@@ -56,13 +56,13 @@ def finished_winner(
             if final.winner.config == winner.config:
                 return final.winner
             return _with_trial_times(winner, sound) if searched_alike_since else None
-        theirs = _searches_of(store, final, like=search)
+        theirs = searches_of(store, final, like=search)
         if final.winner.signature not in signatures(plan, theirs, settings, seed=seed):
             searched_alike_since = False
     return None
 
 
-def _searches_of(store: StoreView, final: StoredWinner, like: Search) -> list[Search]:
+def searches_of(store: StoreView, final: StoredWinner, like: Search) -> list[Search]:
     ids = {time.search for time in final.winner.times}
     rows = (row for row in store.searches_at(like) if row.id in ids)
     return [dataclasses.replace(like, case=row.case, basis=row.basis, timer=row.timer) for row in rows]

@@ -11,10 +11,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunefleet.db import trials, winners
+from tunefleet.db import gates, trials, winners
 from tunefleet.db.database import Database
 from tunefleet.model import HELD, Case, Config, Search, Status, Target, TrialSummary, Winner, key_family, key_position
-from tunefleet.scheduler import finished, history, live_cases
+from tunefleet.scheduler import finished, history, live_cases, reasons
 from tunefleet.scheduler.job_spec import JobKind, JobSpec, SearchSettings
 from tunefleet.scheduler.live_cases import LiveCase
 from tunefleet.scheduler.options import Options
@@ -57,6 +57,7 @@ class _Draft:
     live: list[LiveCase]  # the key's cases that are not this job's
     finished_winner: Winner | None  # the incumbent, if the search of this job's cases is finished
     stands: bool  # That winner has passed the other cases too, so there is nothing to do.
+    has_retries: bool  # A trial that timed out under a shorter limit is to run again.
 
 
 Answers = Mapping[Case, p.Discovered | p.WorkloadError]
@@ -64,6 +65,8 @@ Answers = Mapping[Case, p.Discovered | p.WorkloadError]
 
 class Planner:
     """Plans each target of one job. It keeps what it has read of the store, and the models that searches share."""
+
+    of_gate = False
 
     def __init__(self, database: Database, options: Options, spec: JobSpec, sources: Sources | None = None) -> None:
         """``sources`` is the job's own copy of the project."""
@@ -113,12 +116,14 @@ class Planner:
         """
         uses_by_key = self._uses_by_key(target, discovered)
         ids = iter(self._search_ids([use.search for uses in uses_by_key for use in uses], dry_run))
+        if not dry_run:
+            self._adopt_gates_trials([use for uses in uses_by_key for use in uses])
         answers = {**earlier, **{each.pinned_case.case: each for each in discovered}}
         return [self._study(uses, [next(ids) for _ in uses], answers, dry_run=dry_run) for uses in uses_by_key]
 
     def _uses_by_key(self, target: Target, discovered: Sequence[p.Discovered]) -> list[list[_KernelUse]]:
         timer = "wall" if target.arch == "cpu" else self._options.timer
-        uses_by_key = _uses_by_kernel_key(target, discovered, timer)
+        uses_by_key = _uses_by_kernel_key(target, discovered, timer, self.of_gate)
         for kernel in {kernel_key.kernel for kernel_key in uses_by_key}:
             # Searches are read before this job's own are added, and after the winners, which refer to them.
             if self._spec.kind is JobKind.SWEEP:
@@ -135,6 +140,18 @@ class Planner:
         return self._database.read(
             lambda connection: [trials.find_search(connection, search) or 0 for search in searches], [0] * len(searches)
         )
+
+    def _adopt_gates_trials(self, uses: Sequence[_KernelUse]) -> None:
+        """Takes over what gates have measured of this very code, but no config from outside today's space."""
+        if self.of_gate:
+            return
+        for use in uses:
+            if (twin := self._store.twin(use.search)) is None:
+                continue
+            configs = [each for each in self._store.results(twin) if admits(use.info.space, use.info.default, each)]
+            if configs:
+                tag = self._options.tag
+                self._database.write(functools.partial(gates.adopt, search=use.search, configs=configs, tag=tag))
 
     def _draft(self, uses: list[_KernelUse], ids: Sequence[int]) -> _Draft:
         store, seed = self._store, self._options.seed
@@ -174,7 +191,9 @@ class Planner:
                 store, plan, case_searches, incumbent=incumbent, settings=settings, seed=seed
             )
         stands = winner is not None and all(incumbent_passed) and self._spec.kind is not JobKind.SWEEP
-        return _Draft(plan, case_searches, settings, live=live, finished_winner=winner, stands=stands)
+        return _Draft(
+            plan, case_searches, settings, live=live, finished_winner=winner, stands=stands, has_retries=has_retries
+        )
 
     def _study(self, uses: list[_KernelUse], ids: list[int], answers: Answers, *, dry_run: bool) -> Study:
         draft = self._draft(uses, ids)
@@ -197,6 +216,9 @@ class Planner:
                 for each in case_searches:
                     passes = filter(plan.admits, live_cases.former_passes(self._store, each.search))
                     each.former_passes = list(itertools.islice(passes, _FORMER_PASSES))
+            if dry_run or self.of_gate:
+                why = reasons.why_searched(self._store, plan, searches, retries_timeouts=draft.has_retries)
+                plan = dataclasses.replace(plan, why_searched=why)
             hints = self._hints(uses[0], draft.live)
             strategy = self._strategy(case_searches, plan.space, draft.settings, hints=hints)
         study = Study(plan, case_searches, strategy, earlier)
@@ -216,7 +238,7 @@ class Planner:
                 unrunnable.append(live_cases.unrunnable(self._store, live, search, answer.message))
                 continue
             reason = answer.skipped.get(kernel_key)
-            for use in _uses_by_kernel_key(search.target, [answer], search.timer).get(kernel_key, ()):
+            for use in _uses_by_kernel_key(search.target, [answer], search.timer, self.of_gate).get(kernel_key, ()):
                 if use.search.fingerprint != search.fingerprint:
                     reason = "it calls another version of the kernel"
                 elif trials.search_digest(use.search) not in seen:
@@ -227,6 +249,8 @@ class Planner:
 
         uses = [use for use, _ in runnable]
         ids = self._search_ids([use.search for use in uses], dry_run) if uses else []
+        if not dry_run:
+            self._adopt_gates_trials(uses)
         case_searches, _ = self._case_searches(uses, ids, draft.plan)
         with_history = [self._as_earlier(each, *pair) for each, pair in zip(case_searches, runnable, strict=True)]
         return EarlierCases(with_history, unrunnable)
@@ -267,7 +291,7 @@ class Planner:
         case_searches = []
         has_retries = False
         for search_id, use in zip(ids, uses, strict=True):
-            stored = self._store.results(search_id)
+            stored = self._stored_results(search_id, use.search, plan)
             results = {}
             for config, result in stored.items():
                 if not plan.admits(config) or plan.is_banned(config):
@@ -288,6 +312,18 @@ class Planner:
                 )
             )
         return case_searches, has_retries
+
+    def _stored_results(self, search_id: int, search: Search, plan: StudyPlan) -> dict[Config, TrialSummary]:
+        """A search's own trials, with those that a gate may reuse of other jobs', or that a dry run would adopt."""
+        twin = self._store.twin(search)
+        if twin is None:
+            return self._store.results(search_id)
+        # Trials move from the gates' search to the other, so that is read second.
+        if self.of_gate:
+            own, theirs = self._store.results(search_id), self._store.results(twin)
+        else:
+            theirs, own = self._store.results(twin), self._store.results(search_id)
+        return {config: result for config, result in theirs.items() if plan.admits(config)} | own
 
     def _deserves_more_time(self, result: TrialSummary) -> bool:
         return result.status is Status.TIMEOUT and (result.timeout_s or 0) < self._options.timeout
@@ -361,7 +397,7 @@ class Planner:
 
 
 def _uses_by_kernel_key(
-    target: Target, discovered: Sequence[p.Discovered], timer: str
+    target: Target, discovered: Sequence[p.Discovered], timer: str, of_gate: bool
 ) -> dict[p.KernelKey, list[_KernelUse]]:
     uses: dict[p.KernelKey, dict[str, _KernelUse]] = defaultdict(dict)
     for case in discovered:
@@ -378,6 +414,7 @@ def _uses_by_kernel_key(
                 timer=timer,
                 flops=case.flops if direct else None,
                 bytes=case.bytes if direct else None,
+                of_gate=of_gate,
             )
             # A case that was given twice, perhaps once with its defaults spelt out, is one search.
             use = _KernelUse(case.pinned_for(info), info, search)

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tunefleet.db import bans, cases, findings, jobs, trials, winners
+from tunefleet.db import bans, cases, findings, gates, jobs, trials, winners
 from tunefleet.db.database import Database, now
 from tunefleet.errors import TunefleetError
 from tunefleet.findings import Finding
@@ -147,7 +147,7 @@ class Recorder:
             bans_of = functools.cache(lambda kernel: bans.Banned(bans.in_force(connection, tag, kernel)))
             for study in self._concluded:
                 self._write_conclusion(connection, study, job=job, is_banned=bans_of(study.plan.kernel_key.kernel))
-            if ending:
+            if ending and self._command != gates.COMMAND:  # One pull request's check does not outdate another's.
                 for (version, _), search in self._current_checks.items():
                     winners.unverify_outdated(connection, tag, version, search)
             found = [*self._findings, *(finding for study in self._concluded for finding in study.findings)]

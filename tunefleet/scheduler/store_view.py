@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
 import functools
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
-from tunefleet.db import bans, cases, trials, winners
+from tunefleet.db import bans, cases, gates, trials, winners
 from tunefleet.db.database import Database
 from tunefleet.model import Case, Config, Key, Search, TrialSummary, key_family, key_position
 from tunefleet.runtime.nearest import PointIndex
@@ -30,10 +31,19 @@ class StoreView:
         self.current_winners = functools.cache(self._read_winners)
         self.recent_finals = functools.cache(lambda kernel: self._read_winners(kernel, False, history.FINALS_READ))
         self.cached_results = functools.lru_cache(maxsize=_CACHED_SEARCHES)(self.results)
+        self.ban_log = functools.cache(lambda: database.read(lambda connection: bans.log(connection, tag), []))
+        self._search_ids = functools.cache(
+            lambda kernel, of_gate: database.read(lambda connection: gates.search_ids(connection, kernel, of_gate), {})
+        )
         self._standings = functools.cache(lambda: database.read(cases.standings, {}))
 
     def results(self, search: int) -> dict[Config, TrialSummary]:
         return self._database.read(lambda connection: trials.history(connection, search), {})
+
+    def twin(self, search: Search) -> int | None:
+        """The id of the gates' search of the same thing, or, for a gate's search, that of the other jobs'."""
+        ids = self._search_ids(search.kernel, not search.of_gate)
+        return ids.get(trials.search_digest(dataclasses.replace(search, of_gate=not search.of_gate))) if ids else None
 
     def passes(self, search: int) -> list[Config]:
         """The configs that have passed in a search, the fastest first."""

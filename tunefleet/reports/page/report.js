@@ -43,6 +43,12 @@ const tables = {
     KERNEL, KEY, DEVICE,
     { title: "Detail", field: "message", style: "long" },
   ], { size: 10 }),
+  events: new Table("events", [
+    { title: "When", field: "day" },
+    { title: "What", field: "kind" },
+    KERNEL, KEY, DEVICE,
+    { title: "Detail", field: "message", style: "long" },
+  ], { size: 10 }),
   winners: new Table("winners", [
     KERNEL, { title: "Arch", field: "arch" }, DEVICE, KEY, CONFIG,
     { title: "Time", field: "time_us", show: micros, numeric: true },
@@ -107,6 +113,7 @@ function refresh() {
     tables.winners.chosen = winners.find(hasRegressed) ?? winners[0];
   }
   tables.attention.show(data.attention.filter(matches));
+  tables.events.show(data.events.filter(matches));
   tables.winners.show(winners);
   tables.edges.show(edgesOf(winners));
   tables.failures.show(data.failures.filter(matches));

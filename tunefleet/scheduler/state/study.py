@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tunefleet.findings import Finding
 from tunefleet.model import Case, Config, Outcome, Search, Status, Target, TrialSummary, Winner
-from tunefleet.scheduler.state import finalists, regressions
+from tunefleet.scheduler.state import finalists, gate_verdict, regressions
 from tunefleet.scheduler.state.case_search import (
     CaseSearch,
     broken_ones,
@@ -393,6 +393,8 @@ class Study:
         signature = self._signature(decided.winner)
         if self.cut_short:
             decided = dataclasses.replace(decided, flags=(*decided.flags, _PARTIAL))
+        if self.plan.verdict_signature:
+            return gate_verdict.winner_of(self.plan, self.searches, decided, signature=signature)
         return finalists.winner_of(self.plan, self.searches, decided, signature=signature)
 
     def fall_back_to_default(self) -> bool:
@@ -412,6 +414,8 @@ class Study:
 
     def _signature(self, winner: Config) -> str | None:
         """What tells a later job that this search is finished. None if it is not."""
+        if self.plan.verdict_signature:
+            return None if self._provisional else self.plan.verdict_signature
         if self.plan.mode is StudyMode.RECHECK:
             incumbent = self.plan.incumbent
             return incumbent.signature if incumbent and incumbent.config == winner else None

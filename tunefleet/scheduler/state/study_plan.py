@@ -43,6 +43,9 @@ class StudyPlan:
     incumbent_serves_others: bool = False
     # Each config's slowdowns against the best on the key's earlier cases, as stored. They help to rank the finalists.
     elsewhere: Mapping[Config, tuple[float, ...]] = field(default_factory=dict)
+    why_searched: str = ""  # what keeps an earlier winner from standing; only dry runs and gates work this out
+    # Only in a gate, for a key that has changed: a digest of all that its verdict depends on.
+    verdict_signature: str = ""
 
     def admits(self, config: Config) -> bool:
         return admits(self.space, self.default, config)

@@ -1,0 +1,331 @@
+"""Gates and open regressions. Most tests run whole sweeps on simulated workers, whose code a test can change."""
+
+import concurrent.futures
+import dataclasses
+import os
+import re
+import shutil
+import sqlite3
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+from conftest import ROOT
+from simulation import TARGET, SimulatedPool
+
+import tunefleet
+from tunefleet.api import accepting, queries, stores, winners
+from tunefleet.db import trials as trial_rows
+from tunefleet.db.cases import last_job_options
+from tunefleet.db.database import Database
+from tunefleet.model import Basis, Fields, Key, Outcome, Status, Timing
+from tunefleet.scheduler.driver import Watcher
+from tunefleet.search_spaces.space import Listed, grid
+from tunefleet.workers import protocol as p
+
+FILE = '[[sweep]]\nworkload = "work.py:work"\ngrid = {{ N = {} }}\n'
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """A checkout, and the machine that it runs on. N=1 calls the kernel `steady`, and any other N calls `edited`."""
+
+    edit: str = "main"  # the fingerprint of `edited`
+    slowdown: float = 1.0  # of `edited`
+    wrong: tuple = ()  # configs of `edited`
+    space: tuple = (2, 3, 4)  # the smallest is the fastest
+    name: str = "edited"
+    inputs: str = ""
+    key: dict | None = None  # for every case of `edited`
+    triton: str = "1"
+    device: str = "Simulated"
+    control: float = 1.0
+    disturbances: tuple = ()
+
+
+class CodePool(SimulatedPool):
+    def __init__(self, options, code):
+        self.code = code
+        self.target = dataclasses.replace(TARGET, device=code.device, toolchain=Fields(triton=code.triton))
+        super().__init__(options, configs=1)
+
+    def discover(self, case):
+        code = self.code
+        if case.params["N"] == 1:
+            info = p.KernelInfo(p.KernelKey("work:steady", Key(N=1)), "1:0", Listed(grid(x=[2, 3])), default=None)
+        else:
+            kernel_key = p.KernelKey(f"work:{code.name}", Key(code.key or case.params))
+            info = p.KernelInfo(kernel_key, f"1:{code.edit}", Listed(grid(x=code.space)), default=None)
+        basis = Basis(case.params, inputs=code.inputs, function="", reference="ref", tolerance=Fields())
+        return p.Discovered(p.PinnedCase(case), (info,), basis)
+
+    def timing(self, case, config):
+        return Timing(100 * config["x"] * (1 if case.params["N"] == 1 else self.code.slowdown), 0.0, 20, "events")
+
+    def outcome(self, worker, case, config):
+        if case.params["N"] != 1 and config["x"] in self.code.wrong:
+            return Outcome(Status.WRONG, "output 0: simulated")
+        return Outcome(Status.OK, timing=self.timing(case, config), device_s=1.0)
+
+    def decide(self, task):
+        rounds = tuple(
+            p.Round(
+                {config: self.timing(each.case, config) for config in task.finalists},
+                controls_us=(self.code.control,),
+                disturbances=self.code.disturbances,
+            )
+            for each in task.pinned_cases
+        )
+        return p.Decided(min(task.finalists, key=lambda config: config["x"]), rounds, device_s=1.0)
+
+
+@pytest.fixture
+def sweep(monkeypatch, write):
+    """Takes the fields of `Code` beside the arguments of `tunefleet.sweep`."""
+    write("def work(N): ...")
+    write(FILE.format([1, 2]), "nightly.toml")
+    running = threading.local()
+    monkeypatch.setattr("tunefleet.api.running.open_pool", lambda setup, options: CodePool(options, running.code))
+
+    def sweep(file="nightly.toml", by_hand=False, **given):
+        running.code = Code(**{name: given.pop(name) for name in Code.__dataclass_fields__ if name in given})
+        return tunefleet.tune("work.py:work", [dict(N=2)], **given) if by_hand else tunefleet.sweep(file, **given)
+
+    return sweep
+
+
+@pytest.fixture
+def gate(sweep):
+    return lambda *file, **given: sweep(*file, against="default", **given)
+
+
+def verdicts(result):
+    return [(each.kernel.removeprefix("work:"), each.verdict) for each in result.verdicts]
+
+
+def all_that_the_tag_shows():
+    names = [each.kernel for each in queries.kernels()]
+    answers = [(tunefleet.best(name), tunefleet.best(name, dict(N=77)), tunefleet.history(name)) for name in names]
+    return tunefleet.export().text, tunefleet.report(), queries.kernels(), answers
+
+
+def open_now(**where):
+    return [(each.key["N"], each.job) for each in tunefleet.report(**where).regressions]
+
+
+SLOWER = dict(edit="slower", slowdown=1.3)
+
+
+def test_a_slower_pull_request_fails_every_time_and_the_night_after_its_merge_measures_nothing(sweep, gate, store):
+    sweep()
+    assert verdicts(unchanged := gate()) == [("edited", "unchanged"), ("steady", "unchanged")]
+    assert (unchanged.measured, unchanged.exit_code, "|" in unchanged.markdown) == (0, 0, False)
+
+    first = gate(**SLOWER)
+    assert (first.exit_code, first.measured) == (4, 3)
+    assert verdicts(first) == [("edited", "regression"), ("steady", "unchanged")]
+    assert "| **regression** | `work:edited` | `N=2` | `Simulated` | 200 µs | 260 µs | +30.0% |" in first.markdown
+    assert sweep().exit_code == 0 and open_now() == []
+    lucky = gate(edit="slower", slowdown=1.0)
+    assert (lucky.exit_code, lucky.measured, lucky.findings, lucky.markdown) == (4, 0, first.findings, first.markdown)
+    assert gate(**SLOWER, remeasure=True).exit_code == 4
+
+    merged = sweep(**SLOWER)
+    assert (merged.exit_code, merged.measured, merged.reused) == (4, 0, 5)
+    assert len(queries.trials(job=first.job)) == 3 and len(queries.trials("edited")) == 6
+    assert verdicts(gate(**SLOWER)) == [("edited", "unchanged"), ("steady", "unchanged")]
+    assert verdicts(gate())[0] == ("edited", "faster")
+    assert {job.status for job in queries.jobs()} == {"done"}
+    with Database(store) as database:  # Later jobs must not load workloads from a pull request's folder.
+        search = database.read(lambda connection: trial_rows.searches_of(connection, "work:edited"), [])[-1]
+        assert "sweep" in database.read(lambda connection: last_job_options(connection, search.id), {})
+
+
+def test_no_pull_request_changes_anything_that_the_tag_shows(sweep, gate, write):
+    write(FILE.format([1, 2, 3]), "nightly.toml")
+    sweep(key=dict(N=2))
+    tunefleet.retire("work.py:work", dict(N=3))
+    write(FILE.format([1, 2]), "nightly.toml")
+    sweep(key=dict(N=2))
+    before = all_that_the_tag_shows()
+    write(FILE.format([1, 2, 3, 4]), "more.toml")
+    pull_requests = [
+        (dict(edit="faster", slowdown=0.5), "faster", 0),
+        (dict(edit="same", slowdown=1.02), "same", 0),
+        (dict(edit="wrong", wrong=(2,)), "regression", 4),
+        (dict(edit="all wrong", wrong=(2, 3, 4)), "regression", 4),
+        (dict(space=(1, 2, 3, 4)), "faster", 0),
+        (dict(space=(3, 4)), "regression", 4),
+        (dict(space=(2, 3, 4, 5), wrong=(2,)), "regression", 4),  # The tag's own winner fails, on the tag's own search.
+        (dict(inputs="other", slowdown=2), "new", 0),
+        (dict(triton="2", slowdown=1.3), "regression", 4),
+        (dict(name="moved.steady", edit="new"), "new", 0),
+        (dict(name="hopeless", wrong=(2, 3, 4)), "failed", 1),
+        (dict(file="more.toml", edit="more cases"), "same", 0),
+    ]
+    for code, verdict, exit_code in pull_requests:
+        for _retry in range(2):
+            result = sweep(against="default", key=dict(N=2), **code)
+            assert (result.verdicts[0].verdict, result.exit_code) == (verdict, exit_code), code
+        assert result.measured == 0, code
+    assert all_that_the_tag_shows() == before
+    night = sweep(key=dict(N=2))
+    assert (night.measured, night.findings, night.changes) == (0, [], [])
+    assert {trial.case["N"] for trial in queries.trials("edited") if trial.fingerprint == "1:main"} == {2, 3}
+    assert '"x": 1' not in tunefleet.export().text and '"x":1' not in tunefleet.export().text
+
+
+def test_a_gate_is_not_fooled_by_history_or_by_a_busy_card(sweep, gate):
+    sweep(**SLOWER)
+    sweep()
+    assert gate(**SLOWER).exit_code == 4  # The tag still has winners of the version that this goes back to.
+    sweep(by_hand=True, edit="experiment", slowdown=1.3)
+    assert gate(edit="experiment", slowdown=1.3).exit_code == 4
+    assert verdicts(gate())[0] == ("edited", "unchanged")
+    sweep()
+
+    busy = dict(edit="busy", disturbances=("another process was on the device",))
+    assert [gate(**busy, slowdown=1.3).exit_code, gate(**busy).exit_code] == [4, 0]
+    assert verdicts(gate(edit="hot", slowdown=1.3, control=1.3))[0] == ("edited", "not judged")
+    assert gate(edit="hot", slowdown=1.3).exit_code == 4
+
+
+def test_a_gate_with_nothing_to_judge_against_does_not_pass(sweep, gate):
+    with pytest.raises(tunefleet.BadInput, match="Run the sweep first"):
+        gate()
+    assert not Path("store.db").exists()
+    sweep()
+    with pytest.raises(tunefleet.BadInput, match="Did you mean default"):
+        sweep(against="defualt")
+    with pytest.raises(tunefleet.BadInput, match="takes no tag"):
+        gate(tag="other")
+    elsewhere = gate(device="Another")
+    assert elsewhere.exit_code == 3 and "only on Simulated" in elsewhere.findings[0].message
+
+
+def test_two_pull_requests_and_a_night_at_once_and_then_in_a_copy(sweep, gate, write, store):
+    write(FILE.format(list(range(1, 9))), "nightly.toml")
+    sweep()
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        runs = [threads.submit(gate, **code) for code in (SLOWER, SLOWER, dict(edit="faster", slowdown=0.8))]
+        runs.append(threads.submit(sweep))
+    assert [run.result().exit_code for run in runs] == [4, 4, 0, 0]
+    stores.copy(store, "copy.db")
+    assert gate(edit="slower", store="copy.db").exit_code == 4
+    merged = sweep(edit="faster", slowdown=0.8, store="copy.db")
+    assert (merged.measured, merged.exit_code, open_now(store="copy.db")) == (0, 0, [])
+
+
+def test_the_report_tells_of_a_wrong_config_that_a_gate_found_once_it_is_merged(sweep, gate):
+    sweep()
+    assert gate(edit="new", wrong=(4,)).exit_code == 0 and tunefleet.report().attention == []
+    sweep(edit="new", wrong=(4,))
+    assert [finding.kind for finding in tunefleet.report().attention] == ["newly_wrong"]
+    sweep(edit="new", wrong=(4,))
+    assert tunefleet.report().attention == []
+
+
+def test_a_regression_is_open_until_it_is_gone_or_accepted(sweep, write, cli, store):
+    write(FILE.format([1, 2, 3]), "nightly.toml")
+    sweep()
+    assert [sweep(**SLOWER).exit_code, sweep(**SLOWER).exit_code] == [4, 0]
+    assert open_now() == [(2, 2), (3, 2)] and "regression, open since job 2" in tunefleet.report().markdown
+    assert [(job.status, job.regressions) for job in queries.jobs()] == [("done", 0), ("done", 2), ("done", 0)]
+    sweep(by_hand=True)
+    sweep(edit="half mended", slowdown=1.15)
+    assert open_now() == [(2, 2), (3, 2)]
+
+    (accepted,) = cli.json("accept edited N=3 --reason safer")
+    assert (accepted["key"], accepted["job"]) == ({"N": 3}, 2) and open_now() == [(2, 2)]
+    with pytest.raises(tunefleet.NoAnswer):
+        tunefleet.accept("edited", dict(N=3))
+    with pytest.raises(tunefleet.BadInput, match="no field M"):
+        tunefleet.accept("edited", dict(M=3))
+    with pytest.raises(tunefleet.BadInput, match="name a kernel or a job"):
+        tunefleet.accept()
+    stores.copy(store, "copy.db")
+    assert [each.key for each in accepting.open_regressions(store="copy.db")] == [{"N": 2}]
+
+    sweep(edit="mended", slowdown=1.01)
+    assert tunefleet.report().attention == []
+    again = sweep(edit="slower again", slowdown=1.3)
+    assert open_now() == [(2, again.job), (3, again.job)]
+    assert len(tunefleet.accept(job=again.job)) == 2 and tunefleet.report().attention == []
+
+
+def test_noise_does_not_close_a_small_regression_and_retiring_its_case_does(sweep):
+    sweep()
+    sweep(edit="a", slowdown=1.06)
+    sweep(edit="a", slowdown=1.045)
+    assert open_now() == [(2, 2)]
+    tunefleet.retire("work.py:work", dict(N=2))
+    assert open_now() == []
+
+
+def test_a_lost_or_wrong_winner_and_a_killed_sweep_open_one_regression_each(sweep):
+    sweep()
+    assert [sweep(edit="broken", wrong=(2, 3, 4)).exit_code for _ in range(2)] == [4, 4]
+    assert open_now() == [(2, 2)]
+    sweep()
+    assert open_now() == []
+
+    for _ in range(2):  # Its stand-in is as fast as it was.
+        sweep(edit="wrong", wrong=(2,), slowdown=2 / 3)
+    assert open_now() == [(2, 5)]
+    sweep(edit="mended")
+    killed = sweep(**SLOWER)
+    with sqlite3.connect("store.db") as store:
+        store.execute("UPDATE jobs SET status = 'running' WHERE id = ?", [killed.job])
+    assert sweep(**SLOWER).exit_code == 4 and open_now() == [(2, killed.job)]
+    sweep()
+    assert open_now() == []
+
+
+def test_bans_rollbacks_and_upgrades_are_in_the_summary_and_a_dry_run_says_why(sweep, write):
+    def why(**code):
+        return {item.kernel: item.reason for item in sweep(dry_run=True, **code).plan}["work:edited"]
+
+    assert why() == ""
+    sweep()
+    assert why() == ""
+    assert why(edit="new", triton="2") == "the kernel changed; the toolchain changed (triton 1 to 2)"
+    assert why(inputs="other") == "the workload's inputs changed"
+    assert why(space=(3, 4)) == "its winner x=2 has left the space"
+    assert why(space=(1, 2, 3, 4)).startswith("its space")
+    sweep(space=(1, 2, 3, 4))
+    tunefleet.rollback("edited", reason="@everyone | slow")
+    (ban,) = tunefleet.ban("edited", config=dict(x=2)).bans
+    assert why() == "its winner was banned"
+
+    notes, watcher = [], Watcher()
+    watcher.note = notes.append
+    sweep(triton="2", watcher=watcher)
+    assert {note.partition(":")[0] for note in notes} >= {"toolchain", "rollback", "ban"}
+    winners.lift(ban.id)
+    assert why(triton="2") == "the ban on x=2 was lifted"
+    summary = tunefleet.report().markdown
+    for line in ("rolled back from x=1 to x=2 (@everyone \\| slow)`", "x=2 is banned", "x=2 competes", "triton 1 to 2"):
+        assert summary.count(line) == 1
+
+
+def test_a_gate_from_the_command_line(cli, workloads, write, monkeypatch):
+    monkeypatch.setenv("TUNEFLEET_DEVICE", "simulated_device:Simulated")
+    monkeypatch.setenv("SIMULATED_MODEL", "Model A")
+    monkeypatch.setenv("SIMULATED_PACE", str(workloads / "pace"))
+    write('compile_workers = 0\n[[sweep]]\nworkload = "nightly.py:scaled"\ncases = [{ M = 1 }]', "nightly.toml")
+    tunefleet.sweep("nightly.toml")
+    write(Path("nightly.py").read_text().replace("3.0 *", "6.0 *"), "nightly.py")
+    first, retry = (cli("sweep nightly.toml --against default", code=4) for _ in range(2))
+    assert first.out == retry.out and re.fullmatch(r"## [^\n]*failed\n\n[^\n]*\n\n(\|[^\n]*\|\n){3}", first.out)
+    assert "3 trials measured" in first.err and "--remeasure" in retry.err
+
+
+@pytest.mark.parametrize(("code", "written"), [(0, "tuned.json"), (1, "tuned.json"), (4, "tuned.held.json")])
+def test_the_example_script_holds_the_table_back_after_a_regression(write, code, written):
+    shutil.copytree(ROOT / "examples/nightly", "nightly")
+    stand_in = f'#!/bin/sh\ncase $1 in sweep) exit {code};; export) echo new >"$3";; esac\n'
+    folder = write(stand_in, "bin/tunefleet").parent
+    (folder / "tunefleet").chmod(0o755)
+    done = subprocess.run(["nightly/run"], env={"PATH": f"{folder}{os.pathsep}{os.defpath}"})
+    assert done.returncode == code and [path.name for path in Path("nightly").glob("*.json")] == [written]

@@ -1,0 +1,240 @@
+"""Which of a tag's regressions are still open.
+
+A regression is a finding of a sweep. It closes when a person accepts it, or when a later sweep shows it to be gone.
+The job that closes it lists the finding's digest in its options, which is the same in any copy of the store.
+"""
+
+from __future__ import annotations
+
+import datetime
+import itertools
+import json
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import sqlalchemy as sa
+
+from tunefleet.db import cases, findings, jobs
+from tunefleet.db import tables as t
+from tunefleet.db.database import clean, shown_time
+from tunefleet.db.trials import text_digest
+from tunefleet.findings import Finding
+from tunefleet.model import Case, Fields, Key, Record, canonical
+
+ACCEPT = "accept"  # the command of an acceptance's job
+_CLOSED = "closed"  # the option
+_NIGHTS_COMPARED = 7
+_KEYS_PER_QUERY = 500
+
+_Subject = tuple[str, Key, str]  # a kernel, a key and a device model
+_Measure = tuple[str, str, str, str]  # Times compare if these are the same: workload, parameters, inputs and timer.
+
+
+@dataclass(frozen=True)
+class Regression(Record):
+    """A regression, with the sweep that found it first."""
+
+    kernel: str
+    key: Key
+    device: str
+    message: str
+    changed: tuple[str, ...]
+    job: int
+    since: str
+    # Of every finding that reports it. One that leaves a key with no winner is reported each night.
+    reports: dict[str, int] = field(repr=False, compare=False)  # the job's id, by the finding's digest
+
+    @property
+    def finding(self) -> Finding:
+        return Finding("regression", self.kernel, self.key, self.device, self.message, self.changed)
+
+
+@dataclass
+class _Final:
+    """What one job measured of one subject."""
+
+    job: int
+    command: str
+    started_at: datetime.datetime  # of its job
+    target: int
+    what_ran: tuple[object, ...]  # the version and the config
+    alarm: str
+    times_us: dict[_Measure, float] = field(default_factory=dict)
+    retired: set[_Measure] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class _Assessed:
+    regression: Regression
+    has_final: bool  # The sweep that found it left its key with a winner.
+    gone_at: datetime.datetime | None
+
+
+def still_open(connection: sa.Connection, tag: str) -> list[Regression]:
+    """The oldest first."""
+    return [each.regression for each in _not_closed(connection, tag) if each.gone_at is None]
+
+
+def close_gone(connection: sa.Connection, job: int, regressions: Sequence[Regression]) -> None:
+    """Notes in a sweep's job that they are gone, so that their histories need not be read again."""
+    options = json.loads(connection.execute(sa.select(t.jobs.c.options).where(t.jobs.c.id == job)).scalar_one())
+    jobs.update(connection, job, options=canonical({**options, _CLOSED: _digests(regressions)}))
+
+
+def open_and_gone(connection: sa.Connection, tag: str) -> tuple[list[Regression], list[Regression]]:
+    """The second list has those that are gone, and that no job has closed yet."""
+    assessed = _not_closed(connection, tag)
+    return (
+        [each.regression for each in assessed if each.gone_at is None],
+        [each.regression for each in assessed if each.gone_at is not None],
+    )
+
+
+def accept(connection: sa.Connection, uid: str, *, tag: str, regressions: Sequence[Regression], reason: str) -> None:
+    """A retry with the same ``uid`` adds nothing."""
+    subject = " ".join(dict.fromkeys(each.kernel for each in regressions))
+    accepted = [
+        dict(kernel=each.kernel, key=each.key, device=each.device, message=each.message) for each in regressions
+    ]
+    options = {_CLOSED: _digests(regressions), "accepted": accepted, "reason": reason}
+    job = jobs.begin(connection, uid=uid, command=ACCEPT, subject=subject, tag=tag, options=options)
+    jobs.update(connection, job, status="done")
+
+
+def _digests(regressions: Sequence[Regression]) -> list[str]:
+    return [digest for each in regressions for digest in each.reports]
+
+
+def _not_closed(connection: sa.Connection, tag: str) -> list[_Assessed]:
+    job = t.jobs.c
+    query = sa.select(t.findings, job.started_at).join(t.jobs)
+    query = query.where(job.tag == clean(tag), job.command == "sweep", t.findings.c.kind == "regression")
+    # By time and not by id, since a merged store numbers the other store's jobs last.
+    rows = connection.execute(query.order_by(job.started_at, t.findings.c.id)).all()
+    if not rows:
+        return []
+    thresholds = {}
+    closed = set()
+    for id, text in connection.execute(sa.select(job.id, job.options).where(job.tag == clean(tag))):
+        options = json.loads(text)
+        thresholds[id] = options.get("threshold", 0.0)
+        closed.update(options.get(_CLOSED, ()))
+    reported = [(row, findings.finding_of(row)) for row in rows if row.digest not in closed]
+    finals = _finals(connection, tag, {(found.kernel, found.key, found.device) for _, found in reported})
+
+    assessed = []
+    of_subject: dict[_Subject, list[_Assessed]] = defaultdict(list)
+    for row, found in reported:
+        subject = (found.kernel, found.key, found.device)
+        own = [final for final in finals[subject] if final.job == row.job_id]
+        first = next((each for each in of_subject[subject] if _is_repeated(each, found, row.started_at, own)), None)
+        if first is not None:
+            first.regression.reports[row.digest] = row.job_id
+            continue
+        final = max(own, key=lambda each: each.alarm == "regression", default=None)
+        regression = Regression(
+            *subject,
+            message=found.message,
+            changed=found.changed,
+            job=row.job_id,
+            since=shown_time(row.started_at),
+            reports={row.digest: row.job_id},
+        )
+        gone_at = _gone_at(finals[subject], final, row.started_at, threshold=thresholds[row.job_id])
+        assessed.append(_Assessed(regression, has_final=final is not None, gone_at=gone_at))
+        of_subject[subject].append(assessed[-1])
+    return assessed
+
+
+def _is_repeated(first: _Assessed, found: Finding, found_at: datetime.datetime, finals: Sequence[_Final]) -> bool:
+    """A sweep repeats the findings of one that was killed, and reports each night a key that has no winner."""
+    if first.gone_at is not None and first.gone_at < found_at:
+        return False
+    return found == first.regression.finding or not (first.has_final or finals)
+
+
+def _gone_at(
+    finals: Sequence[_Final], final: _Final | None, found_at: datetime.datetime, *, threshold: float
+) -> datetime.datetime | None:
+    """When the first sweep began that shows a regression to be gone. ``final`` is of the sweep that found it."""
+    if final is not None:
+        if final.retired == final.times_us.keys():
+            return found_at
+        finals = _one_for_each_job(finals, final.target)
+    before = _usual_times_us([each for each in finals if each.started_at < found_at])
+    limits_us = {measure: time_us * (1 + threshold) for measure, time_us in before.items()}
+    if final is not None:
+        # A case must win back half of its loss at least, or noise would close what was just over the threshold.
+        limits_us = {
+            measure: min(limits_us[measure], (before[measure] + time_us) / 2)
+            for measure, time_us in final.times_us.items()
+            if time_us > limits_us.get(measure, math.inf) and measure not in final.retired
+        }
+    for later in finals:
+        if later.started_at <= found_at or later.command != "sweep":
+            continue
+        if final is not None and final.alarm != "regression" and later.what_ran == final.what_ran:
+            continue  # It only stands in for a winner that failed, and nothing has been mended.
+        if_missing_us = 0.0 if final is None else math.inf
+        if all(later.times_us.get(measure, if_missing_us) <= limit_us for measure, limit_us in limits_us.items()):
+            return later.started_at
+    return None
+
+
+def _one_for_each_job(finals: Sequence[_Final], target: int) -> list[_Final]:
+    """Where a job ran two toolchains on one device model, each speaks only for itself."""
+    with_target = {final.job for final in finals if final.target == target}
+    return [final for final in finals if final.target == target or final.job not in with_target]
+
+
+def _usual_times_us(finals: Sequence[_Final]) -> dict[_Measure, float]:
+    """For each case, the median of the last nights that ran the same thing on a sound device."""
+    usual = {}
+    for measure in {measure for final in finals for measure in final.times_us}:
+        timed = [final for final in reversed(finals) if measure in final.times_us]
+        if any(final.command == "sweep" for final in timed):
+            timed = [final for final in timed if final.command != "tune"]
+        timed = [final for final in timed if final.alarm != "slow_device"] or timed
+        times_us = []
+        for final in timed[:_NIGHTS_COMPARED]:
+            if final.what_ran != timed[0].what_ran:
+                break
+            times_us.append(final.times_us[measure])
+            if final.alarm == "regression":
+                break
+        usual[measure] = statistics.median_high(times_us)
+    return usual
+
+
+def _finals(connection: sa.Connection, tag: str, subjects: Collection[_Subject]) -> dict[_Subject, list[_Final]]:
+    """The whole history of each subject, the oldest first."""
+    winner, search, version, job = t.winners.c, t.searches.c, t.versions.c, t.jobs.c
+    query = sa.select(
+        *(winner.id, winner.job_id, winner.version_id, winner.key, winner.config, winner.alarm),
+        *(search.workload, search.given, search.params, search.inputs, search.timer),
+        *(job.command, job.started_at, version.kernel, version.target_id, t.targets.c.device),
+        t.winner_times.c.time_us,
+    )
+    joined = t.winners.join(t.versions).join(t.targets).join(t.winner_times).join(t.jobs, job.id == winner.job_id)
+    query = query.select_from(joined.join(t.searches, search.id == t.winner_times.c.search_id))
+    query = query.where(winner.tag == clean(tag), version.kernel.in_({kernel for kernel, _, _ in subjects}))
+    keys = sorted({text_digest(key.text) for _, key, _ in subjects})
+    retired = cases.retired(connection)
+    found: dict[_Subject, list[_Final]] = defaultdict(list)
+    for start in range(0, len(keys), _KEYS_PER_QUERY):
+        of_keys = query.where(winner.key_digest.in_(keys[start : start + _KEYS_PER_QUERY]))
+        rows = connection.execute(of_keys.order_by(job.started_at, winner.id))
+        for _, group in itertools.groupby(rows, key=lambda row: row.id):
+            first, *others = group
+            ran = (first.version_id, first.config)
+            final = _Final(first.job_id, first.command, first.started_at, first.target_id, ran, first.alarm)
+            for row in (first, *others):
+                measure = (row.workload, row.params, row.inputs, row.timer)
+                final.times_us[measure] = row.time_us
+                if Case(row.workload, Fields.parse(row.given)) in retired:
+                    final.retired.add(measure)
+            found[first.kernel, Key.parse(first.key), first.device].append(final)
+    return found

@@ -1,0 +1,120 @@
+"""Plans a gate: a sweep that judges today's code against a tag's winners, and changes none of them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tunefleet.db import findings, gates, trials, winners
+from tunefleet.db.database import Database
+from tunefleet.db.winners import StoredWinner
+from tunefleet.findings import Finding
+from tunefleet.model import HELD, Case, Key, Search, Target, digest
+from tunefleet.scheduler import finished, history, live_cases
+from tunefleet.scheduler.job_spec import JobSpec
+from tunefleet.scheduler.options import Options
+from tunefleet.scheduler.planner import Answers, Planner, _Draft, _KernelUse
+from tunefleet.scheduler.reasons import why_searched
+from tunefleet.scheduler.state.case_search import valid_configs
+from tunefleet.scheduler.state.study import Phase, Study
+from tunefleet.workers import protocol as p
+from tunefleet.workers.sources import Sources
+
+
+class GatePlanner(Planner):
+    """Reads the tag that it is given to judge against. The job's own tag is where the gates keep their verdicts.
+
+    A key is left alone if nothing of it has changed, and also if a gate has judged the same change before.
+    """
+
+    of_gate = True
+
+    def __init__(
+        self, database: Database, options: Options, spec: JobSpec, sources: Sources, *, against: str, remeasure: bool
+    ) -> None:
+        super().__init__(database, dataclasses.replace(options, tag=against), spec, sources)
+        self._remeasure = remeasure
+        self._devices = {head.target.device for head in database.read(lambda c: winners.heads(c, against), [])}
+        self._verdicts = functools.cache(
+            lambda version: database.read(lambda connection: gates.verdicts(connection, options.tag, version), {})
+        )
+        self._findings = functools.cache(self._read_findings)
+
+    def retired_cases(self, target: Target, discovered: Sequence[p.Discovered]) -> list[Case]:
+        """A gate revives none."""
+        return []
+
+    def _uses_by_key(self, target: Target, discovered: Sequence[p.Discovered]) -> list[list[_KernelUse]]:
+        """A device model on which the tag has no winner has nothing to be judged against."""
+        return super()._uses_by_key(target, discovered) if target.device in self._devices else []
+
+    def _draft(self, uses: list[_KernelUse], ids: Sequence[int]) -> _Draft:
+        draft = super()._draft(uses, ids)
+        searches = [use.search for use in uses]
+        base = self._base(searches)
+        if base is not None and self._is_unchanged(draft, searches, base):
+            return dataclasses.replace(draft, finished_winner=base.winner, stands=True)
+
+        options = self._options
+        # It names the winner and not its last final, so that a verdict outlasts the nights that keep that winner.
+        against = base and (base.fingerprint, base.target.to_json(), base.winner.config)
+        rules = (self._spec.threshold, options.margin, options.budget, options.timeout)
+        plan = dataclasses.replace(draft.plan, verdict_signature=digest(draft.plan.search_signature, against, rules))
+        draft = dataclasses.replace(draft, plan=plan, finished_winner=None)
+        verdict = self._stored_verdict(draft)
+        if verdict is None:
+            return draft
+        why = why_searched(self._store, plan, searches, retries_timeouts=False)
+        plan = dataclasses.replace(plan, history=self._history(searches, plan), why_searched=why)
+        return dataclasses.replace(draft, plan=plan, finished_winner=verdict.winner, stands=True)
+
+    def _base(self, searches: Sequence[Search]) -> StoredWinner | None:
+        """The tag's last final on any of these cases. One that was held by hand counts only if no sweep held any."""
+        search = searches[0]
+        own = {row.id for row in self._store.searches_at(search) if live_cases.is_own(row, searches)}
+        finals = self._store.recent_finals(search.kernel).get(search.key, ())
+        finals = [final for final in finals if any(time.search in own for time in final.winner.times)]
+        finals = history.finals_before(finals, search.target)
+        if any(final.command == "sweep" for final in finals):
+            finals = [final for final in finals if final.command != "tune"]
+        return finals[-1] if finals else None
+
+    def _is_unchanged(self, draft: _Draft, searches: Sequence[Search], base: StoredWinner) -> bool:
+        """Whether the tag's winner was chosen for this very code, on these cases and from this space."""
+        plan, winner = draft.plan, base.winner
+        if plan.incumbent is None or not plan.admits(winner.config):
+            return False
+        like_a_nights = [dataclasses.replace(search, of_gate=False) for search in searches]
+        sign = functools.partial(finished.signatures, plan, settings=draft.settings, seed=self._options.seed)
+        if winner.signature in sign(like_a_nights):
+            return True
+        # It may have had more cases than these, or a search that left no signature.
+        if not {self._store.twin(search) for search in searches} <= {time.search for time in winner.times}:
+            return False
+        return winner.signature in (None, HELD, *sign(finished.searches_of(self._store, base, like_a_nights[0])))
+
+    def _stored_verdict(self, draft: _Draft) -> StoredWinner | None:
+        if self._remeasure:
+            return None
+        of_version = self._verdicts(trials.version_of(draft.case_searches[0].search))
+        verdict = of_version.get(draft.plan.verdict_signature)
+        # Its config may have failed or been banned since.
+        return verdict if verdict and verdict.winner.config in valid_configs(draft.case_searches) else None
+
+    def _study(self, uses: list[_KernelUse], ids: list[int], answers: Answers, *, dry_run: bool) -> Study:
+        study = super()._study(uses, ids, answers, dry_run=dry_run)
+        signature = study.plan.verdict_signature
+        if signature and study.phase is Phase.CLOSED:
+            search = uses[0].search
+            found = self._findings(self._verdicts(trials.version_of(search))[signature].job)
+            study.findings = list(found.get((search.kernel, search.key, search.target.device), ()))
+        return study
+
+    def _read_findings(self, job: int) -> dict[tuple[str, Key, str], list[Finding]]:
+        """By kernel, key and device model."""
+        found = defaultdict(list)
+        for finding in self._database.read(lambda connection: findings.of_jobs(connection, [job]), []):
+            found[finding.kernel, finding.key, finding.device].append(finding)
+        return found
