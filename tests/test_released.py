@@ -9,10 +9,14 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import sqlalchemy as sa
+from alembic import command, config
 from conftest import ROOT
+from test_operations import night
 
 import tunefleet
 from tunefleet.api import queries, stores, winners
+from tunefleet.db.database import Database
 from tunefleet.model import jsonable
 from tunefleet.runtime import table
 
@@ -57,6 +61,57 @@ def test_a_store_opens_whole(release, monkeypatch):
 def test_a_store_is_copied_whole(release, store):
     stores.copy("store.db", store)
     assert_whole(renumbered=["id"])
+
+
+def revision(store=None):
+    with Database(store) as database:
+        return database.revision
+
+
+@pytest.fixture
+def old_store(release, store):
+    """The release's store on each database, with the first schema."""
+    with Database(store) as database:
+        address = database.address
+    if address.path is not None:
+        return shutil.copy("store.db", store)
+    with sa.create_engine(address.url, poolclass=sa.NullPool).begin() as connection:
+        settings = config.Config(attributes={"connection": connection})
+        settings.set_main_option("script_location", str(ROOT / "tunefleet/db/migrations"))
+        command.upgrade(settings, "0001")
+    stores.copy("store.db", store)
+    return store
+
+
+def test_an_old_store_is_read_as_it_is_and_upgraded_whole(old_store):
+    assert_whole()
+    assert revision() == "0001"
+    assert stores.upgrade(old_store)["to"] == revision() == "0002"
+    assert_whole()
+    night()
+    assert tunefleet.best("first")[0].operations
+
+
+def test_a_read_only_file_is_read(release, monkeypatch):
+    monkeypatch.setenv("TUNEFLEET_STORE", "store.db")
+    Path("store.db").chmod(0o444)
+    before = Path("store.db").read_bytes()
+    assert_whole()
+    assert Path("store.db").read_bytes() == before
+
+
+def test_a_job_upgrades_a_file_and_leaves_a_server_to_its_owner(old_store, tmp_path):
+    notes = [finding.message for finding in night()]
+    (winner,) = tunefleet.best("first")
+    if revision() == "0002":
+        assert old_store.endswith(".db") and winner.operations and not notes
+        return
+    assert not winner.operations and "run `tunefleet db upgrade`" in notes[0]
+    night(store="new.db")
+    jobs = queries.jobs()
+    with pytest.raises(tunefleet.BadInput, match="db upgrade"):
+        stores.copy("new.db", old_store)
+    assert queries.jobs() == jobs
 
 
 def test_a_table_still_serves_its_kernel(release):

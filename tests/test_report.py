@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+import test_operations
 from test_sweep_scheduling import changed, night
 
 import tunefleet
@@ -95,3 +96,14 @@ def test_attention_comes_first_and_names_stay_text(open_report, cli):
     assert "`` " + HOSTILE.replace("|", "\\|") + " ``" in summary
     assert "the store itself" in cli("report -o store.db", code=2).err
     assert "nothing to report" in cli("report --tag other", code=1).err
+
+
+def test_whole_operations_are_listed_under_each_of_their_kernels(open_report):
+    test_operations.night()
+    night(1, configs=2)
+    page = open_report()
+    assert column(page, "operations", "Time") == ["120 µs"] and column(page, "operations", "Baseline") == ["240 µs"]
+    page.select_option("#kernel", "simulated:kernel")
+    page.wait_for_selector("#operations table", state="detached")
+    page.select_option("#kernel", "layers:second")
+    page.wait_for_selector("#operations table")

@@ -439,6 +439,19 @@ class Winner:
 
 
 @dataclass(frozen=True)
+class Operation(Record):
+    """A workload that launches kernels of its own, timed as a whole with all their winners."""
+
+    workload: str
+    case: Fields
+    target: Target
+    time_us: float
+    timer: str
+    default_us: float | None  # with the library's own choices, where those are known
+    baseline_us: float | None
+
+
+@dataclass(frozen=True)
 class Answer(Record):
     """The config to use for one kernel, key and target."""
 
@@ -457,3 +470,4 @@ class Answer(Record):
     gbps: float | None = None
     flags: tuple[str, ...] = ()
     why: str = ""  # how the config was chosen, as `best --explain` prints it
+    operations: tuple[Operation, ...] = ()  # the whole operations that were timed with this winner in them

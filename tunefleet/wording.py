@@ -45,6 +45,12 @@ def short_key(key: Key) -> str:
     return " ".join(f"{name}={key[name]}" for name in sorted(shown, key=order))
 
 
+def shown_name(address: str) -> str:
+    """A workload's name: a built-in's short one, or else its address."""
+    name = address.rpartition(":")[2]
+    return name if address == f"tunefleet.kernels.{name}:{name}" else address
+
+
 def cause_of(message: str) -> str:
     """A message's first line without the numbers that differ from one config to the next."""
     first = message.strip().partition("\n")[0].partition("; worst")[0]

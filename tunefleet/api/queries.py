@@ -7,16 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tunefleet.db import cases, operations, winners
 from tunefleet.db import jobs as job_rows
 from tunefleet.db import sections as section_rows
 from tunefleet.db import trials as trial_rows
-from tunefleet.db import winners
 from tunefleet.db.database import Database
 from tunefleet.db.sections import StoredSection
 from tunefleet.errors import BadInput, NoAnswer, suggest
 from tunefleet.model import Answer, Fields, Key, Record, Status, Target, arch_of, dtype_name, is_size, plain
 from tunefleet.naming.kernels import plain_name
 from tunefleet.naming.summaries import function_label, is_function
+from tunefleet.operations import with_operations
 from tunefleet.runtime.keys import has_fields
 from tunefleet.runtime.lookup import Choice, family_name, lookup, was_checked
 
@@ -248,9 +249,18 @@ def best_in(database: Database, kernel: Any, key: Mapping[str, Any] | None, arch
                 refusal = refusal or error
         if not answers:
             raise refusal or NoAnswer(f"no config is known for {name}")
-        return _best_of_both_names(answers)
+        return _with_current_operations(connection, _best_of_both_names(answers), tag)
 
     return database.read(ask, empty=[])
+
+
+def _with_current_operations(connection: Any, answers: list[Answer], tag: str) -> list[Answer]:
+    exact = [answer for answer in answers if answer.match == "exact"]
+    keys = {answer.key for answer in exact}
+    kernels = dict.fromkeys(answer.kernel for answer in exact)
+    times = [each.time for kernel in kernels for each in operations.current_with(connection, tag, kernel, keys)]
+    retired = cases.retired(connection) if times else set()
+    return with_operations(answers, (time for time in times if time.case not in retired))
 
 
 def _with_other_name(connection: Any, sections: list[StoredSection], tag: str) -> list[list[StoredSection]]:

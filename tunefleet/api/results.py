@@ -9,16 +9,16 @@ from typing import Any
 
 from tunefleet.api.plans import Planned
 from tunefleet.api.queries import trials_of_searches
-from tunefleet.api.workloads import shown_name
 from tunefleet.db.trials import Trial
 from tunefleet.db.winners import exact_answer
 from tunefleet.errors import NoAnswer
 from tunefleet.findings import Finding
-from tunefleet.model import Answer, Case, Config, Fields, Key, Record, Target, Timing, geomean
+from tunefleet.model import Answer, Case, Config, Fields, Key, Operation, Record, Target, Timing, geomean
 from tunefleet.scheduler.driver import JobOutcome
 from tunefleet.scheduler.job_spec import JobKind, JobSpec
 from tunefleet.scheduler.state.events import Report
 from tunefleet.scheduler.state.study import Phase, Study
+from tunefleet.wording import shown_name
 from tunefleet.workers import protocol as p
 from tunefleet.workers.execution.pinning import pinned_function
 from tunefleet.workers.replay.shipping import is_recorded, split_address
@@ -37,19 +37,6 @@ class Change(Record):
     before: Config
     config: Config | None
     gain: float | None = None  # how much faster than the old one it was in the same round, as a fraction
-
-
-@dataclass(frozen=True)
-class Operation(Record):
-    """A workload that launches kernels of its own, timed as a whole with all their winners."""
-
-    workload: str
-    case: Fields
-    target: Target
-    time_us: float
-    timer: str
-    default_us: float | None  # with the library's own choices, where those are known
-    baseline_us: float | None
 
 
 @dataclass(frozen=True)
@@ -219,6 +206,7 @@ def findings_of(outcome: JobOutcome, spec: JobSpec) -> list[Finding]:
         found.append(Finding("skipped", kernel_key.kernel, kernel_key.key, device=target.device, message=reason))
     for target, kernel_key, caveat in outcome.caveats:
         found.append(Finding("caveat", kernel_key.kernel, kernel_key.key, device=target.device, message=caveat))
+    found += [each.finding for each in outcome.operations if each.finding is not None]
     for study in outcome.studies:
         if study.phase is not Phase.CLOSED:
             continue

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunefleet.api.queries import Store, check_fields, normal_fields
-from tunefleet.api.workloads import add_workload, shown_name
+from tunefleet.api.workloads import add_workload
 from tunefleet.db import cases as case_rows
 from tunefleet.db.database import Database
 from tunefleet.errors import BadInput, NoAnswer, suggest
 from tunefleet.model import Case, Fields, Record
 from tunefleet.naming import module_of_file
 from tunefleet.runtime.keys import has_fields
+from tunefleet.wording import shown_name
 from tunefleet.workers.replay.shipping import is_recorded, split_address
 from tunefleet.workers.sources import Sources
 

@@ -19,6 +19,7 @@ from tunefleet.db import sections
 from tunefleet.db.database import Database
 from tunefleet.errors import BadInput, NoAnswer, Unavailable
 from tunefleet.findings import Finding, by_urgency
+from tunefleet.operations import with_operations
 from tunefleet.reports.rules import fit_rules
 from tunefleet.runtime.lookup import Rule
 from tunefleet.scheduler.driver import Driver, JobOutcome, Watcher
@@ -114,7 +115,7 @@ def _finish(job: JobRequest, outcome: JobOutcome, *, recorder: Recorder, driver:
     """Puts the result together, and closes the job's row."""
     database = recorder.database
     own = job.recorded.relabelled(results.findings_of(outcome, job.spec))
-    findings = by_urgency([*own, *job.recorded.skipped, *job.more_findings(outcome)])
+    findings = by_urgency([*own, *job.recorded.skipped, *recorder.not_stored, *job.more_findings(outcome)])
     if _no_case_could_be_tuned(outcome, job.spec):
         _raise_why_nothing_ran(outcome, findings)
     plan = plans.plan_of(outcome.studies, database) if job.dry_run else []
@@ -123,7 +124,7 @@ def _finish(job: JobRequest, outcome: JobOutcome, *, recorder: Recorder, driver:
         job=recorder.job,
         measured=recorder.measured,
         reused=recorder.reused,
-        winners=results.winners_of(outcome.studies),
+        winners=with_operations(results.winners_of(outcome.studies), (each.time for each in outcome.operations)),
         cache_misses=recorder.cache_misses,
         duration_s=time.monotonic() - job.started,
         operations=results.operations_of(outcome),

@@ -12,13 +12,14 @@ from typing import Any
 from tunefleet.api import running
 from tunefleet.api.recordings import RecordedCases, is_recording
 from tunefleet.api.results import JobResult
-from tunefleet.api.workloads import add_workload, make_case, shown_name
+from tunefleet.api.workloads import add_workload, make_case
 from tunefleet.errors import BadInput
 from tunefleet.model import MAX_CASES
 from tunefleet.scheduler.driver import Watcher
 from tunefleet.scheduler.head_start import HeadStart
 from tunefleet.scheduler.job_spec import JobSpec, SearchSettings
 from tunefleet.scheduler.options import Options
+from tunefleet.wording import shown_name
 from tunefleet.workers import script_guard
 from tunefleet.workers.sources import Sources
 

@@ -90,9 +90,3 @@ def _if_imported(address: str) -> Workload | None:
         if isinstance(found, Workload):
             return found
     return None
-
-
-def shown_name(address: str) -> str:
-    """A built-in's short name, or else the address."""
-    name = address.rpartition(":")[2]
-    return name if address == f"tunefleet.kernels.{name}:{name}" else address

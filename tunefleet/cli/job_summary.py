@@ -7,9 +7,9 @@ from collections.abc import Callable
 import typer
 
 from tunefleet.api import queries
-from tunefleet.api.results import JobResult, Operation
+from tunefleet.api.results import JobResult
 from tunefleet.cli import output
-from tunefleet.wording import count, duration, micros, short_key
+from tunefleet.wording import count, duration, short_key
 
 _FINDINGS_SHOWN = 20
 _WINNERS_SHOWN = 200
@@ -35,22 +35,13 @@ def show(result: JobResult, as_json: bool) -> None:
             tell(f"and {len(result.winners) - _WINNERS_SHOWN:,} more: see `tunefleet best` or `tunefleet report`")
     output.show_changes(result.changes, tell)
     for operation in result.operations:
-        tell(_operation_line(operation))
+        tell(output.operation_line(operation))
     if result.job is not None:
         _show_trial_counts(result, tell)
     for finding in result.findings[:_FINDINGS_SHOWN]:
         output.say(str(finding))
     if len(result.findings) > _FINDINGS_SHOWN:
         output.say(f"and {len(result.findings) - _FINDINGS_SHOWN} more: see --json")
-
-
-def _operation_line(operation: Operation) -> str:
-    """The time of a whole workload with its winners, and the speedup over each time that it was compared with."""
-    line = f"{operation.workload} {operation.case} as a whole: {micros(operation.time_us)} ({operation.timer})"
-    for name, other_us in (("the library's own choice", operation.default_us), ("baseline", operation.baseline_us)):
-        if other_us:
-            line += f", {name} {micros(other_us)} ({other_us / operation.time_us:.2f}×)"
-    return line
 
 
 def _show_trial_counts(result: JobResult, tell: Callable[[str], None]) -> None:

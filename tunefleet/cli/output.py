@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tunefleet.errors import BadInput, NoAnswer, Unavailable
-from tunefleet.model import Answer, Key, is_size, jsonable
+from tunefleet.model import Answer, Key, Operation, is_size, jsonable
 from tunefleet.wording import cause_of, count, micros, short_key
 
 # A command that exits with one of these prints nothing on stdout, even with --json.
@@ -155,6 +155,23 @@ def show_answers(answers: Sequence[Answer], explain: bool = False) -> None:
     for answer in answers:
         if explain or answer.match == "default":
             show(f"{short_key(answer.key) or answer.kernel}: {answer.why}")
+
+
+def operation_line(operation: Operation, *, with_device: bool = False) -> str:
+    """The time of a whole workload with its winners, and the speedup over each time that it was compared with."""
+    words = [operation.workload, str(operation.case), f"on {operation.target.device}" if with_device else ""]
+    line = f"{' '.join(filter(None, words))} as a whole: {micros(operation.time_us)} ({operation.timer})"
+    for name, other_us in (("the library's own choice", operation.default_us), ("baseline", operation.baseline_us)):
+        if other_us:
+            line += f", {name} {_time_and_speedup(other_us, operation.time_us)}"
+    return line
+
+
+def show_operations(answers: Sequence[Answer]) -> None:
+    """Prints a line for each whole operation that was timed with one of these winners."""
+    several_devices = len({answer.target.device for answer in answers}) > 1
+    for operation in dict.fromkeys(operation for answer in answers for operation in answer.operations):
+        show(operation_line(operation, with_device=several_devices))
 
 
 def show_changes(changes: Sequence[Any], tell: Callable[[str], None]) -> None:

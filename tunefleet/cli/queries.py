@@ -33,6 +33,7 @@ def best(
     answers = [answer for group in found for answer in group]
     if not as_json:
         output.show_answers(answers, explain)
+        output.show_operations(answers)
         return
     for answer in answers:
         if explain or answer.match == "default":

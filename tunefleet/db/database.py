@@ -93,7 +93,7 @@ class Database:
         if path is None or path.exists():
             self.revision = self._run(lambda connection: schema.revision(connection, str(self.address)), _Access.READ)
         self.patience_s = OUTAGE_S
-        if writing and self.revision is None:
+        if writing and (self.revision is None or (path is not None and self.revision != REVISIONS[-1])):
             schema.load_migrator()
 
     def __enter__(self) -> Self:
@@ -149,11 +149,10 @@ class Database:
         """Runs ``work`` in a transaction, or returns ``empty`` if the store has no tables yet.
 
         With ``snapshot``, all its queries see the store as it was at one moment. On SQLite they always do.
+        Reading never upgrades a store, which may be read-only or still in use by an earlier release.
         """
         if self.revision is None:
             return cast(Result, empty)
-        if self.revision != REVISIONS[-1]:
-            self.prepare()
 
         def isolated(connection: sa.Connection) -> Result:
             if snapshot and self.address.path is None:
@@ -169,11 +168,9 @@ class Database:
 
     def prepare(self, upgrading: bool = False) -> None:
         """Creates or upgrades the tables. A server's store is only upgraded on request, since others may use it."""
-        if self._prepared:
-            return
         path = self.address.path
-        if path is None and self.revision not in (None, REVISIONS[-1]) and not upgrading:
-            raise BadInput(f"{self.address} has an older schema: run `tunefleet db upgrade`")
+        if self._prepared or (path is None and self.revision is not None and not upgrading):
+            return
         if path is not None:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)

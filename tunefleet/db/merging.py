@@ -8,9 +8,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tunefleet.db import bans, trials
+from tunefleet.db import bans, operations, trials
 from tunefleet.db import tables as t
 from tunefleet.db.database import Database, find_or_add, insert
+from tunefleet.errors import BadInput
 
 _ROWS_PER_TRANSACTION = 2000
 # The table that each foreign key refers to.
@@ -20,6 +21,7 @@ _FOREIGN_KEYS = {
     "search_id": "searches",
     "job_id": "jobs",
     "winner_id": "winners",
+    "operation_id": "operations",
 }
 
 
@@ -37,18 +39,25 @@ class _Merge:
 
     def run(self) -> None:
         # Each table comes after those that it refers to.
-        steps = (
+        steps = [
             (t.jobs, self._copy_by_digest),
             (t.targets, self._copy_by_digest),
             (t.versions, self._copy_by_digest),
             (t.searches, self._copy_by_digest),
             (t.winners, self._copy_winners),
-            (t.winner_times, self._copy_winner_times),
+            (t.winner_times, self._copy_missing),
             (t.trials, self._copy_trials),
             (t.heads, self._copy_heads),
             (t.bans, self._copy_bans),
             (t.findings, self._copy_by_digest),
-        )
+        ]
+        if operations.any_stored(self._source):
+            if not self._destination.write(operations.have_tables):
+                raise BadInput(
+                    f"{self._destination.address} has an older schema, with no place for the times of whole "
+                    "operations: run `tunefleet db upgrade` on it first. Nothing was copied."
+                )
+            steps += [(t.operations, self._copy_by_digest), (t.operation_parts, self._copy_missing)]
         for table, copy in steps:
             query = sa.select(table).order_by(*table.primary_key).execution_options(yield_per=_ROWS_PER_TRANSACTION)
             for rows in self._source.execute(query).partitions():
@@ -75,7 +84,7 @@ class _Merge:
     def _copy_trials(self, table: sa.Table, rows: Sequence[Any], connection: sa.Connection) -> None:
         trials.save(connection, [self._values_for_destination(row) for row in rows])
 
-    def _copy_winner_times(self, table: sa.Table, rows: Sequence[Any], connection: sa.Connection) -> None:
+    def _copy_missing(self, table: sa.Table, rows: Sequence[Any], connection: sa.Connection) -> None:
         statement = insert(connection, table).on_conflict_do_nothing()
         connection.execute(statement, [self._values_for_destination(row) for row in rows])
 

@@ -20,7 +20,8 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISIONS = ("0001",)
+# A store of any of these can be read and written as it is, since 0002 only adds the tables of `db.operations`.
+REVISIONS = ("0001", "0002")
 VERSION_TABLE = "tunefleet_version"
 
 metadata = MetaData()
@@ -144,6 +145,34 @@ winner_times = Table(
     *_required(Text, "timer", "controls_us"),
     *_optional(Double, "baseline_us", "default_us", "previous_us"),
     Index("winner_times_by_search", "search_id"),
+)
+
+# An `operations.OperationTime`: one row each time that a job runs a case with the winners of all its kernels.
+operations = Table(
+    "operations",
+    metadata,
+    _id(),
+    _digest(),
+    _foreign_key("job_id", "jobs"),
+    _foreign_key("target_id", "targets"),
+    *_required(Text, "tag", "workload", "given", "params", "inputs", "function", "job_timer"),
+    *_required(Double, "time_us", "spread_us"),
+    *_required(BigInteger, "samples"),
+    *_required(Text, "timer", "controls_us", "card", "alarm"),
+    *_optional(Double, "baseline_us", "default_us"),
+    *_required(DateTime, "created_at"),
+    Index("operations_by_workload", "tag", "workload"),
+)
+
+# The winner that an operation ran with, for each kernel and key that it calls.
+operation_parts = Table(
+    "operation_parts",
+    metadata,
+    Column("operation_id", _Id, ForeignKey("operations.id"), primary_key=True),
+    Column("position", Integer, primary_key=True),
+    _foreign_key("version_id", "versions"),
+    *_required(Text, "key", "key_digest", "config"),
+    Index("operation_parts_by_key", "version_id", "key_digest"),
 )
 
 # `key` and `config` hold the fields that must match, and `arch` is as on the command line.

@@ -66,6 +66,15 @@ class StoredWinner:
         """The winner's time on the key's first case."""
         return self.winner.times[0].timing.time_us
 
+    @property
+    def alarm(self) -> str:
+        return self.winner.alarm
+
+    @property
+    def what_ran(self) -> object:
+        """Equal for finals of the same code, toolchain and winner."""
+        return self.version, self.winner.config
+
     def answer(self) -> Answer:
         return exact_answer(self.kernel, self.key, self.target, winner=self.winner, flops=self.flops, size=self.bytes)
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunefleet.db import jobs, summaries, winners
+from tunefleet.db import cases, jobs, operations, summaries, winners
 from tunefleet.db.database import now, shown_time
 from tunefleet.findings import Finding
 from tunefleet.model import Answer, Config, geomean, key_family, key_position
@@ -31,6 +31,7 @@ class Overview:
     attention: list[Finding]
     nights: dict[int, str]  # when each job began, by its id
     winners: list[Row] = field(default_factory=list)
+    operations: list[Row] = field(default_factory=list)  # one for each case that is timed whole, and device model
     groups: list[Row] = field(default_factory=list)  # one for each kernel and device model
     failures: list[Row] = field(default_factory=list)  # one for each kernel, device model and cause
     hours: list[Row] = field(default_factory=list)  # the time on devices, for each day and device model
@@ -157,6 +158,37 @@ def _add_group(overview: Overview, connection: Any, *, head: winners.Head, final
     overview.groups.append(_group_row(head, list(rows.values()), slowdowns))
 
 
+def _operation_row(history: Sequence[operations.StoredOperation]) -> Row:
+    """``history`` has one case's latest times on one device model, the oldest first."""
+    *earlier, last = history
+    shown = last.time.shown()
+    same_method = earlier and earlier[-1].time.timing.timer == shown.timer
+    return dict(
+        workload=shown.workload,
+        case=short_key(shown.case),
+        kernels=list(dict.fromkeys(part.kernel for part in last.time.parts)),
+        device=shown.target.device,
+        time_us=_rounded(shown.time_us),
+        timer=shown.timer,
+        baseline_us=_rounded(shown.baseline_us),
+        baseline=_speedup(shown.baseline_us, shown.time_us),
+        default=_speedup(shown.default_us, shown.time_us),
+        change=_rounded(shown.time_us / earlier[-1].time.timing.time_us - 1) if same_method else None,
+        notes="" if last.current else "a winner has changed since it was timed",
+    )
+
+
+def _operation_rows(connection: Any, tag: str, devices: set[str]) -> list[Row]:
+    retired = cases.retired(connection)
+    by_case = collections.defaultdict(list)
+    for stored in operations.history(connection, tag, latest=2):
+        time = stored.time
+        if time.target.device in devices and time.case not in retired:
+            by_case[time.case.workload, time.target.device, key_family(time.params), time.params].append(stored)
+    in_order = sorted(by_case, key=lambda each: (*each[:-1], key_position(each[-1])))
+    return [_operation_row(by_case[each]) for each in in_order]
+
+
 def gather(connection: Any, tag: str, arch: str | None) -> Overview:
     """Reads the overview of one tag, for the device models that ``arch`` names or for all."""
     listed = [job for job in jobs.list_jobs(connection) if job.tag == tag]
@@ -181,6 +213,7 @@ def gather(connection: Any, tag: str, arch: str | None) -> Overview:
             if head.kernel == kernel:
                 _add_group(overview, connection, head=head, finals=finals)
     overview.failures.sort(key=lambda row: -row["count"])
+    overview.operations = _operation_rows(connection, tag, devices)
 
     seconds: dict[tuple[str, str], float] = collections.defaultdict(float)
     for job, version, spent_s in summaries.device_seconds(connection, tag):

@@ -72,7 +72,9 @@ def page(overview: Overview) -> str:
     scripts = [get_plotlyjs(), *((files / name).read_text("utf-8") for name in ("table.js", "charts.js", "report.js"))]
     # The page's content security policy lets only the scripts with these hashes run.
     digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
-    data = {name: getattr(overview, name) for name in ("nights", "winners", "groups", "failures", "hours")}
+    data = {
+        name: getattr(overview, name) for name in ("nights", "winners", "operations", "groups", "failures", "hours")
+    }
     environment = jinja2.Environment(autoescape=True)
     # Compact JSON keeps a large page small.
     environment.policies["json.dumps_function"] = lambda value, **_: json.dumps(value, separators=(",", ":"))
@@ -153,6 +155,19 @@ def markdown(overview: Overview) -> str:
                 f"{row['baseline']:.2f}×" if row["baseline"] else "",
             ]
             for row in overview.groups
+        ),
+    )
+    lines += _table(
+        "Whole operations",
+        ("Workload", "Case", "Device", "Time", "Baseline", "Since last"),
+        (
+            [
+                *_code_cells(row, "workload", "case", "device"),
+                micros(row["time_us"]) + (f" ({row['notes']})" if row["notes"] else ""),
+                f"{micros(row['baseline_us'])} ({row['baseline']:.2f}×)" if row["baseline"] else "",
+                "" if row["change"] is None else f"{row['change']:+.1%}",
+            ]
+            for row in overview.operations
         ),
     )
     return "\n".join(lines) + "\n"

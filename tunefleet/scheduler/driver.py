@@ -77,6 +77,7 @@ class JobOutcome:
 
     studies: list[Study] = field(default_factory=list)
     reports: list[e.Report] = field(default_factory=list)
+    operations: list[e.SaveOperation] = field(default_factory=list)
     skipped: list[tuple[Target, p.KernelKey, str]] = field(default_factory=list)  # kernels that can't be tuned, and why
     caveats: list[tuple[Target, p.KernelKey, str]] = field(default_factory=list)
     unavailable: list[str] = field(default_factory=list)  # what was left undone for lack of a device
@@ -191,6 +192,9 @@ class Driver:
                 self._pool.retire(worker, reason)
             case e.Conclude(study):
                 self._recorder.conclude(study)
+            case e.SaveOperation():
+                self._recorder.save_operation(instruction)
+                self._outcome.operations.append(instruction)
             case e.Report():
                 self._outcome.reports.append(instruction)
             case e.Open(target, discovered, earlier):

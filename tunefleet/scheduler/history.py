@@ -6,7 +6,9 @@ import dataclasses
 import itertools
 import statistics
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
+from tunefleet.db.operations import StoredOperation
 from tunefleet.db.trials import SearchRow
 from tunefleet.db.winners import StoredWinner
 from tunefleet.model import Search, Target
@@ -18,8 +20,10 @@ _ALLOWED_DEVIATIONS = 4.5  # times the median deviation of those finals, which c
 _OVERRIDES = ("ban", "rollback")  # the commands that put a winner in place with no final
 _OVERRIDE_SLACK = 1.15  # Such a winner's time is a trial's, which can read this much faster than a final's.
 
+Night = TypeVar("Night", StoredWinner, StoredOperation)  # what one job measured of a key, or of a whole operation
 
-def finals_before(finals: Sequence[StoredWinner], target: Target) -> list[StoredWinner]:
+
+def finals_before(finals: Sequence[Night], target: Target) -> list[Night]:
     """Those of a key's finals that a target follows on from: its device model's, or only its own if they are as recent.
 
     So an upgrade is compared with what it replaced once, and two toolchains side by side each with itself.
@@ -47,11 +51,8 @@ def history_of(
         ]
         if not timed:
             continue
-        times_us = [time.timing.time_us for time, _ in timed]
-        median_us = statistics.median_high(times_us)
-        time, final = timed[times_us.index(median_us)]
-        deviation = statistics.median_low(abs(time_us / median_us - 1) for time_us in times_us)
-        allowed_ratio = 1 + max(threshold, _ALLOWED_DEVIATIONS * deviation)
+        position, allowed_ratio = usual_time([time.timing.time_us for time, _ in timed], threshold)
+        time, final = timed[position]
         if final.command in _OVERRIDES:
             allowed_ratio *= _OVERRIDE_SLACK
         reference_times[search.case] = ReferenceTime(
@@ -72,20 +73,31 @@ def history_of(
     )
 
 
+def usual_time(times_us: Sequence[float], threshold: float) -> tuple[int, float]:
+    """The position of the median among some nights' times, and how many times as long a new one may take."""
+    median_us = statistics.median_high(times_us)
+    deviation = statistics.median_low(abs(time_us / median_us - 1) for time_us in times_us)
+    return times_us.index(median_us), 1 + max(threshold, _ALLOWED_DEVIATIONS * deviation)
+
+
 def _reference_finals(finals: Sequence[StoredWinner]) -> list[StoredWinner]:
     """The finals that set the reference time, the newest first. They all have the same version and winner."""
     since_override = list(itertools.takewhile(lambda final: final.command not in _OVERRIDES, reversed(finals)))
-    candidates = since_override or [finals[-1]]
+    return nights_to_compare(since_override or [finals[-1]])
+
+
+def nights_to_compare(candidates: list[Night]) -> list[Night]:
+    """The latest few that ran the same thing on a sound device. In both lists the newest comes first."""
     # Only sweeps report regressions, so a job that was run by hand in between must not hide one.
     candidates = [final for final in candidates if final.command == "sweep"] or candidates
-    candidates = [final for final in candidates if final.winner.alarm != "slow_device"] or candidates
+    candidates = [final for final in candidates if final.alarm != "slow_device"] or candidates
     newest = candidates[0]
     chosen = []
     for final in candidates[:_FINALS_COMPARED]:
-        if (final.version, final.winner.config) != (newest.version, newest.winner.config):
+        if final.what_ran != newest.what_ran:
             break
         chosen.append(final)
-        if final.winner.alarm == "regression":  # It has been reported, so the faster times before it no longer count.
+        if final.alarm == "regression":  # It has been reported, so the faster times before it no longer count.
             break
     return chosen
 
@@ -105,14 +117,18 @@ def _changes(then: SearchRow, now: Search) -> dict[str, str]:
     changed = {}
     if then.fingerprint != now.fingerprint:
         changed["kernel"] = "the kernel changed"
-    old, new = then.target.toolchain, now.target.toolchain
+    changed |= toolchain_change(then.target, now.target)
+    if dataclasses.replace(then.basis, params=now.basis.params) != now.basis:
+        changed["workload"] = "the workload's code, inputs or check changed"
+    return changed
+
+
+def toolchain_change(then: Target, now: Target) -> dict[str, str]:
+    """Empty if the toolchains are the same."""
+    old, new = then.toolchain, now.toolchain
     tools = [
         f"{name} {old.get(name, 'none')} to {new.get(name, 'none')}"
         for name in {**old, **new}
         if old.get(name) != new.get(name)
     ]
-    if tools:
-        changed["toolchain"] = f"the toolchain changed ({', '.join(tools)})"
-    if dataclasses.replace(then.basis, params=now.basis.params) != now.basis:
-        changed["workload"] = "the workload's code, inputs or check changed"
-    return changed
+    return {"toolchain": f"the toolchain changed ({', '.join(tools)})"} if tools else {}

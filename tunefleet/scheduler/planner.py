@@ -14,13 +14,13 @@ from typing import Any
 from tunefleet.db import trials, winners
 from tunefleet.db.database import Database
 from tunefleet.model import HELD, Case, Config, Search, Status, Target, TrialSummary, Winner, key_family, key_position
-from tunefleet.scheduler import finished, history, live_cases
+from tunefleet.scheduler import finished, history, live_cases, operation_history
 from tunefleet.scheduler.job_spec import JobKind, JobSpec, SearchSettings
 from tunefleet.scheduler.live_cases import LiveCase
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.state.case_search import CaseSearch, mean_time_us
 from tunefleet.scheduler.state.earlier_cases import EarlierCases
-from tunefleet.scheduler.state.regressions import History
+from tunefleet.scheduler.state.regressions import History, ReferenceTime
 from tunefleet.scheduler.state.study import Study
 from tunefleet.scheduler.state.study_plan import StudyMode, StudyPlan, admits
 from tunefleet.scheduler.state.trial_queue import module_of
@@ -73,6 +73,7 @@ class Planner:
         self._sources = sources or Sources()
         self._store = StoreView(database, options.tag)
         self._families: dict[Hashable, Any] = {}  # each a `guided.Family`, whose module is slow to import
+        self._operation_times: dict[Target, dict[Case, ReferenceTime]] = {}
 
     def earlier_cases(self, target: Target, discovered: Sequence[p.Discovered]) -> list[p.Discover]:
         """The tasks that discover the live cases which other jobs have brought to this job's keys."""
@@ -114,6 +115,7 @@ class Planner:
         uses_by_key = self._uses_by_key(target, discovered)
         ids = iter(self._search_ids([use.search for uses in uses_by_key for use in uses], dry_run))
         answers = {**earlier, **{each.pinned_case.case: each for each in discovered}}
+        self._operation_times[target] = self._reference_times_of_operations(uses_by_key)
         return [self._study(uses, [next(ids) for _ in uses], answers, dry_run=dry_run) for uses in uses_by_key]
 
     def _uses_by_key(self, target: Target, discovered: Sequence[p.Discovered]) -> list[list[_KernelUse]]:
@@ -191,6 +193,7 @@ class Planner:
         configs = {config for each in earlier.searches for config in each.results}
         elsewhere = {config: earlier.slowdowns(config) for config in configs}
         plan = dataclasses.replace(plan, history=self._history(searches, plan), elsewhere=elsewhere)
+        plan = dataclasses.replace(plan, operation_times=self._operation_times[searches[0].target])
         strategy = None
         if plan.mode is StudyMode.SEARCH:
             if len(case_searches) > 1:  # A key's only case is never set aside as broken.
@@ -309,6 +312,13 @@ class Planner:
             last_winner_in_space=plan.admits(last_winner),
             threshold=self._spec.threshold,
         )
+
+    def _reference_times_of_operations(self, uses_by_key: list[list[_KernelUse]]) -> dict[Case, ReferenceTime]:
+        if self._spec.kind is not JobKind.SWEEP:
+            return {}
+        uses = itertools.chain.from_iterable(uses_by_key)
+        searches = [use.search for use in uses if not use.pinned_case.is_one_call]
+        return operation_history.reference_times(self._store, searches, self._spec.threshold)
 
     def _strategy(
         self, case_searches: list[CaseSearch], space: Space, settings: SearchSettings, *, hints: list[Config]

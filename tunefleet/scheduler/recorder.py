@@ -10,17 +10,21 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tunefleet.db import bans, cases, findings, jobs, trials, winners
+from tunefleet.db import bans, cases, findings, jobs, operations, trials, winners
 from tunefleet.db.database import Database, now
 from tunefleet.errors import TunefleetError
 from tunefleet.findings import Finding
-from tunefleet.model import Case, Config, Search, canonical, digest
+from tunefleet.model import Case, Config, Key, Search, canonical, digest
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.state import events as e
 from tunefleet.scheduler.state.study import Phase, Study
 
 FLUSH_S = 0.02
 _LAST_WRITE_PATIENCE_S = 2.0  # how long a job that is stopping waits for a store that is down
+_OLD_SCHEMA = (
+    "the times of whole operations were not stored, so no sweep will notice if they get slower. "
+    "The store has an older schema: run `tunefleet db upgrade`."
+)
 
 
 class Recorder:
@@ -45,7 +49,9 @@ class Recorder:
         self.device_s = 0.0
         self._trial_rows: list[dict[str, Any]] = []
         self._concluded: list[Study] = []
+        self._operations: list[e.SaveOperation] = []
         self._findings: list[Finding] = []
+        self.not_stored: list[Finding] = []  # what the store had no place for
         # For each version of a kernel and each workload, a search that shows how the workload checks it in this job.
         self._current_checks: dict[tuple[int, str], Search] = {}
         self._written_at = time.monotonic()
@@ -53,7 +59,7 @@ class Recorder:
 
     @property
     def dirty(self) -> bool:
-        return bool(self._trial_rows or self._concluded)
+        return bool(self._trial_rows or self._concluded or self._operations)
 
     def begin(self) -> None:
         """Adds the job's row. Call it only once a case has been discovered, so that bad input leaves no trace."""
@@ -110,6 +116,16 @@ class Recorder:
         if study.winner is not None and study.decided_now:
             self.device_s += study.winner.device_s
 
+    def save_operation(self, save: e.SaveOperation) -> None:
+        if self._store_takes_operations:
+            self._operations.append(save)
+        else:
+            self.not_stored = [Finding("skipped", kernel="", key=Key(), device="", message=_OLD_SCHEMA)]
+
+    @functools.cached_property
+    def _store_takes_operations(self) -> bool:
+        return self.database.read(operations.have_tables, empty=True)
+
     def flush(self, force: bool = False) -> None:
         """Writes if results have waited long enough, or if the job is due to show that it is alive."""
         since_s = time.monotonic() - self._written_at
@@ -147,10 +163,14 @@ class Recorder:
             bans_of = functools.cache(lambda kernel: bans.Banned(bans.in_force(connection, tag, kernel)))
             for study in self._concluded:
                 self._write_conclusion(connection, study, job=job, is_banned=bans_of(study.plan.kernel_key.kernel))
+            for each in self._operations:
+                uid = digest(self._uid, each.time.case.workload, each.time.case.params, each.time.target.to_json())
+                operations.save(connection, uid=uid, job=job, tag=tag, time=each.time)
             if ending:
                 for (version, _), search in self._current_checks.items():
                     winners.unverify_outdated(connection, tag, version, search)
             found = [*self._findings, *(finding for study in self._concluded for finding in study.findings)]
+            found += [each.finding for each in self._operations if each.finding is not None]
             findings.save(connection, self._uid, job, found)
             jobs.update(
                 connection,
@@ -165,6 +185,7 @@ class Recorder:
         self.database.write(write)
         self._trial_rows = []
         self._concluded = []
+        self._operations = []
         self._written_at = time.monotonic()
 
     def _write_conclusion(self, connection: Any, study: Study, *, job: int, is_banned: bans.Banned) -> None:

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
-from tunefleet.db import bans, cases, trials, winners
+from tunefleet.db import bans, cases, operations, trials, winners
 from tunefleet.db.database import Database
-from tunefleet.model import Case, Config, Key, Search, TrialSummary, key_family, key_position
+from tunefleet.model import Case, Config, Fields, Key, Search, TrialSummary, key_family, key_position
 from tunefleet.runtime.nearest import PointIndex
 from tunefleet.scheduler import history
 from tunefleet.scheduler.state.case_search import describe
@@ -29,6 +29,7 @@ class StoreView:
         self.key_index = functools.cache(self._make_key_index)
         self.current_winners = functools.cache(self._read_winners)
         self.recent_finals = functools.cache(lambda kernel: self._read_winners(kernel, False, history.FINALS_READ))
+        self.recent_operations = functools.cache(self._read_operations)
         self.cached_results = functools.lru_cache(maxsize=_CACHED_SEARCHES)(self.results)
         self._standings = functools.cache(lambda: database.read(cases.standings, {}))
 
@@ -74,6 +75,14 @@ class StoreView:
         """The searches of each key in a family, and an index that finds the positions of near keys in that list."""
         by_key = self.searches(kernel).get(family, {})
         return list(by_key.values()), PointIndex(list(map(key_position, by_key)))
+
+    def _read_operations(self, workload: str) -> dict[Fields, list[operations.StoredOperation]]:
+        """The latest times of a workload's cases on every target, by their parameters. The oldest comes first."""
+        find = functools.partial(operations.history, tag=self._tag, workload=workload, latest=history.FINALS_READ)
+        by_params = defaultdict(list)
+        for stored in self._database.read(find, []):
+            by_params[stored.time.params].append(stored)
+        return by_params
 
     def _read_winners(
         self, kernel: str, current: bool = True, latest: int | None = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -164,6 +165,7 @@ class Confirm:
     pinned_case: PinnedCase
     winners: Mapping[KernelKey, Config]
     defaults: Mapping[KernelKey, Config]
+    alarm_us: float = math.inf  # An operation slower than this is timed again.
 
 
 @dataclass(frozen=True)
@@ -311,9 +313,9 @@ class Measured:
 
 @dataclass(frozen=True)
 class Round:
-    """The times of one case in a final."""
+    """The times of one case in a final, or in a confirmation."""
 
-    timings: Mapping[Config, Timing]
+    timings: Mapping[Any, Timing]  # by config in a final
     baseline: Timing | None = None
     controls_us: tuple[float, ...] = ()  # of fixed work, which shows how fast the device was running
     disturbances: tuple[str, ...] = ()  # such as throttling, or another process on the device
@@ -341,6 +343,9 @@ class Confirmed:
     default: Timing | None = None
     baseline: Timing | None = None
     defaults_are_faster: bool = False  # beyond noise, and the operation is right with them
+    controls_us: tuple[float, ...] = ()  # these two as in a `Round`
+    disturbances: tuple[str, ...] = ()
+    card: str = ""  # the physical device
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,13 @@ const KERNEL = { title: "Kernel", field: "kernel" };
 const DEVICE = { title: "Device", field: "device" };
 const KEY = { title: "Key", field: "key", style: "code" };
 const CONFIG = { title: "Config", field: "config", style: "code" };
+const TIME = { title: "Time", field: "time_us", show: micros, numeric: true };
+const COMPARISONS = [
+  { title: "Speed vs baseline", field: "baseline", show: speedup, numeric: true, style: baselineStyle },
+  { title: "vs default", field: "default", show: speedup, numeric: true },
+  { title: "Since last", field: "change", show: percent, numeric: true, style: (row) => (row.change > 0.05 ? "bad" : "") },
+  { title: "Notes", field: "notes" },
+];
 
 const KEYS_LISTED = 3; // for each row of the table of edges
 const TYPING_PAUSE_MS = 120;
@@ -45,13 +52,17 @@ const tables = {
   ], { size: 10 }),
   winners: new Table("winners", [
     KERNEL, { title: "Arch", field: "arch" }, DEVICE, KEY, CONFIG,
-    { title: "Time", field: "time_us", show: micros, numeric: true },
+    TIME,
     { title: "Rate", field: "rate", numeric: true },
-    { title: "Speed vs baseline", field: "baseline", show: speedup, numeric: true, style: baselineStyle },
-    { title: "vs default", field: "default", show: speedup, numeric: true },
-    { title: "Since last", field: "change", show: percent, numeric: true, style: (row) => (row.change > 0.05 ? "bad" : "") },
-    { title: "Notes", field: "notes" },
+    ...COMPARISONS,
   ], { size: 12, choose: showChosen }),
+  operations: new Table("operations", [
+    { title: "Workload", field: "workload" },
+    { title: "Case", field: "case", style: "code" },
+    DEVICE, TIME,
+    { title: "Baseline", field: "baseline_us", show: micros, numeric: true },
+    ...COMPARISONS,
+  ], { size: 12 }),
   edges: new Table("edges", [
     KERNEL, DEVICE,
     { title: "Parameter", field: "edge", style: "code" },
@@ -108,6 +119,9 @@ function refresh() {
   }
   tables.attention.show(data.attention.filter(matches));
   tables.winners.show(winners);
+  // An operation passes the filters under its own name, and under that of each kernel that it calls.
+  const matchesAnyName = (row) => [row.workload, ...row.kernels].some((kernel) => matches({ ...row, kernel }));
+  tables.operations.show(data.operations.filter(matchesAnyName));
   tables.edges.show(edgesOf(winners));
   tables.failures.show(data.failures.filter(matches));
   showChosen(tables.winners.chosen);

@@ -18,6 +18,7 @@ is changed only by the methods of its own class::
         Doubts           trials that wait to learn whose fault their errors are
         FinalsQueue      studies that wait for their final
         Confirmations    cases whose kernels' winners are to be checked together
+        OperationTimes   the times from those checks, until the winners are settled
         Costs            how long trials and finals take
 
 ``invariants`` says what holds between these after every step.

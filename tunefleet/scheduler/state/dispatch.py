@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from tunefleet.scheduler.state import events as e
+from tunefleet.scheduler.state import operations
 from tunefleet.scheduler.state.study import Phase, Study
 from tunefleet.scheduler.state.study_plan import StudyMode
 from tunefleet.scheduler.state.target import TargetState
@@ -180,7 +181,8 @@ class Dispatcher:
             for plan in plans
             if plan.default is not None and not plan.is_banned(plan.default)
         }
-        self._send(worker, state, p.Confirm(pinned_case, state.winners_of(case), defaults))
+        task = p.Confirm(pinned_case, state.winners_of(case), defaults, alarm_us=operations.alarm_us(case, studies))
+        self._send(worker, state, task)
         return True
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tunefleet.findings import Finding
 from tunefleet.model import Case, Config, Outcome, Target
+from tunefleet.operations import OperationTime
 from tunefleet.scheduler.state.study import Study
 from tunefleet.workers import protocol as p
 
@@ -132,6 +134,14 @@ class Conclude:
 
 
 @dataclass(frozen=True)
+class SaveOperation:
+    """Store the time of a case whose studies have all closed. It comes after their ``Conclude``."""
+
+    time: OperationTime
+    finding: Finding | None = None  # that it has slowed down
+
+
+@dataclass(frozen=True)
 class Report:
     """Keep for the job's result: why a case can't be tuned, or how its winners did together."""
 
@@ -159,4 +169,4 @@ class EndJob:
     unavailable: tuple[str, ...] = ()  # a message for each part that was left undone for lack of a device
 
 
-Instruction = Send | Cancel | Retire | Open | Save | Conclude | Report | AskPool | Tell | EndJob
+Instruction = Send | Cancel | Retire | Open | Save | Conclude | SaveOperation | Report | AskPool | Tell | EndJob

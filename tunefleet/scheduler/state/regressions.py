@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tunefleet.findings import Finding
-from tunefleet.model import Case, CaseTime, Config, Search, Status
+from tunefleet.model import Case, CaseTime, Config, Search, Status, Timing
 from tunefleet.wording import micros
 from tunefleet.workers import protocol as p
 
@@ -23,6 +23,23 @@ class ReferenceTime:
     allowed_ratio: float  # A new time up to this many times as long raises no alarm.
     changed: Mapping[str, str]  # a sentence for each thing that differs since: kernel, toolchain, workload or space
 
+    @property
+    def alarm_us(self) -> float:
+        return self.time.timing.time_us * self.allowed_ratio
+
+
+@dataclass(frozen=True)
+class Slowdown:
+    """The verdict on a time that is too long."""
+
+    kind: str  # of its finding: regression or slow_device
+    what: str
+    changed: Mapping[str, str]  # as in `ReferenceTime`, and perhaps the device
+
+    @property
+    def message(self) -> str:
+        return _message(self.what, self.changed)
+
 
 @dataclass(frozen=True)
 class History:
@@ -36,7 +53,7 @@ class History:
     def alarm_us(self, case: Case) -> float:
         """The time on one case beyond which a winner has slowed down."""
         reference = self.reference_times.get(case)
-        return math.inf if reference is None else reference.time.timing.time_us * reference.allowed_ratio
+        return math.inf if reference is None else reference.alarm_us
 
 
 def broken_winner(history: History, search: Search, status: Status, message: str) -> Finding:
@@ -56,9 +73,19 @@ def worst_slowdown(history: History, searches: Sequence[Search], decided: p.Deci
 def _slowdown(history: History, position: int, search: Search, decided: p.Decided) -> Finding | None:
     assert decided.winner is not None
     round_ = decided.rounds[position]
-    now = round_.timings[decided.winner]
     reference = history.reference_times.get(search.case)
-    if reference is None or now.time_us <= history.alarm_us(search.case):
+    if reference is None:
+        return None
+    now = round_.timings[decided.winner]
+    found = slowdown_of(now, reference, round_, card=decided.card, threshold=history.threshold)
+    return None if found is None else _finding(found.kind, search, found.what, found.changed)
+
+
+def slowdown_of(
+    now: Timing, reference: ReferenceTime, round_: p.Round, *, card: str, threshold: float
+) -> Slowdown | None:
+    """Judges the time of a winner, or of a whole operation. ``round_`` has the controls that were timed beside it."""
+    if now.time_us <= reference.alarm_us:
         return None
     then = reference.time.timing
     if now.time_us - then.time_us < _SIGMAS * math.hypot(now.noise_us, then.noise_us):
@@ -69,18 +96,18 @@ def _slowdown(history: History, position: int, search: Search, decided: p.Decide
     if now.timer != then.timer:
         what += f", and now needs the {now.timer} timer"
     changed = dict(reference.changed)
-    if reference.card not in (decided.card, ""):
-        changed["device"] = f"the device changed ({reference.card} to {decided.card})"
+    if reference.card not in (card, ""):
+        changed["device"] = f"the device changed ({reference.card} to {card})"
 
     drift = _device_drift(reference, round_)
     drift_explains_it = ratio <= drift * reference.allowed_ratio
     # A slow device does not slow all work alike, so it takes the whole blame unless something else has changed.
-    drift_is_only_suspect = drift > 1 + history.threshold and not reference.changed
+    drift_is_only_suspect = drift > 1 + threshold and not reference.changed
     if round_.disturbances or drift_explains_it or drift_is_only_suspect:
         evidence = ", ".join(round_.disturbances) or f"a control ran {drift - 1:.0%} slower too"
-        changed["device"] = f"the device is slow ({decided.card}: {evidence})"
-        return _finding("slow_device", search, what, changed)
-    return _finding("regression", search, f"{what}, with the control at {drift - 1:+.0%}", changed)
+        changed["device"] = f"the device is slow ({card}: {evidence})"
+        return Slowdown("slow_device", what, changed)
+    return Slowdown("regression", f"{what}, with the control at {drift - 1:+.0%}", changed)
 
 
 def _device_drift(reference: ReferenceTime, round_: p.Round) -> float:
@@ -92,13 +119,17 @@ def _device_drift(reference: ReferenceTime, round_: p.Round) -> float:
     return max([1.0, *(now_us / then_us for now_us, then_us in controls)])
 
 
-def _finding(kind: str, search: Search, what: str, changed: Mapping[str, str]) -> Finding:
+def _message(what: str, changed: Mapping[str, str]) -> str:
     why = "; ".join(changed.values()) or "the kernel, the toolchain and the device are as they were"
+    return f"{what}; {why}"
+
+
+def _finding(kind: str, search: Search, what: str, changed: Mapping[str, str]) -> Finding:
     return Finding(
         kind=kind,
         kernel=search.kernel,
         key=search.key,
         device=search.target.device,
-        message=f"{what}; {why}",
+        message=_message(what, changed),
         changed=tuple(changed),
     )

@@ -6,8 +6,8 @@ import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from tunefleet.model import Config, Winner
-from tunefleet.scheduler.state.regressions import History
+from tunefleet.model import Case, Config, Winner
+from tunefleet.scheduler.state.regressions import History, ReferenceTime
 from tunefleet.search_spaces.space import Grid, Space
 from tunefleet.workers import protocol as p
 
@@ -37,6 +37,8 @@ class StudyPlan:
     margin: float = 0.01  # how much faster a config must be to replace the last winner
     weight: float = 1.0  # its claim on a budget, relative to other studies
     history: History | None = None  # what a sweep compares the result with
+    # What a sweep compares each whole operation with. The studies of a target share it.
+    operation_times: Mapping[Case, ReferenceTime] = field(default_factory=dict)
     is_banned: Callable[[Config], bool] = lambda config: False
     reused: int = 0  # how many stored trials it starts with
     # The incumbent has passed a live case that is not this job's, so a broken workload here must not unseat it.

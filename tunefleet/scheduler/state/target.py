@@ -15,6 +15,7 @@ from tunefleet.scheduler.state.costs import Costs
 from tunefleet.scheduler.state.discovery import Discovery
 from tunefleet.scheduler.state.doubts import Doubts
 from tunefleet.scheduler.state.finals import Confirmations, FinalsQueue, cases_to_confirm
+from tunefleet.scheduler.state.operations import OperationTimes
 from tunefleet.scheduler.state.pending_trial import PendingTrial
 from tunefleet.scheduler.state.studies import Studies
 from tunefleet.scheduler.state.study import Phase, Study
@@ -57,6 +58,7 @@ class TargetState:
         self.doubts = Doubts()
         self.finals = FinalsQueue()
         self.confirmations = Confirmations()
+        self.operation_times = OperationTimes(spec.threshold)
         self.costs = Costs()
 
     @property
@@ -89,7 +91,9 @@ class TargetState:
         instructions: list[e.Instruction] = [
             e.Report(self.target, error.case, error) for error in self.discovery.take_errors()
         ]
-        instructions += map(e.Conclude, self.studies.take_newly_closed())
+        if closed := self.studies.take_newly_closed():
+            instructions += map(e.Conclude, closed)
+            instructions += self.operation_times.take_settled(closed, self.studies)
         if self.stage is Stage.DISCOVERY and not self.discovery.unanswered:
             self.stage = Stage.PLANNING
             earlier = self.discovery.earlier_answers if self.discovery.earlier_cases else None
@@ -296,6 +300,7 @@ class TargetState:
             self.confirmations.put_back(case)  # The confirmation of another case has changed one of them.
             return []
         self.confirmations.mark_done(case)
+        self.operation_times.add(task, confirmed)
         decided = [study for study in self.studies.by_case[case] if study.phase is Phase.DECIDED]
         if confirmed.failure is not None:
             for study in decided:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tunefleet.model import Timing
 from tunefleet.workers import protocol as p
 from tunefleet.workers.execution.pinning import Operation
 from tunefleet.workers.execution.prepared_case import PreparedCase
 from tunefleet.workers.execution.runner import TrialRunner
 from tunefleet.workers.select_winner import clearly_slower
+from tunefleet.workers.timing.rounds import BASELINE, control_watches, repeat_if_slow, take_round
 from tunefleet.workers.timing.sampling import interleave
 
 _CHECKS = 8
@@ -52,32 +55,41 @@ def confirm(runner: TrialRunner, task: p.Confirm) -> p.Confirmed:
 
         comparisons = {}
         if prepared.workload.baseline is not None:
-            comparisons["baseline"] = Operation(prepared.workload.baseline)
+            comparisons[BASELINE] = Operation(prepared.workload.baseline)
         if task.defaults:
             comparisons["default"] = runner.operation(prepared, pinned_case, {**winners, **task.defaults})
         watches = {"tuned": runner.operation_watch(prepared, tuned)}
         for name, operation in comparisons.items():
             if _runs(runner, prepared, operation):
                 watches[name] = runner.operation_watch(prepared, operation)
+        controls = control_watches(context.device)
 
-        def round_() -> dict[str, Timing]:
-            return interleave(watches, runner.timer_for(pinned_case), lambda name: context.stage("time"))
+        def take_times() -> dict[Any, Timing]:
+            timer = runner.timer_for(pinned_case)
+            return interleave(watches | controls, timer, lambda name: context.stage("time"), tuple(controls))
 
-        timings = round_()
+        def new_round() -> p.Round:
+            return take_round(context.device, take_times)
+
+        round_ = new_round()
         # Each winner was no slower than its default with the other kernels pinned, but together they may be.
         defaults_are_faster = (
-            "default" in timings
+            "default" in round_.timings
             and any(
                 winners[kernel_key] != default for kernel_key, default in task.defaults.items() if kernel_key in winners
             )
-            and clearly_slower("tuned", "default", [timings])
-            and clearly_slower("tuned", "default", [round_()])
+            and clearly_slower("tuned", "default", [round_.timings])
+            and clearly_slower("tuned", "default", [new_round().timings])
             and _problem_with(runner, prepared, comparisons["default"]) is None
         )
+        round_ = repeat_if_slow(round_, "tuned", alarm_us=task.alarm_us, again=new_round)
     return p.Confirmed(
         None,
-        tuned=timings["tuned"],
-        default=timings.get("default"),
-        baseline=timings.get("baseline"),
+        tuned=round_.timings["tuned"],
+        default=round_.timings.get("default"),
+        baseline=round_.baseline,
         defaults_are_faster=defaults_are_faster,
+        controls_us=round_.controls_us,
+        disturbances=round_.disturbances,
+        card=context.device.card,
     )

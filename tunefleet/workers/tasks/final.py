@@ -4,28 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tunefleet.model import Config, Outcome, Status, Timing
 from tunefleet.workers import blame
 from tunefleet.workers import protocol as p
 from tunefleet.workers.accuracy import tolerance
-from tunefleet.workers.devices import Device
 from tunefleet.workers.execution.parameters import call_with
 from tunefleet.workers.execution.pinning import Operation
 from tunefleet.workers.execution.prepared_case import PreparedCase
 from tunefleet.workers.execution.runner import USER_ERRORS, MakeWatch, Refused, Subject, TakeTimes, TrialRunner
 from tunefleet.workers.select_winner import choose_for, clearly_slower
 from tunefleet.workers.tasks.measure import STRAY_WRITE, validate
+from tunefleet.workers.timing.rounds import BASELINE, control_watches, repeat_if_slow, take_round
 from tunefleet.workers.timing.sampling import interleave
-from tunefleet.workers.timing.timers import Stopwatch
-
-# In a round, configs are their own names, the controls are numbered, and this is the baseline's.
-_BASELINE = "baseline"
 
 # Each pair means: repeat up to this many times, for as long as this many seconds have not passed.
 Schedule = tuple[tuple[int, float], ...]
@@ -33,7 +28,6 @@ _RECHECKS: Schedule = ((8, math.inf), (32, 2.0), (256, 0.03))
 _FRESH_INPUTS: Schedule = ((1, math.inf), (3, 0.02))
 _WHOLE_ROUNDS = 2  # An operation must be slower in each of this many, since a kernel may be a small part of its time.
 _EARLIER_CHECKS = 2  # A finalist was checked in its trial, and again as the final began.
-_PAUSES_S = (0.05, 0.2)  # before each repeat of a round that was slow, so that a brief disturbance can end
 
 
 def _repeats(schedule: Schedule) -> Iterator[int]:
@@ -42,11 +36,6 @@ def _repeats(schedule: Schedule) -> Iterator[int]:
     while any(done < count and time.perf_counter() - started < limit_s for count, limit_s in schedule):
         yield done
         done += 1
-
-
-def _control_watch(device: Device, control: Callable[[], Any], timer: str) -> Stopwatch:
-    """Ignores ``timer``: controls are compared across nights, so they are always timed in the same way."""
-    return Stopwatch(device, control, None, "events")
 
 
 class _Behaviour(NamedTuple):
@@ -195,22 +184,12 @@ class _Final:
     # Timing
 
     def _round(self, subject: Subject) -> p.Round:
-        """A round during which the device was disturbed is taken once more."""
-        device = self._context.device
-        for _ in range(2):
-            disturbances = device.disturbances()
-            timings = self._time(subject)
-            disturbances += device.disturbances()
-            if not disturbances:
-                break
-        controls_us = [timings.pop(name).time_us for name in list(timings) if isinstance(name, int)]
-        baseline = timings.pop(_BASELINE, None)
-        if baseline is not None and baseline.timer != timings[self._timed[0]].timer:
+        round_ = take_round(self._context.device, lambda: self._time(subject))
+        baseline = round_.baseline
+        if baseline is not None and baseline.timer != round_.timings[self._timed[0]].timer:
             self._flags.append(f"the baseline needs the {baseline.timer} timer, so its time is left out")
-            baseline = None
-        return p.Round(
-            timings, baseline, controls_us=tuple(controls_us), disturbances=tuple(dict.fromkeys(disturbances))
-        )
+            return dataclasses.replace(round_, baseline=None)
+        return round_
 
     def _slows_the_operation(self, winner: Config, replaced: list[Config]) -> bool:
         """A kernel that was timed alone may leave work to others, as by returning a layout that they must convert."""
@@ -231,7 +210,7 @@ class _Final:
 
     def _begin_turn(self, name: Any) -> None:
         self._context.config = name if isinstance(name, Config) else None
-        self._context.stage("baseline" if name == _BASELINE else "time")
+        self._context.stage("baseline" if name == BASELINE else "time")
 
     def _take_times(self, subject: Subject, configs: list[Config], take: TakeTimes) -> dict[Any, Timing]:
         try:
@@ -242,27 +221,18 @@ class _Final:
             raise _Rejected(subject, self._context.config, self._runner.failure(error)) from None
 
     def _repeat_if_slow(self, subject: Subject, round_: p.Round, winner: Config) -> p.Round:
-        """A winner that is slow enough to be a regression must be so in several rounds. Its best one is kept."""
         alarm_us = self._task.alarms_us.get(subject.pinned_case.case, math.inf)
-        for pause_s in _PAUSES_S:
-            if round_.timings[winner].time_us <= alarm_us:
-                break
-            time.sleep(pause_s)
-            round_ = min(round_, self._round(subject), key=lambda each: each.timings[winner].time_us)
-        return round_
+        return repeat_if_slow(round_, winner, alarm_us=alarm_us, again=lambda: self._round(subject))
 
     def _time(self, subject: Subject) -> dict[Any, Timing]:
         """Times the configs in turns with the device's controls and the workload's baseline."""
         runner, device = self._runner, self._context.device
         prepared = runner.prepared(subject.pinned_case)
-        extras: dict[Any, MakeWatch] = {
-            number: functools.partial(_control_watch, device, control)
-            for number, control in enumerate(device.controls())
-        }
+        extras = control_watches(device)
         if subject.pinned_case.direct and self._task.with_baseline and prepared.workload.baseline is not None:
             baseline = Operation(prepared.workload.baseline)
             if self._baseline_runs(prepared, baseline):
-                extras[_BASELINE] = runner.operation_watch(prepared, baseline)
+                extras[BASELINE] = runner.operation_watch(prepared, baseline)
 
         def take(watches: dict[Any, MakeWatch]) -> dict[Any, Timing]:
             not_competing = (*extras, *(config for config in self._timed if config not in self._task.finalists))
