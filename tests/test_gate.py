@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from conftest import ROOT
 from simulation import TARGET, SimulatedPool
+from test_operations import night as layers_night
 
 import tunefleet
 from tunefleet.api import accepting, queries, stores, winners
@@ -307,6 +308,20 @@ def test_bans_rollbacks_and_upgrades_are_in_the_summary_and_a_dry_run_says_why(s
     summary = tunefleet.report().markdown
     for line in ("rolled back from x=1 to x=2 (@everyone \\| slow)`", "x=2 is banned", "x=2 competes", "triton 1 to 2"):
         assert summary.count(line) == 1
+
+
+def test_a_slower_operation_fails_a_gate_every_time_and_stays_open_after_its_merge():
+    layers_night()
+    before = tunefleet.report()
+    first, lucky = (layers_night(host_us, code="slower", against="default") for host_us in (130, 100))
+    assert [(each.kind, each.kernel) for each in first] == [("regression", "layers:layer")] and lucky == first
+    assert tunefleet.report() == before
+    assert layers_night(130, code="slower") == first and layers_night(130, code="slower") == []
+    assert len(tunefleet.report().regressions) == 1
+    layers_night()
+    assert tunefleet.report().regressions == []
+    layers_night(130, code="slower")
+    assert len(tunefleet.accept("layers.py:layer", dict(N=16))) == 1
 
 
 def test_a_gate_from_the_command_line(cli, workloads, write, monkeypatch):

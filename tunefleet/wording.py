@@ -45,6 +45,12 @@ def short_key(key: Key) -> str:
     return " ".join(f"{name}={key[name]}" for name in sorted(shown, key=order))
 
 
+def shown_name(address: str) -> str:
+    """A workload's name: a built-in's short one, or else its address."""
+    name = address.rpartition(":")[2]
+    return name if address == f"tunefleet.kernels.{name}:{name}" else address
+
+
 def toolchain_change(old: Fields, new: Fields) -> str:
     """Such as ``triton 3.5.1 to 3.6.0``. Empty if they are the same."""
     changed = (name for name in {**old, **new} if old.get(name) != new.get(name))

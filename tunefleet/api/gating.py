@@ -69,7 +69,8 @@ def _verdict(study: Study, threshold: float) -> Verdict:
     said = functools.partial(Verdict, plan.kernel_key.kernel, plan.kernel_key.key, study.target)
     if not plan.verdict_signature:
         return said("unchanged", config=winner.config if winner else None)
-    regression, slow_device = (_first(study.findings, kind) for kind in ("regression", "slow_device"))
+    own = [each for each in study.findings if (each.kernel, each.key) == (plan.kernel_key.kernel, plan.kernel_key.key)]
+    regression, slow_device = (_first(own, kind) for kind in ("regression", "slow_device"))
     if winner is None:
         if regression:
             return said("regression", detail=regression.message)

@@ -17,19 +17,20 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from tunefleet.db import cases, findings, jobs
+from tunefleet.db import cases, findings, jobs, operations
 from tunefleet.db import tables as t
 from tunefleet.db.database import clean, shown_time
 from tunefleet.db.trials import text_digest
 from tunefleet.findings import Finding
 from tunefleet.model import Case, Fields, Key, Record, canonical
+from tunefleet.wording import shown_name
 
 ACCEPT = "accept"  # the command of an acceptance's job
 _CLOSED = "closed"  # the option
 _NIGHTS_COMPARED = 7
 _KEYS_PER_QUERY = 500
 
-_Subject = tuple[str, Key, str]  # a kernel, a key and a device model
+_Subject = tuple[str, Key, str]  # a kernel and a key, or a workload and a case; then a device model
 _Measure = tuple[str, str, str, str]  # Times compare if these are the same: workload, parameters, inputs and timer.
 
 
@@ -123,7 +124,9 @@ def _not_closed(connection: sa.Connection, tag: str) -> list[_Assessed]:
         thresholds[id] = options.get("threshold", 0.0)
         closed.update(options.get(_CLOSED, ()))
     reported = [(row, findings.finding_of(row)) for row in rows if row.digest not in closed]
-    finals = _finals(connection, tag, {(found.kernel, found.key, found.device) for _, found in reported})
+    subjects = {(found.kernel, found.key, found.device) for _, found in reported}
+    finals = _finals(connection, tag, subjects)
+    finals |= _times_of_operations(connection, tag, subjects - finals.keys())
 
     assessed = []
     of_subject: dict[_Subject, list[_Assessed]] = defaultdict(list)
@@ -237,4 +240,33 @@ def _finals(connection: sa.Connection, tag: str, subjects: Collection[_Subject])
                 if Case(row.workload, Fields.parse(row.given)) in retired:
                     final.retired.add(measure)
             found[first.kernel, Key.parse(first.key), first.device].append(final)
+    return found
+
+
+def _times_of_operations(
+    connection: sa.Connection, tag: str, subjects: Collection[_Subject]
+) -> dict[_Subject, list[_Final]]:
+    """As ``_finals``, for the subjects that are whole operations."""
+    if not subjects or not operations.have_tables(connection):
+        return {}
+    operation, job = t.operations.c, t.jobs.c
+    names = {name for name, _, _ in subjects}
+    stored = connection.scalars(sa.select(operation.workload).where(operation.tag == clean(tag)).distinct())
+    workloads = [workload for workload in stored if shown_name(workload) in names]
+    query = sa.select(t.operations, job.command, job.started_at, t.targets.c.device)
+    query = query.select_from(t.operations.join(t.jobs).join(t.targets))
+    query = query.where(operation.tag == clean(tag), operation.workload.in_(workloads))
+    retired = cases.retired(connection)
+    found = defaultdict(list)
+    for row in connection.execute(query.order_by(job.started_at, operation.id)):
+        case = Case(row.workload, Fields.parse(row.given))
+        subject = (shown_name(case.workload), case.params, row.device)
+        if subject in subjects:
+            measure = (row.workload, row.params, row.inputs, row.job_timer)
+            ran = (row.function, row.target_id)
+            final = _Final(row.job_id, row.command, row.started_at, row.target_id, ran, row.alarm)
+            final.times_us[measure] = row.time_us
+            if case in retired:
+                final.retired.add(measure)
+            found[subject].append(final)
     return found

@@ -19,6 +19,7 @@ from tunefleet.scheduler.planner import Answers, Planner, _Draft, _KernelUse
 from tunefleet.scheduler.reasons import why_searched
 from tunefleet.scheduler.state.case_search import valid_configs
 from tunefleet.scheduler.state.study import Phase, Study
+from tunefleet.wording import shown_name
 from tunefleet.workers import protocol as p
 from tunefleet.workers.sources import Sources
 
@@ -100,17 +101,26 @@ class GatePlanner(Planner):
             return None
         of_version = self._verdicts(trials.version_of(draft.case_searches[0].search))
         verdict = of_version.get(draft.plan.verdict_signature)
-        # Its config may have failed or been banned since.
-        return verdict if verdict and verdict.winner.config in valid_configs(draft.case_searches) else None
+        if verdict is None or verdict.winner.config not in valid_configs(draft.case_searches):
+            return None  # Its config may have failed or been banned since.
+        found = self._findings_on([each.search for each in draft.case_searches], verdict.job)
+        return None if any(finding.kind == "slow_device" for finding in found) else verdict
 
     def _study(self, uses: list[_KernelUse], ids: list[int], answers: Answers, *, dry_run: bool) -> Study:
         study = super()._study(uses, ids, answers, dry_run=dry_run)
         signature = study.plan.verdict_signature
         if signature and study.phase is Phase.CLOSED:
-            search = uses[0].search
-            found = self._findings(self._verdicts(trials.version_of(search))[signature].job)
-            study.findings = list(found.get((search.kernel, search.key, search.target.device), ()))
+            verdict = self._verdicts(trials.version_of(uses[0].search))[signature]
+            study.findings = self._findings_on([use.search for use in uses], verdict.job)
         return study
+
+    def _findings_on(self, searches: Sequence[Search], job: int) -> list[Finding]:
+        """What an earlier gate found on a key, and on the times of the whole operations that call it."""
+        of_job, device = self._findings(job), searches[0].target.device
+        on_key = of_job.get((searches[0].kernel, searches[0].key, device), [])
+        on_cases = (of_job.get((shown_name(each.case.workload), each.case.params, device), []) for each in searches)
+        alarms = [finding for found in on_cases for finding in found if finding.kind in ("regression", "slow_device")]
+        return [*on_key, *alarms]
 
     def _read_findings(self, job: int) -> dict[tuple[str, Key, str], list[Finding]]:
         """By kernel, key and device model."""
