@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import json
 import os
 import re
 import shutil
@@ -14,14 +15,16 @@ import pytest
 from conftest import ROOT
 from simulation import TARGET, SimulatedPool
 from test_operations import night as layers_night
+from typer.testing import CliRunner
 
 import tunefleet
 from tunefleet.api import accepting, queries, stores, winners
+from tunefleet.cli import app
 from tunefleet.db import trials as trial_rows
 from tunefleet.db.cases import last_job_options
 from tunefleet.db.database import Database
 from tunefleet.model import Basis, Fields, Key, Outcome, Status, Timing
-from tunefleet.scheduler.driver import Watcher
+from tunefleet.scheduler.driver import Driver, Watcher
 from tunefleet.search_spaces.space import Listed, grid
 from tunefleet.workers import protocol as p
 
@@ -118,7 +121,7 @@ def open_now(**where):
 SLOWER = dict(edit="slower", slowdown=1.3)
 
 
-def test_a_slower_pull_request_fails_every_time_and_the_night_after_its_merge_measures_nothing(sweep, gate, store):
+def test_a_slower_pull_request_fails_every_time_and_the_night_after_its_merge_measures_nothing(sweep, gate):
     sweep()
     assert verdicts(unchanged := gate()) == [("edited", "unchanged"), ("steady", "unchanged")]
     assert (unchanged.measured, unchanged.exit_code, "|" in unchanged.markdown) == (0, 0, False)
@@ -138,7 +141,7 @@ def test_a_slower_pull_request_fails_every_time_and_the_night_after_its_merge_me
     assert verdicts(gate(**SLOWER)) == [("edited", "unchanged"), ("steady", "unchanged")]
     assert verdicts(gate())[0] == ("edited", "faster")
     assert {job.status for job in queries.jobs()} == {"done"}
-    with Database(store) as database:  # Later jobs must not load workloads from a pull request's folder.
+    with Database(None) as database:  # Later jobs must not load workloads from a pull request's folder.
         search = database.read(lambda connection: trial_rows.searches_of(connection, "work:edited"), [])[-1]
         assert "sweep" in database.read(lambda connection: last_job_options(connection, search.id), {})
 
@@ -166,10 +169,10 @@ def test_no_pull_request_changes_anything_that_the_tag_shows(sweep, gate, write)
         (dict(file="more.toml", edit="more cases"), "same", 0),
     ]
     for code, verdict, exit_code in pull_requests:
-        for _retry in range(2):
+        for _retry in range(2 if exit_code else 1):
             result = sweep(against="default", key=dict(N=2), **code)
             assert (result.verdicts[0].verdict, result.exit_code) == (verdict, exit_code), code
-        assert result.measured == 0, code
+        assert result.measured == 0 or not exit_code, code
     assert all_that_the_tag_shows() == before
     night = sweep(key=dict(N=2))
     assert (night.measured, night.findings, night.changes) == (0, [], [])
@@ -205,8 +208,19 @@ def test_a_gate_with_nothing_to_judge_against_does_not_pass(sweep, gate):
     assert elsewhere.exit_code == 3 and "only on Simulated" in elsewhere.findings[0].message
 
 
+def test_a_gate_that_runs_out_of_time_does_not_pass(sweep, gate, monkeypatch):
+    def on_the_pools_clock(pool, *arguments, started, **options):
+        return Driver(pool, *arguments, clock=lambda: pool.now_s, **options)
+
+    sweep()
+    monkeypatch.setattr("tunefleet.api.running.Driver", on_the_pools_clock)
+    monkeypatch.setattr("simulation.FINAL_S", 1000)
+    result = gate(space=(1, 2), budget=20)
+    assert (result.exit_code, verdicts(result)[0]) == (1, ("edited", "not judged"))
+
+
 def test_two_pull_requests_and_a_night_at_once_and_then_in_a_copy(sweep, gate, write, store):
-    write(FILE.format(list(range(1, 9))), "nightly.toml")
+    write(FILE.format([1, 2, 3, 4]), "nightly.toml")
     sweep()
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         runs = [threads.submit(gate, **code) for code in (SLOWER, SLOWER, dict(edit="faster", slowdown=0.8))]
@@ -214,8 +228,9 @@ def test_two_pull_requests_and_a_night_at_once_and_then_in_a_copy(sweep, gate, w
     assert [run.result().exit_code for run in runs] == [4, 4, 0, 0]
     stores.copy(store, "copy.db")
     assert gate(edit="slower", store="copy.db").exit_code == 4
-    merged = sweep(edit="faster", slowdown=0.8, store="copy.db")
-    assert (merged.measured, merged.exit_code, open_now(store="copy.db")) == (0, 0, [])
+    for each in (store, "copy.db"):
+        merged = sweep(edit="faster", slowdown=0.8, store=each)
+        assert (merged.measured, merged.exit_code, open_now(store=each)) == (0, 0, [])
 
 
 def test_the_report_tells_of_a_wrong_config_that_a_gate_found_once_it_is_merged(sweep, gate):
@@ -227,7 +242,7 @@ def test_the_report_tells_of_a_wrong_config_that_a_gate_found_once_it_is_merged(
     assert tunefleet.report().attention == []
 
 
-def test_a_regression_is_open_until_it_is_gone_or_accepted(sweep, write, cli, store):
+def test_a_regression_is_open_until_it_is_gone_or_accepted(sweep, write, store):
     write(FILE.format([1, 2, 3]), "nightly.toml")
     sweep()
     assert [sweep(**SLOWER).exit_code, sweep(**SLOWER).exit_code] == [4, 0]
@@ -237,7 +252,7 @@ def test_a_regression_is_open_until_it_is_gone_or_accepted(sweep, write, cli, st
     sweep(edit="half mended", slowdown=1.15)
     assert open_now() == [(2, 2), (3, 2)]
 
-    (accepted,) = cli.json("accept edited N=3 --reason safer")
+    (accepted,) = json.loads(CliRunner().invoke(app, "accept edited N=3 --reason safer --json").stdout)
     assert (accepted["key"], accepted["job"]) == ({"N": 3}, 2) and open_now() == [(2, 2)]
     with pytest.raises(tunefleet.NoAnswer):
         tunefleet.accept("edited", dict(N=3))

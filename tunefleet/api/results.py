@@ -248,7 +248,7 @@ def _shortfall(study: Study) -> tuple[str, str] | None:
         return ("unfinished", "the budget ended its search") if study.cut_short else None
     if not study.cut_short:
         return "failed", study.failure or "no config is valid"
-    if study.plan.incumbent is None:
+    if study.plan.incumbent is None or study.plan.verdict_signature:  # A gate does not pass what it has not judged.
         return "unanswered", study.failure or "the budget ended before it had a winner"
     return "unfinished", study.failure or "the budget ended before its winner was checked"
 

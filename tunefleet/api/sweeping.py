@@ -154,6 +154,8 @@ def _run(
         last_answered = database.read(lambda connection: winners.last_answered(connection, options.tag), {})
         has_log = any(entry.misses is not None for entry in file.entries)
         history = miss_history.read(database, file_name=file.path.name, tag=options.tag, has_log=has_log)
+        if gate is not None:
+            last_answered = {}  # A case that it does not reach is unanswered, whatever the nights have found.
         spec = SweepSpec(entries, file.threshold, last_answered, history=history)
         if is_night:
             found += _unreported_regressions(database, sweep_id)

@@ -26,9 +26,11 @@ def tag_of_gates(against: str) -> str:
 
 
 def search_ids(connection: sa.Connection, kernel: str, of_gate: bool) -> dict[str, int]:
-    """By digest, the ids of a kernel's searches: those of gates, or those of other jobs."""
+    """By digest, the ids of a kernel's searches: those of gates that have trials, or all those of other jobs."""
     query = sa.select(t.searches.c.digest, t.searches.c.id).join_from(t.searches, t.versions)
     query = query.where(t.versions.c.kernel == kernel, t.is_gates_version if of_gate else ~t.is_gates_version)
+    if of_gate:
+        query = query.where(sa.exists().where(t.trials.c.search_id == t.searches.c.id))
     return {row.digest: row.id for row in connection.execute(query)}
 
 
