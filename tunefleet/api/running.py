@@ -54,7 +54,7 @@ class JobRequest:
     more_findings: Callable[[JobOutcome], Sequence[Finding]] = lambda outcome: ()
     recorded: RecordedCases = field(default_factory=RecordedCases)  # those of its cases that are from recordings
     head_start: HeadStart | None = None
-    planner: Callable[[Database, Options, JobSpec, Sources], Planner] = Planner
+    planner: Callable[..., Planner] = Planner
     complete: Callable[[JobResult, JobOutcome], JobResult] = lambda result, outcome: result  # adds to its result
 
 

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from tunefleet.db import findings, gates, trials, winners
 from tunefleet.db.database import Database
@@ -13,7 +14,6 @@ from tunefleet.db.winners import StoredWinner
 from tunefleet.findings import Finding
 from tunefleet.model import HELD, Case, Key, Search, Target, digest
 from tunefleet.scheduler import finished, history, live_cases
-from tunefleet.scheduler.job_spec import JobSpec
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.planner import Answers, Planner, _Draft, _KernelUse
 from tunefleet.scheduler.reasons import why_searched
@@ -21,7 +21,6 @@ from tunefleet.scheduler.state.case_search import valid_configs
 from tunefleet.scheduler.state.study import Phase, Study
 from tunefleet.wording import shown_name
 from tunefleet.workers import protocol as p
-from tunefleet.workers.sources import Sources
 
 
 class GatePlanner(Planner):
@@ -33,9 +32,9 @@ class GatePlanner(Planner):
     of_gate = True
 
     def __init__(
-        self, database: Database, options: Options, spec: JobSpec, sources: Sources, *, against: str, remeasure: bool
+        self, database: Database, options: Options, *others: Any, against: str, remeasure: bool, **more: Any
     ) -> None:
-        super().__init__(database, dataclasses.replace(options, tag=against), spec, sources)
+        super().__init__(database, dataclasses.replace(options, tag=against), *others, **more)
         self._remeasure = remeasure
         self._devices = {head.target.device for head in database.read(lambda c: winners.heads(c, against), [])}
         self._verdicts = functools.cache(

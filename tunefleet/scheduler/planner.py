@@ -117,8 +117,6 @@ class Planner:
         """
         uses_by_key = self._uses_by_key(target, discovered)
         ids = iter(self._search_ids([use.search for uses in uses_by_key for use in uses], dry_run))
-        if not dry_run:
-            self._adopt_gates_trials([use for uses in uses_by_key for use in uses])
         answers = {**earlier, **{each.pinned_case.case: each for each in discovered}}
         self._operation_times[target] = self._reference_times_of_operations(uses_by_key)
         return [self._study(uses, [next(ids) for _ in uses], answers, dry_run=dry_run) for uses in uses_by_key]
@@ -143,15 +141,14 @@ class Planner:
             lambda connection: [trials.find_search(connection, search) or 0 for search in searches], [0] * len(searches)
         )
 
-    def _adopt_gates_trials(self, uses: Sequence[_KernelUse]) -> None:
+    def _adopt_gates_trials(self, uses: Sequence[_KernelUse], plan: StudyPlan) -> None:
         """Takes over what gates have measured of this very code, but no config from outside today's space."""
         if self.of_gate:
             return
         for use in uses:
             if (twin := self._store.twin(use.search)) is None:
                 continue
-            configs = [each for each in self._store.results(twin) if admits(use.info.space, use.info.default, each)]
-            if configs:
+            if configs := list(filter(plan.admits, self._store.results(twin))):
                 tag = self._options.tag
                 self._database.write(functools.partial(gates.adopt, search=use.search, configs=configs, tag=tag))
 
@@ -199,6 +196,8 @@ class Planner:
 
     def _study(self, uses: list[_KernelUse], ids: list[int], answers: Answers, *, dry_run: bool) -> Study:
         draft = self._draft(uses, ids)
+        if not dry_run:
+            self._adopt_gates_trials(uses, draft.plan)
         plan, case_searches, winner = draft.plan, draft.case_searches, draft.finished_winner
         if winner is not None:
             plan = dataclasses.replace(plan, mode=StudyMode.RECHECK, incumbent=winner)
@@ -253,7 +252,7 @@ class Planner:
         uses = [use for use, _ in runnable]
         ids = self._search_ids([use.search for use in uses], dry_run) if uses else []
         if not dry_run:
-            self._adopt_gates_trials(uses)
+            self._adopt_gates_trials(uses, draft.plan)
         case_searches, _ = self._case_searches(uses, ids, draft.plan)
         with_history = [self._as_earlier(each, *pair) for each, pair in zip(case_searches, runnable, strict=True)]
         return EarlierCases(with_history, unrunnable)
@@ -311,7 +310,7 @@ class Planner:
                     use.pinned_case,
                     results=results,
                     passed_before=passed_before,
-                    first_failure=self._store.first_failure(search_id) if results and not passed_before else "",
+                    first_failure=self._first_failure(search_id, use.search) if results and not passed_before else "",
                 )
             )
         return case_searches, has_retries
@@ -327,6 +326,9 @@ class Planner:
         else:
             theirs, own = self._store.results(twin), self._store.results(search_id)
         return {config: result for config, result in theirs.items() if plan.admits(config)} | own
+
+    def _first_failure(self, search_id: int, search: Search) -> str:
+        return self._store.first_failure(search_id) or self._store.first_failure(self._store.twin(search) or 0)
 
     def _deserves_more_time(self, result: TrialSummary) -> bool:
         return result.status is Status.TIMEOUT and (result.timeout_s or 0) < self._options.timeout
