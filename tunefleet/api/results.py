@@ -9,16 +9,17 @@ from typing import Any
 
 from tunefleet.api.plans import Planned
 from tunefleet.api.queries import trials_of_searches
-from tunefleet.api.workloads import shown_name
 from tunefleet.db.trials import Trial
 from tunefleet.db.winners import exact_answer
 from tunefleet.errors import NoAnswer
 from tunefleet.findings import Finding
-from tunefleet.model import Answer, Case, Config, Fields, Key, Record, Target, Timing, geomean
+from tunefleet.model import Answer, Case, Config, Fields, Key, Operation, Record, Target, Timing, geomean
+from tunefleet.reports.gate import Verdict
 from tunefleet.scheduler.driver import JobOutcome
 from tunefleet.scheduler.job_spec import JobKind, JobSpec
 from tunefleet.scheduler.state.events import Report
 from tunefleet.scheduler.state.study import Phase, Study
+from tunefleet.wording import shown_name
 from tunefleet.workers import protocol as p
 from tunefleet.workers.execution.pinning import pinned_function
 from tunefleet.workers.replay.shipping import is_recorded, split_address
@@ -37,19 +38,6 @@ class Change(Record):
     before: Config
     config: Config | None
     gain: float | None = None  # how much faster than the old one it was in the same round, as a fraction
-
-
-@dataclass(frozen=True)
-class Operation(Record):
-    """A workload that launches kernels of its own, timed as a whole with all their winners."""
-
-    workload: str
-    case: Fields
-    target: Target
-    time_us: float
-    timer: str
-    default_us: float | None  # with the library's own choices, where those are known
-    baseline_us: float | None
 
 
 @dataclass(frozen=True)
@@ -104,6 +92,8 @@ class JobResult(Record):
     store: str | None = field(default=None, repr=False)
     searches: list[int] = field(default_factory=list, repr=False)
     cases: list[CaseResult] = field(default_factory=list, repr=False)
+    verdicts: list[Verdict] = field(default_factory=list)  # of a gate
+    markdown: str = ""  # of a gate: its summary for a pull request
 
     @property
     def exit_code(self) -> int:
@@ -219,6 +209,7 @@ def findings_of(outcome: JobOutcome, spec: JobSpec) -> list[Finding]:
         found.append(Finding("skipped", kernel_key.kernel, kernel_key.key, device=target.device, message=reason))
     for target, kernel_key, caveat in outcome.caveats:
         found.append(Finding("caveat", kernel_key.kernel, kernel_key.key, device=target.device, message=caveat))
+    found += [each.finding for each in outcome.operations if each.finding is not None]
     for study in outcome.studies:
         if study.phase is not Phase.CLOSED:
             continue
@@ -257,7 +248,7 @@ def _shortfall(study: Study) -> tuple[str, str] | None:
         return ("unfinished", "the budget ended its search") if study.cut_short else None
     if not study.cut_short:
         return "failed", study.failure or "no config is valid"
-    if study.plan.incumbent is None:
+    if study.plan.incumbent is None or study.plan.verdict_signature:  # A gate does not pass what it has not judged.
         return "unanswered", study.failure or "the budget ended before it had a winner"
     return "unfinished", study.failure or "the budget ended before its winner was checked"
 

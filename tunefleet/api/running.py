@@ -19,6 +19,7 @@ from tunefleet.db import sections
 from tunefleet.db.database import Database
 from tunefleet.errors import BadInput, NoAnswer, Unavailable
 from tunefleet.findings import Finding, by_urgency
+from tunefleet.operations import with_operations
 from tunefleet.reports.rules import fit_rules
 from tunefleet.runtime.lookup import Rule
 from tunefleet.scheduler.driver import Driver, JobOutcome, Watcher
@@ -53,6 +54,8 @@ class JobRequest:
     more_findings: Callable[[JobOutcome], Sequence[Finding]] = lambda outcome: ()
     recorded: RecordedCases = field(default_factory=RecordedCases)  # those of its cases that are from recordings
     head_start: HeadStart | None = None
+    planner: Callable[..., Planner] = Planner
+    complete: Callable[[JobResult, JobOutcome], JobResult] = lambda result, outcome: result  # adds to its result
 
 
 def with_cluster(options: Options) -> Options:
@@ -96,7 +99,7 @@ def run(job: JobRequest, watcher: Watcher) -> JobResult:
             pool,
             job.spec,
             options,
-            planner=Planner(database, options, job.spec, job.sources),
+            planner=job.planner(database, options, job.spec, job.sources),
             recorder=recorder,
             watcher=watcher,
             dry_run=job.dry_run,
@@ -114,7 +117,7 @@ def _finish(job: JobRequest, outcome: JobOutcome, *, recorder: Recorder, driver:
     """Puts the result together, and closes the job's row."""
     database = recorder.database
     own = job.recorded.relabelled(results.findings_of(outcome, job.spec))
-    findings = by_urgency([*own, *job.recorded.skipped, *job.more_findings(outcome)])
+    findings = by_urgency([*own, *job.recorded.skipped, *recorder.not_stored, *job.more_findings(outcome)])
     if _no_case_could_be_tuned(outcome, job.spec):
         _raise_why_nothing_ran(outcome, findings)
     plan = plans.plan_of(outcome.studies, database) if job.dry_run else []
@@ -123,7 +126,7 @@ def _finish(job: JobRequest, outcome: JobOutcome, *, recorder: Recorder, driver:
         job=recorder.job,
         measured=recorder.measured,
         reused=recorder.reused,
-        winners=results.winners_of(outcome.studies),
+        winners=with_operations(results.winners_of(outcome.studies), (each.time for each in outcome.operations)),
         cache_misses=recorder.cache_misses,
         duration_s=time.monotonic() - job.started,
         operations=results.operations_of(outcome),
@@ -135,8 +138,10 @@ def _finish(job: JobRequest, outcome: JobOutcome, *, recorder: Recorder, driver:
         searches=[each.id for study in outcome.studies for each in (*study.searches, *study.set_aside)],
         cases=results.cases_of(outcome, database.address.with_password),
     )
-    recorder.finish("failed" if result.exit_code else "done", findings[0].message if findings else "", findings)
-    return result
+    # A sweep that finds a regression has done its work.
+    has_failed = bool(result.exit_code) and not any(finding.kind == "regression" for finding in findings)
+    recorder.finish("failed" if has_failed else "done", findings[0].message if findings else "", findings)
+    return job.complete(result, outcome)
 
 
 def _workload_errors(outcome: JobOutcome) -> list[WorkloadError]:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import typer
 
 from tunefleet.api import queries
-from tunefleet.api.results import JobResult, Operation
+from tunefleet.api.results import JobResult
 from tunefleet.cli import output
-from tunefleet.wording import count, duration, micros, short_key
+from tunefleet.wording import count, duration, short_key
 
 _FINDINGS_SHOWN = 20
 _WINNERS_SHOWN = 200
@@ -22,11 +22,13 @@ def finish(result: JobResult, as_json: bool) -> None:
 
 
 def show(result: JobResult, as_json: bool) -> None:
-    """With ``as_json``, all but the JSON goes to stderr."""
-    tell = output.say if as_json else output.show
+    """All but the JSON, or a gate's Markdown, goes to stderr where there is one of those."""
+    tell = output.say if as_json or result.markdown else output.show
     if as_json:
         if result.exit_code not in output.EXIT_CODES_WITHOUT_JSON:
             output.show_json(result)
+    elif result.markdown:
+        output.show(result.markdown.rstrip())
     elif result.plan:
         _show_plan(result)
     else:
@@ -35,22 +37,13 @@ def show(result: JobResult, as_json: bool) -> None:
             tell(f"and {len(result.winners) - _WINNERS_SHOWN:,} more: see `tunefleet best` or `tunefleet report`")
     output.show_changes(result.changes, tell)
     for operation in result.operations:
-        tell(_operation_line(operation))
+        tell(output.operation_line(operation))
     if result.job is not None:
         _show_trial_counts(result, tell)
     for finding in result.findings[:_FINDINGS_SHOWN]:
         output.say(str(finding))
     if len(result.findings) > _FINDINGS_SHOWN:
         output.say(f"and {len(result.findings) - _FINDINGS_SHOWN} more: see --json")
-
-
-def _operation_line(operation: Operation) -> str:
-    """The time of a whole workload with its winners, and the speedup over each time that it was compared with."""
-    line = f"{operation.workload} {operation.case} as a whole: {micros(operation.time_us)} ({operation.timer})"
-    for name, other_us in (("the library's own choice", operation.default_us), ("baseline", operation.baseline_us)):
-        if other_us:
-            line += f", {name} {micros(other_us)} ({other_us / operation.time_us:.2f}×)"
-    return line
 
 
 def _show_trial_counts(result: JobResult, tell: Callable[[str], None]) -> None:
@@ -76,11 +69,12 @@ def _show_plan(result: JobResult) -> None:
             item.to_measure,
             duration(item.device_s),
             duration(item.compile_s) if item.compile_s else None,
+            item.reason,
         )
         for item in result.plan
     ]
     numbers = ("configs", "stored", "to measure", "on a device", "compiling")
-    output.table(("kernel", "device", "key", "action", *numbers), rows, right=numbers)
+    output.table(("kernel", "device", "key", "action", *numbers, "why"), rows, right=numbers)
     total = count(sum(item.to_measure for item in result.plan), "trial")
     output.show(f"About {total} to measure, in up to {duration(result.estimated_s or 0)} on these workers.")
     if guessed := sorted({item.kernel for item in result.plan if item.assumed}):

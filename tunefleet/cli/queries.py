@@ -33,6 +33,7 @@ def best(
     answers = [answer for group in found for answer in group]
     if not as_json:
         output.show_answers(answers, explain)
+        output.show_operations(answers)
         return
     for answer in answers:
         if explain or answer.match == "default":
@@ -168,7 +169,7 @@ def jobs(store: a.Store = None, as_json: a.Json = False) -> None:
             job.started_at,
             f"{job.command} {job.subject}",
             job.tag,
-            job.status,
+            f"{job.status}, {count(job.regressions, 'regression')}" if job.regressions else job.status,
             job.measured,
             job.reused,
             duration(job.duration_s),

@@ -77,9 +77,11 @@ class JobOutcome:
 
     studies: list[Study] = field(default_factory=list)
     reports: list[e.Report] = field(default_factory=list)
+    operations: list[e.SaveOperation] = field(default_factory=list)
     skipped: list[tuple[Target, p.KernelKey, str]] = field(default_factory=list)  # kernels that can't be tuned, and why
     caveats: list[tuple[Target, p.KernelKey, str]] = field(default_factory=list)
     unavailable: list[str] = field(default_factory=list)  # what was left undone for lack of a device
+    targets: list[Target] = field(default_factory=list)  # those on which some case was discovered
 
 
 @contextlib.contextmanager
@@ -191,6 +193,9 @@ class Driver:
                 self._pool.retire(worker, reason)
             case e.Conclude(study):
                 self._recorder.conclude(study)
+            case e.SaveOperation():
+                self._recorder.save_operation(instruction)
+                self._outcome.operations.append(instruction)
             case e.Report():
                 self._outcome.reports.append(instruction)
             case e.Open(target, discovered, earlier):
@@ -210,6 +215,7 @@ class Driver:
         """The studies for the machine to run. A dry run only keeps them for its result."""
         if not discovered:
             return []
+        self._outcome.targets.append(target)
         if not self._dry_run:
             self._recorder.revive(self._planner.retired_cases(target, discovered))
             self._recorder.add_options(self._spec.options_to_store())
