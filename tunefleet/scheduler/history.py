@@ -11,12 +11,17 @@ from typing import TypeVar
 from tunefleet.db.operations import StoredOperation
 from tunefleet.db.trials import SearchRow
 from tunefleet.db.winners import StoredWinner
-from tunefleet.model import Search, Target
+from tunefleet.model import CaseTime, Search, Target
 from tunefleet.scheduler.state.regressions import History, ReferenceTime
 
 FINALS_READ = 30  # for each key
 _FINALS_COMPARED = 7  # The reference time is their median, so one lucky run raises no alarm and a slow drift does.
 _ALLOWED_DEVIATIONS = 4.5  # times the median deviation of those finals, which comes to about three sigmas
+# A shared CPU's speed moves by several percent from night to night, which a few nights are too few to show. So a time
+# by the host's clock may rise by this many times its samples' spread, up to a limit that all but steady work reaches.
+_ALLOWED_WALL_SPREADS = 20
+_MOST_WALL_NOISE = 0.10
+_CALM_CONTROL = 1.15  # times the control's time on the best of those nights
 _OVERRIDES = ("ban", "rollback")  # the commands that put a winner in place with no final
 _OVERRIDE_SLACK = 1.15  # Such a winner's time is a trial's, which can read this much faster than a final's.
 
@@ -51,7 +56,7 @@ def history_of(
         ]
         if not timed:
             continue
-        position, allowed_ratio = usual_time([time.timing.time_us for time, _ in timed], threshold)
+        position, allowed_ratio = usual_time([time for time, _ in timed], threshold)
         time, final = timed[position]
         if final.command in _OVERRIDES:
             allowed_ratio *= _OVERRIDE_SLACK
@@ -73,11 +78,25 @@ def history_of(
     )
 
 
-def usual_time(times_us: Sequence[float], threshold: float) -> tuple[int, float]:
+def usual_time(nights: Sequence[CaseTime], threshold: float) -> tuple[int, float]:
     """The position of the median among some nights' times, and how many times as long a new one may take."""
+    calm = _on_a_calm_cpu(nights)
+    timings = [night.timing for night in calm]
+    times_us = [timing.time_us for timing in timings]
     median_us = statistics.median_high(times_us)
     deviation = statistics.median_low(abs(time_us / median_us - 1) for time_us in times_us)
-    return times_us.index(median_us), 1 + max(threshold, _ALLOWED_DEVIATIONS * deviation)
+    wall_spread = max((each.spread_us / each.time_us for each in timings if each.timer == "wall"), default=0.0)
+    wall_noise = min(_ALLOWED_WALL_SPREADS * wall_spread, _MOST_WALL_NOISE)
+    median_night = calm[times_us.index(median_us)]
+    return nights.index(median_night), 1 + max(threshold, _ALLOWED_DEVIATIONS * deviation, wall_noise)
+
+
+def _on_a_calm_cpu(nights: Sequence[CaseTime]) -> Sequence[CaseTime]:
+    """Without the nights on which the CPU was slow, which would hide a slowdown. Other devices' nights all count."""
+    if not all(night.timing.timer == "wall" and night.controls_us for night in nights):
+        return nights
+    fastest_us = min(night.controls_us[0] for night in nights)
+    return [night for night in nights if night.controls_us[0] <= _CALM_CONTROL * fastest_us]
 
 
 def _reference_finals(finals: Sequence[StoredWinner]) -> list[StoredWinner]:

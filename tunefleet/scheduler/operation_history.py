@@ -35,10 +35,11 @@ def _reference_time(store: StoreView, searches: Sequence[Search], threshold: flo
     if not comparable:
         return None
     times = [each.time for each in history.nights_to_compare(comparable)]
-    position, allowed_ratio = history.usual_time([time.timing.time_us for time in times], threshold)
+    nights = [CaseTime(search=0, timing=time.timing, controls_us=time.controls_us) for time in times]
+    position, allowed_ratio = history.usual_time(nights, threshold)
     then = times[position]
     return ReferenceTime(
-        time=CaseTime(search=0, timing=then.timing, controls_us=then.controls_us),
+        time=nights[position],
         card=then.card,
         allowed_ratio=allowed_ratio,
         changed=_changes(then, searches),

@@ -8,7 +8,6 @@ from collections.abc import Collection
 from typing import Any
 
 from tunefleet.scheduler.state import events as e
-from tunefleet.scheduler.state import operations
 from tunefleet.scheduler.state.study import Phase, Study
 from tunefleet.scheduler.state.study_plan import StudyMode
 from tunefleet.scheduler.state.target import TargetState
@@ -181,8 +180,8 @@ class Dispatcher:
             for plan in plans
             if plan.default is not None and not plan.is_banned(plan.default)
         }
-        task = p.Confirm(pinned_case, state.winners_of(case), defaults, alarm_us=operations.alarm_us(case, studies))
-        self._send(worker, state, task)
+        alarm_us = state.operation_times.retime_us(case, studies)
+        self._send(worker, state, p.Confirm(pinned_case, state.winners_of(case), defaults, alarm_us=alarm_us))
         return True
 
 

@@ -47,7 +47,7 @@ def final_task(plan: StudyPlan, searches: Sequence[CaseSearch], is_out: Callable
     only_rechecks_winner = plan.mode is StudyMode.RECHECK and len(finalists) == 1
     alarms_us = {}
     if plan.history is not None:
-        alarms_us = {each.case: plan.history.alarm_us(each.case) for each in searches}
+        alarms_us = {each.case: plan.history.retime_us(each.case) for each in searches}
     # The default may win any final that it is in, and must not undo a rollback.
     is_held = only_rechecks_winner and plan.incumbent is not None and plan.incumbent.signature == HELD
     calls = {each.case: each.calls for each in searches if each.calls is not None}

@@ -25,6 +25,11 @@ class OperationTimes:
         self._threshold = threshold
         self._latest: dict[Case, tuple[p.Confirm, p.Confirmed]] = {}
 
+    def retime_us(self, case: Case, studies: Sequence[Study]) -> float:
+        """The time beyond which a case's operation is timed again. ``studies`` are those of its kernels."""
+        reference = _reference_of(case, studies)
+        return math.inf if reference is None else reference.retime_us(self._threshold)
+
     def add(self, task: p.Confirm, confirmed: p.Confirmed) -> None:
         self._latest[task.pinned_case.case] = (task, confirmed)
 
@@ -59,12 +64,6 @@ class OperationTimes:
             changed=tuple(slowdown.changed),
         )
         return e.SaveOperation(dataclasses.replace(time, alarm=slowdown.kind), finding)
-
-
-def alarm_us(case: Case, studies: Sequence[Study]) -> float:
-    """The time beyond which a case's operation has slowed down. ``studies`` are those of its kernels."""
-    reference = _reference_of(case, studies)
-    return math.inf if reference is None else reference.alarm_us
 
 
 def _reference_of(case: Case, studies: Sequence[Study]) -> ReferenceTime | None:

@@ -12,6 +12,7 @@ from tunefleet.wording import micros
 from tunefleet.workers import protocol as p
 
 _SIGMAS = 3.0  # A slowdown of fewer standard errors than this is noise.
+_MOST_SENSITIVITY = 3.0  # A slow CPU may add up to this many times as much to a kernel as to the control, in percent.
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class ReferenceTime:
     @property
     def alarm_us(self) -> float:
         return self.time.timing.time_us * self.allowed_ratio
+
+    def retime_us(self, threshold: float) -> float:
+        """A time beyond this is taken again. Were that left until the alarm, noisy nights would raise later limits."""
+        return self.time.timing.time_us * (1 + threshold)
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,10 @@ class History:
         """The time on one case beyond which a winner has slowed down."""
         reference = self.reference_times.get(case)
         return math.inf if reference is None else reference.alarm_us
+
+    def retime_us(self, case: Case) -> float:
+        reference = self.reference_times.get(case)
+        return math.inf if reference is None else reference.retime_us(self.threshold)
 
 
 def broken_winner(history: History, search: Search, status: Status, message: str) -> Finding:
@@ -100,14 +109,21 @@ def slowdown_of(
         changed["device"] = f"the device changed ({reference.card} to {card})"
 
     drift = _device_drift(reference, round_)
-    drift_explains_it = ratio <= drift * reference.allowed_ratio
-    # A slow device does not slow all work alike, so it takes the whole blame unless something else has changed.
-    drift_is_only_suspect = drift > 1 + threshold and not reference.changed
-    if round_.disturbances or drift_explains_it or drift_is_only_suspect:
+    if round_.disturbances or _drift_is_to_blame(now, reference, drift=drift, threshold=threshold):
         evidence = ", ".join(round_.disturbances) or f"a control ran {drift - 1:.0%} slower too"
         changed["device"] = f"the device is slow ({card}: {evidence})"
         return Slowdown("slow_device", what, changed)
     return Slowdown("regression", f"{what}, with the control at {drift - 1:+.0%}", changed)
+
+
+def _drift_is_to_blame(now: Timing, reference: ReferenceTime, *, drift: float, threshold: float) -> bool:
+    ratio = now.time_us / reference.time.timing.time_us
+    # A slow device does not slow all work alike, so it may take more than its share unless something else has changed.
+    is_only_suspect = drift > 1 + threshold and not reference.changed
+    if now.timer != "wall":
+        return is_only_suspect or ratio <= drift * reference.allowed_ratio
+    # A CPU's control is a little slow on many nights, and its allowed ratio has made room for that already.
+    return ratio <= drift * (1 + threshold) or (is_only_suspect and ratio - 1 <= _MOST_SENSITIVITY * (drift - 1))
 
 
 def _device_drift(reference: ReferenceTime, round_: p.Round) -> float:

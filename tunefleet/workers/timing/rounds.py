@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Mapping
@@ -16,6 +17,8 @@ from tunefleet.workers.timing.timers import Stopwatch
 BASELINE = "baseline"
 
 _PAUSES_S = (0.05, 0.2)  # before each repeat of a round that was slow, so that a brief disturbance can end
+_MORE_PAUSES_S = (0.3, 0.6)  # before further repeats, by the host's clock and with samples that are not steady
+_STEADY_SPREAD = 0.01  # as a share of the time
 
 
 def control_watches(device: Device) -> dict[Any, Callable[[str], Stopwatch]]:
@@ -42,10 +45,18 @@ def take_round(device: Device, take_times: Callable[[], Mapping[Any, Timing]]) -
 
 def repeat_if_slow(first: Round, name: Any, *, alarm_us: float, again: Callable[[], Round]) -> Round:
     """What is slow enough to be a regression must be so in several rounds. Returns its best one."""
-    best = first
-    for pause_s in _PAUSES_S:
-        if best.timings[name].time_us <= alarm_us:
+    rounds = [first]
+    for pause_s in (*_PAUSES_S, *_MORE_PAUSES_S):
+        timings = [each.timings[name] for each in rounds]
+        if timings[-1].time_us <= alarm_us or (len(rounds) > len(_PAUSES_S) and all(map(_is_steady, timings))):
             break
         time.sleep(pause_s)
-        best = min(best, again(), key=lambda each: each.timings[name].time_us)
-    return best
+        rounds.append(again())
+    best = min(rounds, key=lambda each: each.timings[name].time_us)
+    # The device is no excuse if it ran at full speed in any of the rounds.
+    controls_us = tuple(map(min, zip(*(each.controls_us for each in rounds), strict=True)))
+    return dataclasses.replace(best, controls_us=controls_us)
+
+
+def _is_steady(timing: Timing) -> bool:
+    return timing.timer != "wall" or timing.spread_us <= _STEADY_SPREAD * timing.time_us

@@ -13,7 +13,8 @@ host time in it. If it has fired, the sample is discarded and taken again with a
 - ``events``: one call behind a hold, after the cache is flushed. Also used when a graph can't be captured.
 - ``synced``: the same with no hold, for a function that waits for the device, as ``.item()`` does. No hold can outlast
   such a call, so this time includes the host's.
-- ``wall``: the host's clock, for a device that has no events, such as the CPU.
+- ``wall``: the host's clock, for a device that has no events, such as the CPU. The time for which other programs
+  had the core is left out.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from typing import Any
 
 from tunefleet.model import Timing
 from tunefleet.workers.devices.base import Accelerator, Device
+from tunefleet.workers.timing.core_use import core_use, own_time_s
 
 # Each works for more functions than the one before it. Functions that are compared all fall back as far as any must.
 METHODS = ("graph", "graph-once", "events", "synced", "wall")
@@ -181,8 +183,10 @@ class Stopwatch:
         # Looked up before the clock starts.
         run = self._run
         calls = range(self._calls_per_sample)
+        before = core_use()
         started = time.perf_counter()
         for _ in calls:
             run()
         self._device.synchronize()
-        return (time.perf_counter() - started) * 1e6 / self._calls_per_sample
+        elapsed_s = time.perf_counter() - started
+        return own_time_s(elapsed_s, before, core_use()) * 1e6 / self._calls_per_sample
