@@ -197,7 +197,7 @@ def test_a_ban_holds_on_a_key_that_the_current_version_lacks_and_hides_no_regres
     (borrowed,) = best("kernel", dict(N=32))
     assert borrowed.match == "nearest"
     assert borrowed.config != first.config == best("kernel", dict(N=20))[0].config
-    (section,) = table.loads(tunefleet.export().text.encode(), "exported")
+    _earlier, section = table.loads(tunefleet.export().text.encode(), "exported")
     assert next(lookup([section], [], Fields(N=32))).config == borrowed.config
     tunefleet.ban("kernel", dict(N=16))
     assert changed(slowdown=2) == [("regression", "toolchain")]

@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from tunefleet.api.reporting import report
     from tunefleet.api.retiring import retire
     from tunefleet.api.sweeping import sweep
+    from tunefleet.api.tables import diff
     from tunefleet.api.tuning import tune
+    from tunefleet.api.verifying import verify
     from tunefleet.api.warming import warm
     from tunefleet.api.winners import ban, history, rollback
 
@@ -38,6 +40,7 @@ __all__ = [
     "ban",
     "best",
     "carver_space",
+    "diff",
     "export",
     "grid",
     "history",
@@ -51,6 +54,7 @@ __all__ = [
     "tunable",
     "tune",
     "use",
+    "verify",
     "warm",
     "workload",
 ]
@@ -59,6 +63,7 @@ __all__ = [
 _ON_FIRST_USE = {
     "ban": "winners",
     "best": "queries",
+    "diff": "tables",
     "export": "exporting",
     "history": "winners",
     "report": "reporting",
@@ -67,6 +72,7 @@ _ON_FIRST_USE = {
     "show": "recordings",
     "sweep": "sweeping",
     "tune": "tuning",
+    "verify": "verifying",
     "warm": "warming",
 }
 

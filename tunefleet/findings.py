@@ -19,6 +19,7 @@ KINDS = (
     "suspect",  # Most configs of a recorded call agree with each other, and not with the kernel's own.
     "unanswered",  # The job ended before a key had any winner.
     "cut_off",  # A job is still running, or did not run to its end. Only reports have this kind.
+    "uncovered",  # A kernel's newest version lacks keys that an earlier one has. Only reports have this kind.
     "slow_device",  # A key is slower than it was, and so is the device itself.
     "skipped",  # Something was left out: a kernel, a key from a miss log, an earlier job's case or a config.
     "caveat",  # A recorded call was tuned, but not quite as it was recorded.

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tunefleet.api.table_answers import TableSection, best_of_versions, table_layers
+from tunefleet.api.tables import read_table
 from tunefleet.db import jobs as job_rows
 from tunefleet.db import sections as section_rows
 from tunefleet.db import trials as trial_rows
@@ -21,6 +23,7 @@ from tunefleet.runtime.keys import has_fields
 from tunefleet.runtime.lookup import Choice, family_name, lookup, was_checked
 
 Store = str | os.PathLike[str] | None  # a path or a URL; None for the default store
+_Section = StoredSection | TableSection
 
 _SEARCHES_PER_QUERY = 500  # Databases limit the number of values in a statement.
 
@@ -30,11 +33,16 @@ def resolve_kernel(database: Database, name: Any) -> str:
 
     The module and the suffix may each be left out.
     """
-    is_kernel = hasattr(name, "name")
-    name = getattr(name, "name", name)
     known = database.read(winners.kernel_names, empty=[])
     if not known:
         raise NoAnswer(f"nothing has been tuned in {database.address} yet: run `tunefleet tune`, or check --store")
+    return kernel_among(known, name, holder=str(database.address))
+
+
+def kernel_among(known: Sequence[str], name: Any, *, holder: str) -> str:
+    """As ``resolve_kernel``, among the names that ``holder`` has."""
+    is_kernel = hasattr(name, "name")
+    name = getattr(name, "name", name)
     if name in known:
         return str(name)
     if is_kernel and plain_name(name) in known:
@@ -48,7 +56,7 @@ def resolve_kernel(database: Database, name: Any) -> str:
         raise BadInput(f"{name} could be any of these, so give the full name: {', '.join(found)}")
     if not found:
         choices = known if ":" in str(name) else [full.rpartition(":")[2] for full in known]
-        raise NoAnswer(f"{database.address} has no kernel {name}. {suggest(str(name), choices)}")
+        raise NoAnswer(f"{holder} has no kernel {name}. {suggest(str(name), choices)}")
     return str(found[0])
 
 
@@ -102,19 +110,17 @@ def _in_order(keys: Sequence[Key]) -> list[Key]:
     return sorted(keys, key=lambda key: (family_name(key), [key[name] for name in sorted(key) if is_size(key[name])]))
 
 
-def _needs_checked_configs(sections: Sequence[StoredSection]) -> bool:
+def _needs_checked_configs(sections: Sequence[_Section]) -> bool:
     """Whether the runtime leaves the kernel's untuned shapes to its library, rather than serve a neighbour's config."""
     return any(section.is_librarys and section.shape_failures for section in sections)
 
 
-def _servable(own: Sequence[StoredSection], others: Sequence[StoredSection], key: Key) -> Iterator[Choice]:
+def _servable(own: Sequence[_Section], others: Sequence[_Section], key: Key) -> Iterator[Choice]:
     needs_check = _needs_checked_configs([*own, *others])
     return (choice for choice in lookup(own, others, key) if not needs_check or was_checked(choice, key))
 
 
-def _answers_for(
-    own: StoredSection | None, others: list[StoredSection], *, target: Target, wanted: Key
-) -> Iterator[Answer]:
+def _answers_for(own: _Section | None, others: list[_Section], *, target: Target, wanted: Key) -> Iterator[Answer]:
     """The answers on one target, from its ``own`` section if it has one, and from ``others`` of its architecture."""
     own_sections = [own] if own else []
     keys = _completions(list(own.keys), wanted) if own else []
@@ -123,10 +129,10 @@ def _answers_for(
     keys = _in_order(keys)
     exact = {}
     if own:
-        exact = {stored.key: stored for stored in own.winners_of([key for key in keys if key in own.keys])}
+        exact = own.answers([key for key in keys if key in own.keys])
     for key in keys:
         if key in exact:
-            yield exact[key].answer()
+            yield exact[key]
         elif choice := next(_servable(own_sections, others, key), None):
             yield Answer(
                 kernel=choice.section.kernel,
@@ -143,7 +149,7 @@ def _answers_for(
         yield from _default_answer(source, target=target, wanted=wanted, why=_why_not(source, wanted))
 
 
-def _default_answer(section: StoredSection, *, target: Target, wanted: Key, why: str) -> Iterator[Answer]:
+def _default_answer(section: _Section, *, target: Target, wanted: Key, why: str) -> Iterator[Answer]:
     """The kernel's default config, unless it has none, or it is banned or known to fail on a key that matches."""
     default = section.default
     keys = [key for key in section.failures if has_fields(key, wanted)] or [wanted]
@@ -160,7 +166,7 @@ def _default_answer(section: StoredSection, *, target: Target, wanted: Key, why:
         )
 
 
-def _why_not(section: StoredSection, wanted: Key) -> str:
+def _why_not(section: _Section, wanted: Key) -> str:
     """Says why a section has no tuned config for a key."""
     if not section.keys:
         return f"the current version has no winner on {section.target.device}; those of earlier versions don't count"
@@ -174,11 +180,11 @@ def _why_not(section: StoredSection, wanted: Key) -> str:
     return f"no tuned key differs from {wanted} in sizes alone. {section.target.device} has: {tuned}"
 
 
-def _same_arch(sections: list[StoredSection], target: Target) -> list[StoredSection]:
+def _same_arch(sections: Sequence[_Section], target: Target) -> list[_Section]:
     return [section for section in sections if section.target.arch.lower() == target.arch.lower()]
 
 
-def _best(sections: list[StoredSection], wanted: Key, arch: str | None) -> list[Answer]:
+def _best(sections: Sequence[_Section], wanted: Key, arch: str | None) -> list[Answer]:
     """The answers from one kernel's sections, of which there is one for each device model."""
     kernel = sections[0].kernel
     check_fields(kernel, [key for section in sections for key in section.keys], wanted)
@@ -201,13 +207,13 @@ def _best(sections: list[StoredSection], wanted: Key, arch: str | None) -> list[
         tuned_on = ", ".join(f"{section.target.device} ({section.target.arch})" for section in sections)
         why = f"it was not tuned on {arch}, only on {tuned_on}"
         # The runtime serves one version. Where device models differ in it, the one tuned last is the likeliest.
-        others = sorted(_same_arch(sections, target), key=lambda section: section.head.updated_at, reverse=True)
+        others = sorted(_same_arch(sections, target), key=lambda section: section.recency, reverse=True)
         latest = [other for other in others if other.fingerprint == others[0].fingerprint]
         answers += _answers_for(None, latest, target=target, wanted=wanted)
         if len(latest) < len(others) and all(answer.match == "default" for answer in answers):
             answers = list(_answers_for(None, others, target=target, wanted=wanted))
         if not answers and arch_of(arch) is not None:
-            newest = max(sections, key=lambda section: section.head.updated_at)
+            newest = max(sections, key=lambda section: section.recency)
             answers += _default_answer(newest, target=target, wanted=wanted, why=why)
     if not answers:
         raise NoAnswer(f"no config is known for {kernel}: {why}")
@@ -221,14 +227,38 @@ def best(
     arch: str | None = None,
     tag: str = "default",
     store: Store = None,
+    table: str | os.PathLike[str] | None = None,
 ) -> list[Answer]:
     """The best config of a kernel, for each target and key that matches. Key fields left out match anything.
+
+    With ``table``, the answers come from that export and no store is opened.
 
     Raises:
         NoAnswer: nothing matches. The message says why.
     """
+    if table is not None:
+        if store is not None or tag != "default":
+            raise BadInput("--table takes the place of a store, so it does not go with --store or --tag")
+        return _best_in_table(table, kernel, normal_fields(key), arch)
     with Database(store) as database:
         return best_in(database, kernel, key, arch=arch, tag=tag)
+
+
+def _best_in_table(path: str | os.PathLike[str], kernel: Any, wanted: Key, arch: str | None) -> list[Answer]:
+    table = read_table(path)
+    name = kernel_among(sorted({section.kernel for section in table.sections}), kernel, holder=str(path))
+    answers = []
+    refusals = []
+    for sections in table_layers(table, name):
+        try:
+            answers.append(_best(sections, wanted, arch))
+        except (NoAnswer, BadInput) as error:
+            refusals.append(error)
+    if not answers:
+        raise refusals[0]
+    found = best_of_versions(answers)
+    places = {key: place for place, key in enumerate(_in_order([answer.key for answer in found]))}
+    return sorted(found, key=lambda answer: (answer.target.device, places[answer.key]))
 
 
 def best_in(database: Database, kernel: Any, key: Mapping[str, Any] | None, arch: str | None, tag: str) -> list[Answer]:

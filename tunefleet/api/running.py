@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunefleet.api import plans, results
+from tunefleet.api import commits, plans, results
 from tunefleet.api.recordings import RecordedCases
 from tunefleet.api.results import JobResult
 from tunefleet.db import sections
@@ -89,6 +89,7 @@ def run(job: JobRequest, watcher: Watcher) -> JobResult:
         if inside_ray_job and database.address.path is not None:
             watcher.note(_where_results_go(database))
         extra = {"paths": job.sources.paths, **job.extra_options}
+        extra |= commits.job_options([path for path, _ in job.sources.files.values()])
         if job.sources.recordings:
             extra["recordings"] = {name: folder.path for name, folder in job.sources.recordings.items()}
         recorder = Recorder(database, options, command=job.command, subject=job.subject, extra=extra)
@@ -118,7 +119,8 @@ def _finish(job: JobRequest, outcome: JobOutcome, *, recorder: Recorder, driver:
     if _no_case_could_be_tuned(outcome, job.spec):
         _raise_why_nothing_ran(outcome, findings)
     plan = plans.plan_of(outcome.studies, database) if job.dry_run else []
-    _refit_rules(database, job.options.tag, outcome.studies)
+    if not job.dry_run:
+        _refit_rules(database, job.options.tag, outcome.studies)
     result = JobResult(
         job=recorder.job,
         measured=recorder.measured,
@@ -179,13 +181,15 @@ def _refit_rules(database: Database, tag: str, studies: Sequence[Study]) -> None
     They are fitted when winners change, so that `best` need not fit them, and answers as an exported table does.
     """
     changed = {(study.plan.kernel_key.kernel, study.target) for study in studies if _may_change_rules(study)}
+    # A version that is the head again, as after an edit was undone, has lost its rules.
+    answered = {(study.plan.kernel_key.kernel, study.target) for study in studies if study.winner is not None}
 
     def fit(connection: Any) -> dict[int, dict[str, Rule]]:
         return {
             section.head.version: fit_rules(section)
-            for kernel, target in changed
+            for kernel, target in changed | answered
             for section in sections.sections(connection, tag, kernel)
-            if section.target == target
+            if section.target == target and ((kernel, target) in changed or section.head.rules is None)
         }
 
     for version, rules in database.read(fit, {}).items():

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from tunefleet.api import commits
 from tunefleet.db.address import VARIABLE, Address
 from tunefleet.errors import BadInput
 from tunefleet.scheduler.pools import ray_jobs
@@ -47,4 +48,7 @@ def submit(
             f"Give an absolute path on the head node, or a PostgreSQL URL in {VARIABLE}."
         )
     address = address or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
-    return ray_jobs.submit(address or _LOCAL_DASHBOARD, arguments, folder.absolute(), parsed, log)
+    # The cluster gets a copy of the folder, which is no repository.
+    named = (os.path.join(folder, word.partition(":")[0]) for word in arguments)
+    variables = {commits.VARIABLE: commits.describe(list(filter(os.path.isfile, named)), folder)}
+    return ray_jobs.submit(address or _LOCAL_DASHBOARD, arguments, folder.absolute(), parsed, log, variables=variables)

@@ -119,6 +119,9 @@ class Backend(Protocol):
     def owns(self, value: Any) -> bool:
         """Whether an object is one of its kernels, or something like one that can't be pickled as it is."""
 
+    def bare_call(self, value: Any) -> KernelCall | None:
+        """A call with no arguments, which knows its kernel's names and code. None unless the object has configs."""
+
     def take_apart(self, value: Any) -> tuple[str, dict[str, Any]]:
         """Such an object's kind and parts, for a recording. They leave out its caches and whatever it has compiled."""
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tunefleet.cli import nightly, programs, queries, stores, submit, tuning
+from tunefleet.cli import nightly, programs, queries, stores, submit, tables, tuning
 from tunefleet.errors import TunefleetError
 from tunefleet.model import VERSION
 
@@ -31,6 +31,8 @@ for _command in (
     queries.best,
     queries.trials,
     queries.export,
+    tables.diff,
+    tables.verify,
     nightly.sweep,
     nightly.report,
     nightly.history,

@@ -22,6 +22,7 @@ def best(
     arch: a.Arch = None,
     tag: a.Tag = "default",
     explain: Annotated[bool, typer.Option("--explain", help="Say why each config was chosen.")] = False,
+    table: Annotated[str | None, typer.Option(metavar="FILE", help="Ask an exported table, and not a store.")] = None,
     store: a.Store = None,
     as_json: a.Json = False,
 ) -> None:
@@ -29,7 +30,9 @@ def best(
     from tunefleet.api import queries
 
     with output.empty_without_answer(as_json):
-        found = [queries.best(kernel, fields, arch=arch, tag=tag, store=store) for fields in a.combinations(key)]
+        found = [
+            queries.best(kernel, fields, arch=arch, tag=tag, store=store, table=table) for fields in a.combinations(key)
+        ]
     answers = [answer for group in found for answer in group]
     if not as_json:
         output.show_answers(answers, explain)
@@ -107,8 +110,16 @@ def export(
         str | None,
         typer.Option(metavar="DIR", help="The vLLM or SGLang whose own configs to keep. Default: the installed one."),
     ] = None,
+    job: Annotated[
+        int | None, typer.Option(metavar="ID", min=0, max=a.MAX_ID, help="The winners as they stood when it ended.")
+    ] = None,
+    max_versions: Annotated[
+        int | None, typer.Option(metavar="N", help="Of each kernel in a table, with the newest. Default: 6.")
+    ] = None,
     arch: a.Arch = None,
-    tag: a.Tag = "default",
+    tag: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Export this tag's winners. Default: default, or that of --job.")
+    ] = None,
     store: a.Store = None,
     as_json: a.Json = False,
 ) -> None:
@@ -127,6 +138,8 @@ def export(
             tag=tag,
             store=store,
             engine_path=engine_path,
+            job=job,
+            max_versions=max_versions,
         )
     tell = output.say if as_json or path is None else output.show
     for cover in done.covers:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -49,7 +50,25 @@ def lift(connection: sa.Connection, id: int) -> None:
 
 def in_force(connection: sa.Connection, tag: str, kernel: str | None = None) -> list[Ban]:
     """The bans that have not been lifted, oldest first. One on a plain name holds for that name with any suffix."""
-    query = sa.select(t.bans).where(t.bans.c.tag == clean(tag), t.bans.c.lifted_at.is_(None))
+    return _find(connection, tag, kernel, t.bans.c.lifted_at.is_(None))
+
+
+def made_by(
+    connection: sa.Connection,
+    tag: str,
+    kernel: str,
+    moment: datetime.datetime | None,
+    *,
+    not_lifted_by: datetime.datetime = datetime.datetime.min,
+) -> list[Ban]:
+    """The bans that had been made by some time, or with None that were ever made."""
+    ban = t.bans.c
+    was_made = ban.created_at <= (moment or datetime.datetime.max)
+    return _find(connection, tag, kernel, was_made & (ban.lifted_at.is_(None) | (ban.lifted_at > not_lifted_by)))
+
+
+def _find(connection: sa.Connection, tag: str, kernel: str | None, which: sa.ColumnElement[bool]) -> list[Ban]:
+    query = sa.select(t.bans).where(t.bans.c.tag == clean(tag), which)
     if kernel:
         query = query.where(t.bans.c.kernel.in_([kernel, plain_name(kernel)]))
     return [

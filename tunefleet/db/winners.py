@@ -99,7 +99,8 @@ def set_head(connection: sa.Connection, tag: str, search: Search, default: Confi
     values = dict(version_id=version, default_config=None if default is None else default.text, updated_at=now())
     where = dict(tag=clean(tag), kernel=clean(search.kernel), device=clean(search.target.device))
     statement = insert(connection, t.heads).values(**where, **values)
-    connection.execute(statement.on_conflict_do_update(index_elements=list(where), set_=values))
+    rules = sa.case((t.heads.c.version_id == version, t.heads.c.rules))  # Those of another version are dropped.
+    connection.execute(statement.on_conflict_do_update(index_elements=list(where), set_=dict(values, rules=rules)))
     return version
 
 
@@ -223,6 +224,7 @@ def find_winners(
     keys: Sequence[Key] | None = None,
     current: bool = True,
     latest: int | None = None,
+    where: sa.ColumnElement[bool] | None = None,
 ) -> list[StoredWinner]:
     """The winners that match every filter that is given, oldest first.
 
@@ -236,6 +238,8 @@ def find_winners(
         conditions.append(winner.version_id == version)
     if keys is not None:
         conditions.append(winner.key_digest.in_([text_digest(key.text) for key in keys]))
+    if where is not None:
+        conditions.append(where)
     if current:
         conditions.append(winner.current)
     if latest is not None:

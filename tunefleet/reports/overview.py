@@ -10,9 +10,10 @@ from typing import Any
 
 from tunefleet.db import jobs, summaries, winners
 from tunefleet.db.database import now, shown_time
-from tunefleet.findings import Finding
+from tunefleet.db.versions import Shelf
+from tunefleet.findings import Finding, by_urgency
 from tunefleet.model import Answer, Config, geomean, key_family, key_position
-from tunefleet.reports import attention
+from tunefleet.reports import attention, retention
 from tunefleet.wording import cause_of, short_key
 
 _HISTORY_LENGTH = 30  # how many of each key's finals the page charts
@@ -164,6 +165,8 @@ def gather(connection: Any, tag: str, arch: str | None) -> Overview:
     devices = {target.device for target in targets.values() if arch is None or target.matches(arch)}
     runs = attention.latest_runs(listed)
     findings = attention.gather(connection, runs)
+    uncovered = (finding for each in Shelf(connection, tag).lineages() for finding in retention.findings(each))
+    findings = by_urgency([*findings, *uncovered])
     if arch:
         findings = [finding for finding in findings if not finding.device or finding.device in devices]
     overview = Overview(

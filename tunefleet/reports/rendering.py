@@ -30,6 +30,7 @@ _LABELS = {
     "caveat": "caveat",
     "unanswered": "unanswered case",
     "cut_off": "unfinished job",
+    "uncovered": "version with fewer keys",
     "slow_device": "slow device",
     "skipped": "skipped item",
     "unfinished": "unfinished search",

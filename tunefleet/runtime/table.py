@@ -11,7 +11,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from tunefleet.caching import cached_property
@@ -59,13 +59,14 @@ def _entry_json(entry: Entry, names: dict[str, str]) -> dict[str, Any]:
     }
 
 
-def _section_json(section: Section) -> dict[str, Any]:
+def _section_json(section: Section, origin: Mapping[str, Any] | None) -> dict[str, Any]:
     entries = section.entries(section.sorted_keys())
     names = _short_names({text for entry in entries for text in entry.slowdowns})
     return {
         "kernel": section.kernel,
         "fingerprint": section.fingerprint,
         "target": section.target.to_json(),
+        **({"origin": origin} if origin else {}),
         "default": None if section.default is None else json.loads(section.default.text),
         "default_is_wrong": section.default_is_wrong,
         "failures": [
@@ -95,18 +96,25 @@ def _indented_json(value: Any, depth: int = 0) -> str:
         items = [_indented_json(item, depth + 1) for item in value]
     else:
         opening, closing = "{", "}"
-        items = [f"{json.dumps(name)}: {_indented_json(item, depth + 1)}" for name, item in value.items()]
+        depths = {name: _ONE_LINE_DEPTH if name == "origin" else depth + 1 for name in value}
+        items = [f"{json.dumps(name)}: {_indented_json(item, depths[name])}" for name, item in value.items()]
     lines = ",\n".join(f"{indent} {item}" for item in items)
     return f"{opening}\n{lines}\n{indent}{closing}"
 
 
-def dumps(sections: Sequence[Section]) -> str:
-    """A kernel may have several versions and toolchains. Sections that have the same of each keep their order."""
-    ordered = sorted(
-        sections, key=lambda each: (each.kernel, each.target.device, each.fingerprint, each.target.toolchain.text)
-    )
-    kernels = [_section_json(section) for section in ordered]
-    table = {"format": FORMAT, "version": VERSION, "checksum": _checksum(kernels), "kernels": kernels}
+def dumps(
+    sections: Sequence[Section],
+    origin: Mapping[str, Any] | None = None,
+    origins: Mapping[Section, Mapping[str, Any]] | None = None,
+) -> str:
+    """``origin`` says where the table came from, and ``origins`` each section. Serving reads neither.
+
+    A kernel's versions on one device model keep their order. Give the newest last: release 0.1.0 serves only that one.
+    """
+    ordered = sorted(sections, key=lambda each: (each.kernel, each.target.device))
+    kernels = [_section_json(section, (origins or {}).get(section)) for section in ordered]
+    header = {"format": FORMAT, "version": VERSION, **({"origin": origin} if origin else {})}
+    table = {**header, "checksum": _checksum(kernels), "kernels": kernels}
     return table_lines.with_crc(_indented_json(table) + "\n")
 
 

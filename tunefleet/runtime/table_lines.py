@@ -19,7 +19,7 @@ _START_OF_ENTRIES = b'\n   "entries": ['
 _START_OF_ENTRY = b'    {"key": '
 _END_OF_KEY = b', "config": {'
 _CRC_LINE = re.compile(rb' "text_crc": "([0-9a-f]{8})",\n')
-_HEADER_BYTES = 256
+_HEADER_BYTES = 4096
 _AFTER_KEY = re.compile(
     rb', "config": (\{.*?\}), "time_us": ([^,]+), "verified": (\w+), "untried": ([^,]+), "candidates": \{'
 )

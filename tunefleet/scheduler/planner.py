@@ -148,6 +148,7 @@ class Planner:
             space=_common_space(uses),
             incumbent=None if incumbent is None else incumbent.winner,
             default=info.default,
+            factory=info.factory,
             margin=self._options.margin,
             weight=settings.weight,
             is_banned=is_banned,

@@ -12,6 +12,7 @@ from typing import Any
 
 from tunefleet.db import bans, cases, findings, jobs, trials, winners
 from tunefleet.db.database import Database, now
+from tunefleet.db.versions import VERSIONS_OPTION
 from tunefleet.errors import TunefleetError
 from tunefleet.findings import Finding
 from tunefleet.model import Case, Config, Search, canonical, digest
@@ -107,8 +108,19 @@ class Recorder:
 
     def conclude(self, study: Study) -> None:
         self._concluded.append(study)
+        if study.winner is not None:
+            self._note_version(study)
         if study.winner is not None and study.decided_now:
             self.device_s += study.winner.device_s
+
+    def _note_version(self, study: Study) -> None:
+        """Exports need to know that this job tuned the version, even if it stored no winner of its own."""
+        search = study.searches[0].search
+        version = trials.version_digest(search.kernel, search.fingerprint, search.target)
+        noted = self._stored_options.get(VERSIONS_OPTION, {})
+        if version not in noted:
+            about = dict(default=study.plan.default, factory=study.plan.factory)
+            self.add_options({VERSIONS_OPTION: {**noted, version: about}})
 
     def flush(self, force: bool = False) -> None:
         """Writes if results have waited long enough, or if the job is due to show that it is alive."""

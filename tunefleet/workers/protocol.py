@@ -207,6 +207,46 @@ class Warm:
     config: Config | None  # None: as it was recorded
 
 
+@dataclass(frozen=True)
+class TableVersion:
+    """What one section of a table was tuned for."""
+
+    fingerprint: str
+    target: Target
+    factory: str  # as in `KernelInfo`
+
+
+@dataclass(frozen=True)
+class Mention:
+    """A file of the project that names a kernel, and so may make it or override it."""
+
+    module: str
+    path: str
+    root: str  # the folder from which it is imported
+    has_override: bool
+
+
+@dataclass(frozen=True)
+class TableKernel:
+    """A kernel of a table, and where to look for it."""
+
+    name: str
+    module: str  # empty for a kernel that was given a name
+    word: str  # what stands for it in source: the name of its function or its factory, or its given name
+    path: str | None  # of its module, if that is the project's
+    mentions: tuple[Mention, ...]
+    versions: tuple[TableVersion, ...]
+    namesakes: frozenset[str]  # the table's kernels that have the same plain name
+
+
+@dataclass(frozen=True)
+class Verify:
+    """Imports some modules, with no device and no supervisor. Each kernel then gets a ``Verdict``, in order."""
+
+    imports: tuple[str, ...]
+    kernels: tuple[TableKernel, ...]
+
+
 Task = Check | Inspect | Discover | Measure | Final | Confirm | Compile | Warm
 
 
@@ -265,6 +305,7 @@ class KernelInfo:
     default: Config | None
     hints: tuple[Config, ...] = ()
     scope: Scope = Scope.DIRECT
+    factory: str = ""  # the fingerprint of the function that made it, if one did
 
 
 @dataclass(frozen=True)
@@ -367,6 +408,17 @@ class Built:
 @dataclass(frozen=True)
 class Warmed:
     message: str = ""  # why it failed, if it did
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How a table's kernel fits the code."""
+
+    kernel: str
+    causes: tuple[str | None, ...] = ()  # for each of its versions, why that does not fit; None if it does
+    problem: str | None = None  # why it could not be judged
+    remark: str = ""
+    is_left_over: bool = False  # Its factory now makes other kernels, all of which the table has.
 
 
 @dataclass(frozen=True)

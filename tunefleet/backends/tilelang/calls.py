@@ -154,6 +154,13 @@ def install() -> None:
     AutoTuneImpl.__call__ = _routed_call
 
 
+def bare_call(kernel: Any) -> KernelCall | None:
+    if not isinstance(kernel, AutoTuneImpl):
+        return None
+    call, wrap = AutotuneCall(kernel, (), {}), attachment_of(kernel).override
+    return call if wrap is None else wrap(call)
+
+
 def override(kernel: Any, wrap: Wrap) -> bool:
     """False if this is not an autotuned TileLang kernel."""
     if not isinstance(kernel, AutoTuneImpl):

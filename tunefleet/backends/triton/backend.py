@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any
 
 from tunefleet.backends.base import Build, BuildResult, Launch, LaunchWatcher
-from tunefleet.backends.kernel_call import Wrap
+from tunefleet.backends.kernel_call import KernelCall, Wrap
 from tunefleet.model import Config, Resources
 
 
@@ -55,6 +55,11 @@ class TritonBackend:
         from tunefleet.backends.triton import parts
 
         return isinstance(value, parts.KINDS)
+
+    def bare_call(self, value: Any) -> KernelCall | None:
+        from tunefleet.backends.triton import routing
+
+        return routing.bare_call(value)
 
     def take_apart(self, value: Any) -> tuple[str, dict[str, Any]]:
         from tunefleet.backends.triton import parts

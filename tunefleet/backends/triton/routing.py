@@ -15,7 +15,7 @@ from tunefleet.backends import interception
 from tunefleet.backends.attachment import ATTRIBUTE, attachment_of
 from tunefleet.backends.dynamo import hide_from_dynamo
 from tunefleet.backends.import_hook import when_imported
-from tunefleet.backends.kernel_call import Wrap
+from tunefleet.backends.kernel_call import KernelCall, Wrap
 from tunefleet.backends.triton import caching_wrappers
 from tunefleet.backends.triton.calls import AutotunerCall, LaunchCall, key_values
 from tunefleet.backends.triton.pruning import own_configs
@@ -115,6 +115,16 @@ def install() -> None:
     if interception.observer is not None:
         # Some libraries launch a second kernel with the first one's winner. The tuner must know when one does.
         Autotuner.best_config = property(_get_best_config, _set_best_config)
+
+
+def bare_call(kernel: Any) -> KernelCall | None:
+    if not isinstance(kernel, KernelInterface) or attachment_of(kernel).is_copy:
+        return None
+    wrap = attachment_of(kernel).override
+    if isinstance(kernel, Autotuner):
+        call = AutotunerCall(kernel, (), {}, launch=type(kernel).run)
+        return call if wrap is None else wrap(call)
+    return None if wrap is None else wrap(LaunchCall(kernel, (), {}, launch=type(kernel).run))
 
 
 def override(kernel: Any, wrap: Wrap) -> bool:

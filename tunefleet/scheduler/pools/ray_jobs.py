@@ -8,7 +8,7 @@ import os
 import shlex
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,13 @@ def _runtime_env(folder: Path, store: Address | None) -> Iterator[dict[str, Any]
 
 
 def submit(
-    address: str, arguments: Sequence[str], folder: Path, store: Address | None, log: Callable[[str], None]
+    address: str,
+    arguments: Sequence[str],
+    folder: Path,
+    store: Address | None,
+    log: Callable[[str], None],
+    *,
+    variables: Mapping[str, str],
 ) -> int:
     """Follows the job's log, and returns its exit code. An interrupt stops the job, which keeps its results."""
     from ray.job_submission import JobSubmissionClient
@@ -53,6 +59,7 @@ def submit(
     try:
         client = JobSubmissionClient(address)
         with _runtime_env(folder, store) as environment:
+            environment["env_vars"].update(variables)
             job = client.submit_job(
                 entrypoint=shlex.join(["python", "-m", "tunefleet", *arguments]), runtime_env=environment
             )

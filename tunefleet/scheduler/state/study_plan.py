@@ -31,6 +31,7 @@ class StudyPlan:
     mode: StudyMode = StudyMode.SEARCH
     incumbent: Winner | None = None  # the stored winner for this very version of the kernel, and this target
     default: Config | None = None  # what the kernel uses when it is not tuned
+    factory: str = ""  # as in `KernelInfo`
     # A winner is stored with one of these digests, by which a later job knows that it need not search again.
     search_signature: str = ""  # of this strategy, with these settings, run to its end
     space_signature: str = ""  # of the whole space having been tried, by any strategy

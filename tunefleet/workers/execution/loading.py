@@ -68,7 +68,7 @@ def _importing(what: str) -> Iterator[None]:
         interception.set_server(None)  # The file may call tunefleet.use, but here the tuner chooses.
 
 
-def _import(name: str) -> Mapping[str, Any]:
+def import_module(name: str) -> Mapping[str, Any]:
     """The module's variables."""
     try:
         with _importing(f"importing {name} failed"):
@@ -97,7 +97,7 @@ def load_recorded_kernel(context: Context, address: str) -> RecordedKernel:
 @functools.cache
 def load_workload(address: str) -> Workload:
     module, _, name = address.partition(":")
-    scope = _import(module)
+    scope = import_module(module)
     found = scope.get(name)
     if isinstance(found, Workload):
         return found

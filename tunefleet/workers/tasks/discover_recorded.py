@@ -78,6 +78,7 @@ def discover(runner: TrialRunner, task: p.Discover) -> p.Discovered:
         tolerance=Fields(version=COMPARISON_VERSION, against=digest(sorted(each.text for each in pins.values()))),
     )
     info = dataclasses.replace(finder.infos[kernel_key], fingerprint=first.kernel.fingerprint(call), scope=scope)
+    info = dataclasses.replace(info, factory="")  # The factory may have been edited since it made what was recorded.
     return p.Discovered(pinned_case, kernels=(info,), basis=basis, caveats=tuple(caveats))
 
 

@@ -13,6 +13,7 @@ from tunefleet.backends.base import LaunchReached
 from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.errors import BadInput
 from tunefleet.model import Config, Status
+from tunefleet.runtime.factories import factory_fingerprint
 from tunefleet.runtime.fingerprint import fingerprint, first_fingerprint
 from tunefleet.runtime.tunable import TunableCall
 from tunefleet.search_spaces.space import Listed, Space, as_space, compile_effort
@@ -59,7 +60,8 @@ def kernel_info(runner: TrialRunner, call: KernelCall, kernel_key: p.KernelKey) 
             extras.append(default)
         if any(space.find(config) is None for config in extras):
             space = Listed([*space, *extras])
-    return p.KernelInfo(kernel_key, first_fingerprint(*call.code), space, default=default, hints=hints)
+    version = first_fingerprint(*call.code)
+    return p.KernelInfo(kernel_key, version, space, default=default, hints=hints, factory=factory_fingerprint(call))
 
 
 def _competes(runner: TrialRunner, call: KernelCall, default: Config) -> bool:

@@ -24,7 +24,7 @@ from tunefleet.workers import protocol as p
 from tunefleet.workers.devices import open_device
 from tunefleet.workers.execution.context import Context
 from tunefleet.workers.execution.runner import TrialRunner
-from tunefleet.workers.tasks import check, confirm, discover, final, measure
+from tunefleet.workers.tasks import check, confirm, discover, final, measure, verify
 
 _MAX_COMPILER_GROWTH_BYTES = 1 << 30  # Compilers leak, so a child that has grown by this much is replaced.
 
@@ -168,6 +168,6 @@ def main(connection: int, log: int) -> None:
             task, siblings = pipe.recv()
         except EOFError:
             return
-        finished = worker.run(task, siblings)
+        finished = verify.verify(setup, task, pipe.send) if isinstance(task, p.Verify) else worker.run(task, siblings)
         sys.stdout.flush()
         pipe.send(finished)
