@@ -91,7 +91,10 @@ class _Verifier:
             with contextlib.suppress(Exception):  # Its package may fail too.
                 path = getattr(importlib.util.find_spec(kernel.module), "origin", None)
         if path is not None:
-            self._define(kernel, kernel.module, path)
+            try:
+                self._define(kernel, kernel.module, path)
+            except BadInput as error:
+                self._import_errors.setdefault(kernel.module, str(error))
 
     def _namesakes(self, kernel: p.TableKernel) -> list[KernelCall]:
         if self._kernels is None:
@@ -129,7 +132,8 @@ class _Verifier:
                     self._define(kernel, other.module, other.path)
                 causes = self._causes(kernel)
         if causes is not None and None in causes:
-            return p.Verdict(kernel.name, causes)
+            failure = self._import_errors.get(kernel.module, "").partition("\n")[0]
+            return p.Verdict(kernel.name, causes, remark=failure and f"only its definition was run, since {failure}")
         if causes is None:
             made = self._namesakes(kernel)
             if any(kernel.namesakes.isdisjoint([call.suffixed_name, call.kernel]) for call in made):
