@@ -75,7 +75,7 @@ def test_your_kernel_and_production(cli, write):
     write(kernel)
     assert [line["status"] for line in cli([*check, "--json"]).json] == ["ok", "compiled"]
     write(STAND_IN.format([64, 128]))
-    for words in others + commands("docs/production.md"):
+    for words in others + commands("docs/production.md") + commands("docs/releases.md"):
         cli(words)
     assert python(from_python.replace('"h100"', '"cpu"')).startswith("BK=32 BM=128")
     assert python(blocks("docs/production.md", "python")[0] + "import work; print(work.matmul(5, 6, 7))") == "5\n"

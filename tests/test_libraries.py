@@ -1,7 +1,9 @@
 """Tuning and serving kernels whose code is not ours to change."""
 
+import dataclasses
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from conftest import ROOT
@@ -9,6 +11,8 @@ from conftest import ROOT
 import tunefleet
 from tunefleet.api.queries import trials
 from tunefleet.backends import interception
+from tunefleet.model import Fields
+from tunefleet.runtime import table
 
 pytestmark = pytest.mark.backend
 
@@ -52,6 +56,13 @@ def test_every_autotuned_kernel_is_found_tuned_and_served(workloads):
         "0",
         "3",
     ]
+    # This table names no workload, so `verify` has to look for the override. One kernel is for another compiler.
+    first, *others = table.loads(Path("tuned.json").read_bytes(), "tuned.json")
+    first.target = dataclasses.replace(first.target, toolchain=Fields(triton="0.1"))
+    Path("tuned.json").write_text(table.dumps([first, *others]))
+    found = tunefleet.verify("tuned.json")
+    assert [fit.kernel for fit in found.fresh] == ["library:scale"]
+    assert "it was tuned with triton 0.1" in found.stale[0].reason
 
 
 def test_launch_arguments_are_tuned_and_never_carried_to_another_shape(workloads):

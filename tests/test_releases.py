@@ -15,6 +15,7 @@ import tunefleet
 from tunefleet import production
 from tunefleet.api import commits, stores, submitting, winners
 from tunefleet.db import tables as t
+from tunefleet.db import trials
 from tunefleet.db.database import Database
 from tunefleet.model import Config, Fields, Outcome, Status
 from tunefleet.runtime import table, table_lines
@@ -165,6 +166,17 @@ def test_the_table_of_each_job_can_be_had_again(store):
     assert "have since failed or been banned" in tunefleet.export(job=2).notes[-1]
     with pytest.raises(tunefleet.BadInput, match="has no job 99"):
         tunefleet.export(job=99)
+
+
+def test_a_winner_that_failed_later_is_in_the_table_of_its_time_with_a_warning():
+    job("prod", 1)
+    (first,) = tunefleet.best("kernel")
+    with Database(None, writing=True) as database:
+        row = trials.trial_row(job("other", 1), 1, first.config, Outcome(Status.WRONG, "planted"), 60)
+        database.write(lambda connection: trials.save(connection, [row]))
+    assert held(job=job("other", 1)) == [("other", 1)]
+    assert "have since failed" in tunefleet.export("then.json", job=1).notes[0]
+    assert tunefleet.best("kernel", table="then.json")[0].config == first.config
 
 
 def test_diff_and_best_from_the_command_line(cli):

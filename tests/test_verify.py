@@ -1,16 +1,12 @@
 """`verify`: whether a table fits the code, with no device, and without running the user's scripts."""
 
-import dataclasses
 import shutil
 import sys
 from pathlib import Path
 
-import pytest
 from conftest import ROOT
 
 import tunefleet
-from tunefleet.model import Fields
-from tunefleet.runtime import table
 
 KERNELS = """
     import functools, tunefleet
@@ -119,15 +115,3 @@ def test_a_table_of_the_first_release(tmp_path):
     assert [fit.keys for fit in tunefleet.verify("release/tuned.json").fresh] == [5]
     Path("release/work.py").unlink()
     assert "there is no module work" in tunefleet.verify("release/tuned.json").stale[0].reason
-
-
-@pytest.mark.backend
-def test_a_librarys_kernels_with_an_override_and_another_compiler(workloads):
-    tunefleet.tune("uses_library.py:doubled", [dict(N=32)], trials=1, compile_workers=0)
-    tunefleet.export("tuned.json")
-    first, *others = table.loads(Path("tuned.json").read_bytes(), "tuned.json")
-    first.target = dataclasses.replace(first.target, toolchain=Fields(triton="0.1"))
-    Path("tuned.json").write_text(table.dumps([first, *others]))  # It no longer names the workload either.
-    found = tunefleet.verify("tuned.json")
-    assert len(found.fresh) == len(others) > 0, found
-    assert "it was tuned with triton 0.1" in found.stale[0].reason

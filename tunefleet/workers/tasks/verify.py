@@ -6,16 +6,17 @@ import contextlib
 import gc
 import importlib.util
 import sys
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tunefleet.backends import registry
 from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.errors import BadInput
+from tunefleet.model import Target
 from tunefleet.naming.kernels import plain_name
-from tunefleet.runtime.catalog import Catalog
+from tunefleet.runtime.catalog import Version
 from tunefleet.runtime.factories import factory_of
+from tunefleet.runtime.fingerprint import Walk
 from tunefleet.runtime.lookup import Section
 from tunefleet.runtime.tunable import Tunable, TunableCall
 from tunefleet.workers import protocol as p
@@ -43,11 +44,9 @@ def _existing_kernels() -> list[KernelCall]:
     return list(filter(None, (_as_call(each) for each in objects if type(each) in kinds)))
 
 
-def _why_stale(call: Any, name: str, fingerprint: str, version: p.TableVersion) -> str | None:
-    """The runtime's own verdict on one section."""
-    section = Section.of(name, fingerprint, version.target, default=None, entries=[], rules={})
-    _, usables = Catalog(lambda: [section], allow_stale=False, device=version.target.device).find(call, {})
-    return next((cause for usable in usables for _, cause in usable.stale), None)
+def _why_stale(here: Version, fingerprint: str, target: Target) -> str | None:
+    """The runtime's own verdict on a section with this fingerprint and target."""
+    return here.why_stale(Section.of("", fingerprint, target, default=None, entries=[], rules={}))
 
 
 class _Verifier:
@@ -116,9 +115,8 @@ class _Verifier:
         calls = self._calls(kernel)
         if not calls:
             return None
-        by_version = (
-            [_why_stale(call, kernel.name, each.fingerprint, each) for call in calls] for each in kernel.versions
-        )
+        made = [Version.of(Walk(*call.code), with_released=True) for call in calls]
+        by_version = ([_why_stale(here, each.fingerprint, each.target) for here in made] for each in kernel.versions)
         return tuple(None if None in causes else causes[0] for causes in by_version)
 
     def _verdict(self, kernel: p.TableKernel) -> p.Verdict:
@@ -151,8 +149,8 @@ class _Verifier:
         factory = factory_of(kernel.module, plain_name(kernel.name).partition(":")[2])
         if factory is None or not any(version.factory for version in kernel.versions):
             return None
-        as_call = types.SimpleNamespace(owner=factory, code=(factory,), plain_name="factory", suffixed_name="factory")
-        return tuple(_why_stale(as_call, "factory", version.factory, version) for version in kernel.versions)
+        here = Version.of(Walk(factory), with_released=False)
+        return tuple(_why_stale(here, version.factory, version.target) for version in kernel.versions)
 
     def _problem(self, kernel: p.TableKernel, *, is_found: bool) -> str | None:
         """Why a kernel that seems stale or missing may not be."""
