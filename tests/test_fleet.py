@@ -104,13 +104,15 @@ def test_jobs_api_as_typed_exit_codes_and_stopping(cli, workloads, ray_cluster, 
     assert "Did you mean sums?" in cli(f"{ours} -- tune plain.py:sum", code=2).out
     assert "can't submit" in cli(f"{ours} jobs", code=3, env={"RAY_AUTH_TOKEN": "wrong"}).err
 
-    job = cli.start(f"{ours} tune plain.py:long_job --strategy exhaustive")
+    job = cli.start(
+        f"{ours} tune plain.py:long_job --strategy exhaustive", env={**os.environ, "TUNEFLEET_COMMIT": "1f2e"}
+    )
     name = job.stdout.readline().split()[1]
     before = len(wait_until(stored))
     subprocess.run([*ray, "stop", *address, name], check=True, capture_output=True)
     job.communicate()
     assert job.returncode == 143 and before <= len(stored()) == jobs()[0].measured < 60
-    assert jobs()[0].status == "interrupted"
+    assert (jobs()[0].status, jobs()[0].options["commit"]) == ("interrupted", "1f2e")
 
     script = [sys.executable, ROOT / "examples/ray_submit.py"]
     done = subprocess.run(

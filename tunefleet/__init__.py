@@ -25,7 +25,9 @@ if TYPE_CHECKING:
     from tunefleet.api.reporting import report
     from tunefleet.api.retiring import retire
     from tunefleet.api.sweeping import sweep
+    from tunefleet.api.tables import diff
     from tunefleet.api.tuning import tune
+    from tunefleet.api.verifying import verify
     from tunefleet.api.warming import warm
     from tunefleet.api.winners import ban, history, rollback
 
@@ -40,6 +42,7 @@ __all__ = [
     "ban",
     "best",
     "carver_space",
+    "diff",
     "export",
     "grid",
     "history",
@@ -53,6 +56,7 @@ __all__ = [
     "tunable",
     "tune",
     "use",
+    "verify",
     "warm",
     "workload",
 ]
@@ -62,6 +66,7 @@ _ON_FIRST_USE = {
     "accept": "accepting",
     "ban": "winners",
     "best": "queries",
+    "diff": "tables",
     "export": "exporting",
     "history": "winners",
     "report": "reporting",
@@ -70,6 +75,7 @@ _ON_FIRST_USE = {
     "show": "recordings",
     "sweep": "sweeping",
     "tune": "tuning",
+    "verify": "verifying",
     "warm": "warming",
 }
 

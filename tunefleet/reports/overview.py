@@ -10,9 +10,10 @@ from typing import Any
 
 from tunefleet.db import cases, jobs, operations, regressions, summaries, winners
 from tunefleet.db.database import now, shown_time
-from tunefleet.findings import Finding
+from tunefleet.db.versions import Shelf
+from tunefleet.findings import Finding, by_urgency
 from tunefleet.model import Answer, Config, geomean, key_family, key_position
-from tunefleet.reports import attention
+from tunefleet.reports import attention, retention
 from tunefleet.reports.events import Event, recent
 from tunefleet.wording import cause_of, short_key
 
@@ -199,7 +200,8 @@ def gather(connection: Any, tag: str, arch: str | None) -> Overview:
     devices = {target.device for target in targets.values() if arch is None or target.matches(arch)}
     runs = attention.latest_runs(listed)
     still_open = regressions.still_open(connection, tag)
-    findings = attention.gather(connection, runs, still_open)
+    uncovered = (finding for each in Shelf(connection, tag).lineages() for finding in retention.findings(each))
+    findings = by_urgency([*attention.gather(connection, runs, still_open), *uncovered])
     events = recent(connection, tag, listed)
     if arch:
         still_open = [each for each in still_open if each.device in devices]
