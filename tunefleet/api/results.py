@@ -9,6 +9,7 @@ from typing import Any
 
 from tunefleet.api.plans import Planned
 from tunefleet.api.queries import trials_of_searches
+from tunefleet.api.starts import StartingPoint
 from tunefleet.api.workloads import shown_name
 from tunefleet.db.trials import Trial
 from tunefleet.db.winners import exact_answer
@@ -19,6 +20,7 @@ from tunefleet.scheduler.driver import JobOutcome
 from tunefleet.scheduler.job_spec import JobKind, JobSpec
 from tunefleet.scheduler.state.events import Report
 from tunefleet.scheduler.state.study import Phase, Study
+from tunefleet.starting_points.matching import Unused
 from tunefleet.workers import protocol as p
 from tunefleet.workers.execution.pinning import pinned_function
 from tunefleet.workers.replay.shipping import is_recorded, split_address
@@ -104,6 +106,8 @@ class JobResult(Record):
     store: str | None = field(default=None, repr=False)
     searches: list[int] = field(default_factory=list, repr=False)
     cases: list[CaseResult] = field(default_factory=list, repr=False)
+    starting_points: list[StartingPoint] = field(default_factory=list)  # the configs from `start_from`
+    unused: list[Unused] = field(default_factory=list)  # what in those files fitted no kernel
 
     @property
     def exit_code(self) -> int:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunefleet.api import plans, results
+from tunefleet.api import plans, results, starts
 from tunefleet.api.recordings import RecordedCases
 from tunefleet.api.results import JobResult
 from tunefleet.db import sections
@@ -31,6 +31,7 @@ from tunefleet.scheduler.pools.factory import open_pool
 from tunefleet.scheduler.recorder import Recorder
 from tunefleet.scheduler.state.events import Event
 from tunefleet.scheduler.state.study import Study
+from tunefleet.starting_points.matching import StartingPoints
 from tunefleet.workers.protocol import Setup, WorkloadError
 from tunefleet.workers.sources import Sources
 
@@ -53,6 +54,7 @@ class JobRequest:
     more_findings: Callable[[JobOutcome], Sequence[Finding]] = lambda outcome: ()
     recorded: RecordedCases = field(default_factory=RecordedCases)  # those of its cases that are from recordings
     head_start: HeadStart | None = None
+    start_from: Sequence[str] = ()  # the paths that only some of its cases start from
 
 
 def with_cluster(options: Options) -> Options:
@@ -81,6 +83,7 @@ def _pool_for(job: JobRequest, options: Options) -> tuple[Pool, list[Event]]:
 
 def run(job: JobRequest, watcher: Watcher) -> JobResult:
     options = with_cluster(job.options)
+    offered = StartingPoints([*options.start_from, *job.start_from])
     # The pool comes first, so that its workers import torch while the store opens.
     pool, so_far = _pool_for(job, options)
     with pool, Database(job.store, writing=not job.dry_run) as database:
@@ -96,7 +99,7 @@ def run(job: JobRequest, watcher: Watcher) -> JobResult:
             pool,
             job.spec,
             options,
-            planner=Planner(database, options, job.spec, job.sources),
+            planner=Planner(database, options, job.spec, job.sources, offered.for_kernel),
             recorder=recorder,
             watcher=watcher,
             dry_run=job.dry_run,
@@ -104,16 +107,20 @@ def run(job: JobRequest, watcher: Watcher) -> JobResult:
         )
         outcome = driver.run(so_far)
         try:
-            return _finish(job, outcome, recorder=recorder, driver=driver)
+            return _finish(job, outcome, recorder=recorder, driver=driver, offered=offered)
         except BaseException as error:
             recorder.abort(error)
             raise
 
 
-def _finish(job: JobRequest, outcome: JobOutcome, *, recorder: Recorder, driver: Driver) -> JobResult:
+def _finish(
+    job: JobRequest, outcome: JobOutcome, *, recorder: Recorder, driver: Driver, offered: StartingPoints
+) -> JobResult:
     """Puts the result together, and closes the job's row."""
     database = recorder.database
     own = job.recorded.relabelled(results.findings_of(outcome, job.spec))
+    started = starts.starting_points_of(outcome.studies, dry_run=job.dry_run)
+    own = [*own, *starts.findings_of(started, offered)]
     findings = by_urgency([*own, *job.recorded.skipped, *job.more_findings(outcome)])
     if _no_case_could_be_tuned(outcome, job.spec):
         _raise_why_nothing_ran(outcome, findings)
@@ -131,6 +138,8 @@ def _finish(job: JobRequest, outcome: JobOutcome, *, recorder: Recorder, driver:
         plan=plan,
         estimated_s=plans.wall_time_s(plan, driver.machine.targets) if job.dry_run else None,
         changes=results.changes_of(outcome.studies),
+        starting_points=started,
+        unused=offered.unused(),
         store=database.address.with_password,
         searches=[each.id for study in outcome.studies for each in (*study.searches, *study.set_aside)],
         cases=results.cases_of(outcome, database.address.with_password),

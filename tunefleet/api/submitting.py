@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tunefleet.db.address import VARIABLE, Address
 from tunefleet.errors import BadInput
 from tunefleet.scheduler.pools import ray_jobs
+from tunefleet.starting_points import sources
 
 _LOCAL_DASHBOARD = "http://127.0.0.1:8265"
 
@@ -26,6 +29,34 @@ def _without_store(arguments: Sequence[str]) -> tuple[list[str], str | None]:
         else:
             kept.append(word)
     return kept, store
+
+
+def _with_shipped_starts(
+    arguments: Sequence[str], folder: Path, *, package: Path, log: Callable[[str], None]
+) -> list[str]:
+    """Copies each ``--start-from`` that this host has into a package, and makes the command name the copy.
+
+    The working folder would not do: caches lie outside it, and Ray leaves out what git ignores.
+    """
+    words = []
+    for word in arguments:
+        words += word.split("=", 1) if word.startswith("--start-from=") else [word]
+    for place in [place + 1 for place, word in enumerate(words[:-1]) if word == "--start-from"]:
+        path = folder / os.path.expanduser(words[place])
+        if not words[place] or not os.path.exists(path):
+            continue  # The head may have it.
+        path = Path(os.path.abspath(path))
+        source = sources.read(str(path))
+        # The names of the two folders above a file may tell its device.
+        copy = Path(str(place), *path.parts[1:][-3:])
+        for file in map(Path, source.choices):
+            destination = package / copy / file.relative_to(path)
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, destination)
+        for name, reason in source.unreadable.items():
+            log(f"not used: {name}: {reason}\n")
+        words[place] = f"{package.name}/{copy}"
+    return words
 
 
 def submit(
@@ -47,4 +78,8 @@ def submit(
             f"Give an absolute path on the head node, or a PostgreSQL URL in {VARIABLE}."
         )
     address = address or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
-    return ray_jobs.submit(address or _LOCAL_DASHBOARD, arguments, folder.absolute(), parsed, log)
+    with tempfile.TemporaryDirectory() as staging:
+        package = Path(staging, sources.SHIPPED_PACKAGE)
+        arguments = _with_shipped_starts(arguments, folder, package=package, log=log)
+        packages = [package] if package.exists() else []
+        return ray_jobs.submit(address or _LOCAL_DASHBOARD, arguments, folder.absolute(), parsed, log, packages)

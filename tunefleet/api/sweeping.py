@@ -133,6 +133,7 @@ def _run(
             started=started,
             extra_options={"sweep": sweep_id, "threshold": file.threshold},
             recorded=recorded,
+            start_from=[path for _, entry in entries for path in entry.settings.start_from],
             more_findings=lambda outcome: [*found, *_misses_not_tuned(spec, outcome)],
         )
         try:

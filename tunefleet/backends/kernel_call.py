@@ -85,6 +85,10 @@ class KernelCall(abc.ABC):
         """Whether the user's ``where`` accepts the config."""
         return True
 
+    def survives_pruning(self, config: Config) -> bool:
+        """Whether the library's own pruning would keep a config that its space lacks."""
+        return True
+
     def hints(self, target: Target | None) -> Iterable[Config]:
         """Configs to try first, whether or not they are in the space."""
         return ()

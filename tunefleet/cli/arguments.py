@@ -40,6 +40,10 @@ CompileWorkers = Annotated[int | None, typer.Option(metavar="N", help="For each 
 MaxShapes = Annotated[
     int | None, typer.Option(metavar="N", help="Tune at most this many shapes of each recorded kernel. Default: 32.")
 ]
+StartFrom = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH", help="A file or folder of another tool's configs, to try first. May be repeated."),
+]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show what compilers and your code print.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan. Measure and store nothing.")]
 Timeout = Annotated[

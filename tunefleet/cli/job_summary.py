@@ -8,7 +8,7 @@ import typer
 
 from tunefleet.api import queries
 from tunefleet.api.results import JobResult, Operation
-from tunefleet.cli import output
+from tunefleet.cli import output, starts
 from tunefleet.wording import count, duration, micros, short_key
 
 _FINDINGS_SHOWN = 20
@@ -33,6 +33,10 @@ def show(result: JobResult, as_json: bool) -> None:
         output.show_answers(result.winners[:_WINNERS_SHOWN])
         if len(result.winners) > _WINNERS_SHOWN:
             tell(f"and {len(result.winners) - _WINNERS_SHOWN:,} more: see `tunefleet best` or `tunefleet report`")
+    if not as_json:
+        starts.show_table(result.starting_points)
+    starts.show_gains(result.starting_points, tell)
+    starts.show_unused(result.unused)
     output.show_changes(result.changes, tell)
     for operation in result.operations:
         tell(_operation_line(operation))

@@ -28,6 +28,7 @@ def record(
     strategy: Annotated[str | None, typer.Option(metavar="NAME", help="As for `tune`.")] = None,
     budget: Annotated[str | None, typer.Option(metavar="TIME", help="For tuning, from the command's end.")] = None,
     trials: Annotated[int | None, typer.Option(metavar="N", help="As for `tune`.")] = None,
+    start_from: a.StartFrom = None,
     max_shapes: a.MaxShapes = None,
     timeout: a.Timeout = None,
     tag: Annotated[str | None, typer.Option(metavar="NAME", help="As for `tune`.")] = None,
@@ -40,12 +41,16 @@ def record(
 
     given: dict[str, Any] = dict(ray=ray, strategy=strategy, budget=budget, trials=trials, max_shapes=max_shapes)
     given |= dict(arch=arch or None, timeout=timeout, tag=tag, compile_workers=compile_workers)
+    given |= dict(start_from=start_from or None)
     options = None
     if tune:
         from tunefleet.api import running
         from tunefleet.scheduler.options import Options
+        from tunefleet.starting_points import sources
 
         options = running.with_cluster(Options.of(**given))
+        for name in options.start_from:
+            sources.read(name)  # A mistake should show before the program has run.
     elif stray := next((name for name, value in given.items() if value is not None), None):
         raise BadInput(f"--{stray.replace('_', '-')} is for tuning: add --tune")
     variables = programs.serving(table or [])

@@ -111,6 +111,10 @@ class StoredSection(Section):
         return dict(sorted(found.items()))
 
     @functools.cached_property
+    def outside_space(self) -> Collection[str]:
+        return winners.outside_space(self._connection, self._tag, self.kernel)
+
+    @functools.cached_property
     def is_librarys(self) -> bool:
         """Whether the kernel is a library's and not a tunable, as far as the store shows.
 

@@ -15,6 +15,7 @@ from tunefleet.db import tables as t
 from tunefleet.db.database import clean, find_or_add, insert, now
 from tunefleet.db.trials import TARGET_COLUMNS, add_version, target_of, text_digest
 from tunefleet.model import (
+    OUTSIDE_SPACE,
     Answer,
     Case,
     CaseTime,
@@ -160,6 +161,15 @@ def _is_current(tag: str, version: int) -> sa.ColumnElement[bool]:
     return sa.and_(t.winners.c.version_id == version, t.winners.c.tag == clean(tag), t.winners.c.current)
 
 
+def outside_space(connection: sa.Connection, tag: str, kernel: str) -> set[str]:
+    """The texts of a kernel's configs that have ever won as starting points from outside its space."""
+    query = sa.select(t.winners.c.config).distinct().join_from(t.winners, t.versions)
+    query = query.where(
+        t.versions.c.kernel == clean(kernel), t.winners.c.tag == clean(tag), t.winners.c.flags.contains(OUTSIDE_SPACE)
+    )
+    return set(connection.scalars(query))
+
+
 def unverify_outdated(connection: sa.Connection, tag: str, version: int, search: Search) -> None:
     """Marks as unverified the winners that ``search``'s workload checked with other inputs, code or tolerances.
 
@@ -176,7 +186,10 @@ def unverify_outdated(connection: sa.Connection, tag: str, version: int, search:
     statement = sa.update(t.winners).where(
         _is_current(tag, version), t.winners.c.verified, t.winners.c.id.in_(outdated)
     )
-    flags = canonical(["its workload's inputs or check have changed since"])
+    flag = "its workload's inputs or check have changed since"
+    flags = sa.case(
+        (t.winners.c.flags.contains(OUTSIDE_SPACE), canonical([flag, OUTSIDE_SPACE])), else_=canonical([flag])
+    )
     connection.execute(statement.values(verified=False, signature=None, flags=flags))
 
 

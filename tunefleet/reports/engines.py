@@ -145,6 +145,16 @@ def _block(key: Key) -> list[int] | None:
     return block if is_pair and all(type(size) is int and size > 0 for size in block) else None
 
 
+def quantization(key: Key) -> tuple[str, list[int] | None]:
+    """A key's quantization or else its dtype, and its block shape."""
+    return _quant(key), _block(key)
+
+
+def device_names(target: Target) -> set[str]:
+    """What the engines' files call a device."""
+    return {_device_name(engine, kind, target) for engine in TITLES for kind in ("moe", "gemm")}
+
+
 def _why_unfit(engine: str, entry: Entry) -> str | None:
     """Why a winner has no place in the engine's files, or None if it has one."""
     key, kind = entry.key, _kind(entry.key)

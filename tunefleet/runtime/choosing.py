@@ -11,7 +11,7 @@ from tunefleet.model import Config, Key
 from tunefleet.runtime.catalog import Usable
 from tunefleet.runtime.lookup import Choice, lookup, was_checked
 from tunefleet.runtime.tunable import TunableCall
-from tunefleet.search_spaces.space import as_space
+from tunefleet.search_spaces.space import Space, as_space, with_own_values
 
 
 class Chosen(NamedTuple):
@@ -41,9 +41,21 @@ def first_allowed(call: KernelCall, usables: Sequence[Usable], *, key: Key, olde
             config = default  # It competes whether or not the space has it.
         if config is None and is_exact and call.has_hints:
             config = choice.config  # It may have been a hint, and those can take seconds to list.
+        if config is None and is_exact:
+            config = _starting_point(call, usables, space, choice.config)
         if config is not None and call.allows(config, target):
             return Chosen(config, choice)
     return nothing
+
+
+def _starting_point(call: KernelCall, usables: Sequence[Usable], space: Space, config: Config) -> Config | None:
+    """A winner that the space never had, as opposed to one that has been taken out of it."""
+    if not any(config.text in section.outside_space for usable in usables for section in usable.sections):
+        return None
+    if not config.keys() <= space.values.keys():
+        return None
+    own = with_own_values(space, config)
+    return own if call.survives_pruning(own) else None
 
 
 def _risk_on_other_shapes(call: KernelCall, usables: Sequence[Usable]) -> str | None:

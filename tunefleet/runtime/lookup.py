@@ -207,6 +207,11 @@ class Section:
         """By text, each config that has passed on one shape and failed on another, with a key on which it failed."""
         return shape_failures_between(self, self)
 
+    @cached_property
+    def outside_space(self) -> Collection[str]:
+        """The texts of the winners that came from ``--start-from``, and that the kernel's space lacks."""
+        return ()
+
     def failed_configs(self, key: Key) -> Collection[str]:
         """The texts of the configs that have failed, or are banned, on one of its keys."""
         (entry,) = self.entries([key])
@@ -231,6 +236,7 @@ class Section:
         section.default_is_wrong = self.default_is_wrong
         section.shape_failures = self.shape_failures
         section.bans = self.bans
+        section.outside_space = self.outside_space
         return section
 
     def forbids(self, key: Key, config: Config) -> bool:

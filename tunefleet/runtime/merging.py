@@ -50,6 +50,10 @@ class MergedSection(Section):
                 yield choice
 
     @cached_property
+    def outside_space(self) -> Collection[str]:
+        return {text for part in self._parts for text in part.outside_space}
+
+    @cached_property
     def shape_failures(self) -> Mapping[str, Key]:
         found = [part.shape_failures for part in self._parts]
         for failing, passing in itertools.permutations(self._parts, 2):

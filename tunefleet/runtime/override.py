@@ -90,6 +90,9 @@ class _OverriddenCall(KernelCall):
         where = self._override.where
         return where is None or config == self.default() or bool(where.bind(self._key, target)(config))
 
+    def survives_pruning(self, config: Config) -> bool:
+        return self._inner.survives_pruning(config)
+
     def default(self) -> Config | None:
         return self._inner.own_choice(sorted(self._override.names)) or None
 

@@ -62,6 +62,7 @@ def _entry_json(entry: Entry, names: dict[str, str]) -> dict[str, Any]:
 def _section_json(section: Section) -> dict[str, Any]:
     entries = section.entries(section.sorted_keys())
     names = _short_names({text for entry in entries for text in entry.slowdowns})
+    outside_space = [json.loads(text) for text in sorted(section.outside_space) if text in names]
     return {
         "kernel": section.kernel,
         "fingerprint": section.fingerprint,
@@ -76,6 +77,7 @@ def _section_json(section: Section) -> dict[str, Any]:
             {"key": json.loads(key.text), "config": json.loads(text)} for text, key in section.shape_failures.items()
         ],
         "bans": [{"key": json.loads(key.text), "config": json.loads(config.text)} for key, config in section.bans],
+        **({"outside_space": outside_space} if outside_space else {}),
         "rules": {
             name: dict(dataclasses.asdict(rule), scales=list(rule.scales))
             for name, rule in sorted(section.rules.items())
@@ -174,6 +176,7 @@ def _read_refusals(data: Any, section: Section) -> None:
     section.default_is_wrong = _typed(data["default_is_wrong"], bool)
     section.failures = {Key(_typed(item["key"], dict)): set(item["configs"]) for item in data["failures"]}
     section.bans = _read_pairs(data["bans"])
+    section.outside_space = {Config(_typed(config, dict)).text for config in data.get("outside_space", ())}
     if "shape_failures" in data:  # For a table of release 0.1.0, the section works them out from its entries.
         section.shape_failures = {config.text: key for key, config in _read_pairs(data["shape_failures"])}
 

@@ -19,7 +19,7 @@ from tunefleet.naming.kernels import kernel_name
 from tunefleet.runtime import tracing
 from tunefleet.runtime.hardware import target_of
 from tunefleet.runtime.keys import first_device, make_key, marks
-from tunefleet.search_spaces.space import Space, as_config, as_space
+from tunefleet.search_spaces.space import Space, as_config, as_space, with_own_values
 
 
 def _code_mark(function: Any) -> str:
@@ -161,7 +161,9 @@ class Tunable:
         found = None if isinstance(self._space, KeyFunction) else self._space.find(config)
         if found is not None:
             return found
-        return self.default if self.default is not None and self.default == config else config
+        if self.default is not None and self.default == config:
+            return self.default
+        return config if isinstance(self._space, KeyFunction) else with_own_values(self._space, config)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """Lets a method be tunable."""

@@ -25,6 +25,7 @@ class SearchSettings:
     strategy: str
     trials: int | None
     weight: float = 1.0
+    start_from: tuple[str, ...] = ()  # beside the job's own
 
 
 class JobSpec:

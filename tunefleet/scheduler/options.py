@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,6 +40,15 @@ def arch_list(value: str | Sequence[str] | None) -> tuple[str, ...]:
     return tuple(name.strip() for item in listed for name in item.split(",") if name.strip())
 
 
+def path_list(value: Any) -> tuple[str, ...]:
+    """The paths of ``start_from``, which may be one path or a list."""
+    listed = value if isinstance(value, list | tuple) else [value]
+    paths = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in listed]
+    if not all(isinstance(path, str) and path.strip() and "\0" not in path for path in paths):
+        raise BadInput(f"start_from must be the path of a file or a folder, or a list of paths, not {value!r}")
+    return tuple(dict.fromkeys(paths))
+
+
 def _check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
     if value not in choices:
         raise BadInput(f"there is no {name} {value!r}. {suggest(str(value), choices)}")
@@ -69,6 +79,7 @@ class Options:
     compile_workers: int | None = None  # on each host; None for its spare cores
     wait: float = 60.0  # for a cluster's devices to appear
     verbose: bool = False
+    start_from: tuple[str, ...] = ()  # files and folders with other tools' configs
 
     def __post_init__(self) -> None:
         _check_choice("strategy", self.strategy, STRATEGIES)
@@ -88,6 +99,7 @@ class Options:
         for name in ("timeout", "wait"):
             object.__setattr__(self, name, seconds(name, getattr(self, name)))
         object.__setattr__(self, "arch", arch_list(self.arch))
+        object.__setattr__(self, "start_from", path_list(self.start_from))
 
     @classmethod
     def of(cls, **given: Any) -> Options:

@@ -14,7 +14,7 @@ from typing import Any
 from tunefleet.db import trials, winners
 from tunefleet.db.database import Database
 from tunefleet.model import HELD, Case, Config, Search, Status, Target, TrialSummary, Winner, key_family, key_position
-from tunefleet.scheduler import finished, history, live_cases
+from tunefleet.scheduler import finished, history, live_cases, start_plans
 from tunefleet.scheduler.job_spec import JobKind, JobSpec, SearchSettings
 from tunefleet.scheduler.live_cases import LiveCase
 from tunefleet.scheduler.options import Options
@@ -65,8 +65,16 @@ Answers = Mapping[Case, p.Discovered | p.WorkloadError]
 class Planner:
     """Plans each target of one job. It keeps what it has read of the store, and the models that searches share."""
 
-    def __init__(self, database: Database, options: Options, spec: JobSpec, sources: Sources | None = None) -> None:
+    def __init__(
+        self,
+        database: Database,
+        options: Options,
+        spec: JobSpec,
+        sources: Sources | None = None,
+        find_starts: start_plans.FindStarts | None = None,
+    ) -> None:
         """``sources`` is the job's own copy of the project."""
+        self._find_starts = find_starts
         self._database = database
         self._options = options
         self._spec = spec
@@ -152,6 +160,9 @@ class Planner:
             weight=settings.weight,
             is_banned=is_banned,
         )
+        paths = list(dict.fromkeys([*self._options.start_from, *settings.start_from]))
+        starts = self._find_starts(info, search.target, plan.space, paths) if self._find_starts and paths else []
+        plan = start_plans.with_starts(plan, starts, store, search.target)
         case_searches, has_retries = self._case_searches(uses, ids, plan)
         for each in case_searches:
             if each.pinned_case.replay is not None:
@@ -173,8 +184,14 @@ class Planner:
             winner = finished.finished_winner(
                 store, plan, case_searches, incumbent=incumbent, settings=settings, seed=seed
             )
-        stands = winner is not None and all(incumbent_passed) and self._spec.kind is not JobKind.SWEEP
+        if winner is not None and winner.signature == HELD:
+            plan = start_plans.held_back(plan)
+        stands = winner is not None and all(incumbent_passed) and not self._always_has_final(plan)
         return _Draft(plan, case_searches, settings, live=live, finished_winner=winner, stands=stands)
+
+    def _always_has_final(self, plan: StudyPlan) -> bool:
+        """Even if its search is finished. Only a final can give the gain over a starting point."""
+        return self._spec.kind is JobKind.SWEEP or bool(plan.start_configs)
 
     def _study(self, uses: list[_KernelUse], ids: list[int], answers: Answers, *, dry_run: bool) -> Study:
         draft = self._draft(uses, ids)
@@ -184,7 +201,7 @@ class Planner:
             if draft.stands:
                 return Study.already_finished(plan, case_searches, winner)
         earlier = self._earlier(draft, answers, dry_run)
-        if winner is not None and self._spec.kind is not JobKind.SWEEP and earlier.is_passed_by(winner.config):
+        if winner is not None and not self._always_has_final(plan) and earlier.is_passed_by(winner.config):
             return Study.already_finished(plan, case_searches, winner)
 
         searches = [use.search for use in uses]
@@ -199,8 +216,13 @@ class Planner:
                     each.former_passes = list(itertools.islice(passes, _FORMER_PASSES))
             hints = self._hints(uses[0], draft.live)
             strategy = self._strategy(case_searches, plan.space, draft.settings, hints=hints)
+        elif any(config not in each.results for config in plan.start_configs for each in case_searches):
+            # The search is finished but for these, which a study tries whatever its strategy's limit.
+            plan = dataclasses.replace(plan, mode=StudyMode.SEARCH)
+            strategy = Strategy(plan.space, _known_times(case_searches, plan.space), limit=0)
         study = Study(plan, case_searches, strategy, earlier)
-        if self._spec.kind is JobKind.SWEEP:
+        # Only a worker can tell whether `where` still accepts a config that is outside the space.
+        if self._spec.kind is JobKind.SWEEP or plan.outside_space:
             study.plan_revalidations()
         return study
 
@@ -228,11 +250,15 @@ class Planner:
         uses = [use for use, _ in runnable]
         ids = self._search_ids([use.search for use in uses], dry_run) if uses else []
         case_searches, _ = self._case_searches(uses, ids, draft.plan)
-        with_history = [self._as_earlier(each, *pair) for each, pair in zip(case_searches, runnable, strict=True)]
+        with_history = [
+            self._as_earlier(each, *pair, draft.plan) for each, pair in zip(case_searches, runnable, strict=True)
+        ]
         return EarlierCases(with_history, unrunnable)
 
-    def _as_earlier(self, case_search: CaseSearch, use: _KernelUse, live: LiveCase) -> CaseSearch:
+    def _as_earlier(self, case_search: CaseSearch, use: _KernelUse, live: LiveCase, plan: StudyPlan) -> CaseSearch:
         space = use.info.space
+        if isinstance(space, Listed) and plan.outside_space:
+            space = Listed([*space, *plan.outside_space])
         passes = (
             config for config in self._store.passes(live.last_passed.id) if admits(space, use.info.default, config)
         )
@@ -255,10 +281,12 @@ class Planner:
         return [*hints, *use.info.hints]
 
     def _settings(self, searches: Sequence[Search]) -> SearchSettings:
-        """Those of the key's first case, with the weight of all its cases."""
+        """Those of the key's first case, with the weight and the starting points of all its cases."""
         of_job = SearchSettings(self._options.strategy, self._options.trials)
         of_cases = [self._spec.settings(search.target, search.case) or of_job for search in searches]
-        return dataclasses.replace(of_cases[0], weight=sum(settings.weight for settings in of_cases))
+        start_from = tuple(path for settings in of_cases for path in settings.start_from)
+        weight = sum(settings.weight for settings in of_cases)
+        return dataclasses.replace(of_cases[0], weight=weight, start_from=start_from)
 
     def _case_searches(
         self, uses: list[_KernelUse], ids: Sequence[int], plan: StudyPlan
@@ -313,11 +341,7 @@ class Planner:
     def _strategy(
         self, case_searches: list[CaseSearch], space: Space, settings: SearchSettings, *, hints: list[Config]
     ) -> Strategy:
-        known = {
-            config: mean_time_us(case_searches, config)
-            for config in case_searches[0].results
-            if all(config in each.results for each in case_searches) and space.find(config) is not None
-        }
+        known = _known_times(case_searches, space)
         # A config that some of the key's cases have yet to run is still to be asked for.
         partly_run = [config for each in case_searches for config in each.results if config not in known]
         hints = hints + partly_run
@@ -383,6 +407,15 @@ def _uses_by_kernel_key(
             use = _KernelUse(case.pinned_for(info), info, search)
             uses[info.kernel_key].setdefault(trials.search_digest(search), use)
     return {kernel_key: list(by_digest.values()) for kernel_key, by_digest in uses.items()}
+
+
+def _known_times(case_searches: list[CaseSearch], space: Space) -> dict[Config, float | None]:
+    """Of the configs in the space that have run on every case. None stands for a failure."""
+    return {
+        config: mean_time_us(case_searches, config)
+        for config in case_searches[0].results
+        if all(config in each.results for each in case_searches) and space.find(config) is not None
+    }
 
 
 def _common_space(uses: list[_KernelUse]) -> Space:

@@ -154,6 +154,16 @@ def grid(**axes: Iterable[Any]) -> Grid:
     return Grid(axes)
 
 
+def with_own_values(space: Space, config: Config) -> Config:
+    """A stored config that the space lacks, with the user's own dtypes, functions and tuples as its values."""
+    own = {}
+    for name, value in config.items():
+        if type(value) in (str, list, dict):
+            text = canonical(value)
+            own[name] = next((each for each in space.values.get(name, ()) if canonical(each) == text), value)
+    return Config(config, **own) if own else config
+
+
 def edges(space: Space, config: Config) -> tuple[str, ...]:
     """The parameters that a config has at one end of their range, as ``BM=256 (largest)``. A wider range may help."""
     found = []

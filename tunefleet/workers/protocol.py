@@ -265,6 +265,10 @@ class KernelInfo:
     default: Config | None
     hints: tuple[Config, ...] = ()
     scope: Scope = Scope.DIRECT
+    # These three tell which of another tool's files are meant for it.
+    is_tunable: bool = False
+    function_names: tuple[str, ...] = ()  # its function's, and for a tunable the global names that its code uses
+    call_key: tuple[str, ...] = ()  # the key as Triton's autotuner would list it
 
 
 @dataclass(frozen=True)

@@ -169,12 +169,20 @@ class AutotunerCall(_TritonCall):
             self._keep(configs)
         return [Config(config.all_kwargs()) for config in configs]
 
+    def survives_pruning(self, config: Config) -> bool:
+        return not pruning.has_pruner(self.owner) or self._if_listed(config) is not None
+
+    def _if_listed(self, config: Config) -> Any:
+        """What the pruner would return for a config, were it in the list. None if it would drop or change it."""
+        kept = self._prune([*attachment_of(self.owner).added, config])
+        return next((each for each in kept if Config(each.all_kwargs()) == config), None)
+
     def _pruners_config(self, config: Config, pruned: Pruned) -> Any:
-        """If the pruner did not return it for this call, then as it did for another, or else as it is listed."""
+        """If the pruner did not return it for this call, then as it did for another, or would, or as it is listed."""
         for each in (pruned, *attachment_of(self.owner).pruned.values()):
             if config.text in each.configs:
                 return each.configs[config.text]
-        return self._triton_config(config)
+        return self._if_listed(config) or self._triton_config(config)
 
     def _pinned(self, config: Config) -> tuple[Any, Any]:
         """The copy of the autotuner that has only this config, and the config as a ``triton.Config``."""

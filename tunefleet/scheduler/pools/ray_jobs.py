@@ -24,8 +24,8 @@ _STOPPED_EXIT_CODE = 143  # SIGTERM
 
 
 @contextlib.contextmanager
-def _runtime_env(folder: Path, store: Address | None) -> Iterator[dict[str, Any]]:
-    """Ray's runtime environment for a job: the folder to ship, and the store's address."""
+def _runtime_env(folder: Path, store: Address | None, packages: Sequence[Path]) -> Iterator[dict[str, Any]]:
+    """Ray's runtime environment for a job: the folder and the packages to ship, and the store's address."""
     # Ray kills a stopped job after 3 s. This one may need longer, to write its last results to a distant database.
     environment: dict[str, Any] = {"working_dir": str(folder), "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "30"}}
     with tempfile.TemporaryDirectory() as staging:
@@ -37,11 +37,18 @@ def _runtime_env(folder: Path, store: Address | None) -> Iterator[dict[str, Any]
             (package / "address").write_text(store.with_password)
             environment["py_modules"] = [str(package)]
             environment["env_vars"][VARIABLE] = SHIPPED_PACKAGE
+        if packages:
+            environment.setdefault("py_modules", []).extend(map(str, packages))
         yield environment
 
 
 def submit(
-    address: str, arguments: Sequence[str], folder: Path, store: Address | None, log: Callable[[str], None]
+    address: str,
+    arguments: Sequence[str],
+    folder: Path,
+    store: Address | None,
+    log: Callable[[str], None],
+    packages: Sequence[Path] = (),
 ) -> int:
     """Follows the job's log, and returns its exit code. An interrupt stops the job, which keeps its results."""
     from ray.job_submission import JobSubmissionClient
@@ -52,7 +59,7 @@ def submit(
     withheld = {name: os.environ.pop(name) for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS") if name in os.environ}
     try:
         client = JobSubmissionClient(address)
-        with _runtime_env(folder, store) as environment:
+        with _runtime_env(folder, store, packages) as environment:
             job = client.submit_job(
                 entrypoint=shlex.join(["python", "-m", "tunefleet", *arguments]), runtime_env=environment
             )

@@ -34,6 +34,7 @@ def final_task(plan: StudyPlan, searches: Sequence[CaseSearch], is_out: Callable
     if plan.mode is StudyMode.SEARCH or not finalists:
         for timer, candidates in by_timer.items():
             finalists += [config for config in _fastest(candidates, timer) if config not in finalists]
+    finalists += [config for config in plan.start_configs if config in eligible and config not in finalists]
     if not finalists:
         return None
     pinned_case = searches[0].pinned_case

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from tunefleet.findings import Finding
-from tunefleet.model import Case, Config, Outcome, Search, Status, Target, TrialSummary, Winner
+from tunefleet.model import OUTSIDE_SPACE, Case, Config, Outcome, Search, Status, Target, TrialSummary, Winner
 from tunefleet.scheduler.state import finalists, regressions
 from tunefleet.scheduler.state.case_search import (
     CaseSearch,
@@ -20,6 +20,7 @@ from tunefleet.scheduler.state.case_search import (
 )
 from tunefleet.scheduler.state.earlier_cases import EarlierCases
 from tunefleet.scheduler.state.pending_trial import PendingTrial
+from tunefleet.scheduler.state.starts import StartLog
 from tunefleet.scheduler.state.study_plan import StudyMode, StudyPlan
 from tunefleet.search_spaces.strategy import Capacity, Strategy
 from tunefleet.workers import blame
@@ -74,7 +75,9 @@ class Study:
         self._strategy = strategy
         self._excluded: dict[Config, str] = {}  # why, for each config that may not win whatever its results
         # These are tried first, whatever the strategy and however few trials it has left.
-        self._required = [config for config in (plan.previous, plan.default) if config is not None]
+        required = (*plan.start_configs, plan.previous, *plan.outside_space, plan.default)
+        self._required = [config for config in required if config is not None]
+        self.start_log = StartLog(plan.start_configs)
 
         self.pending: dict[Config, list[PendingTrial]] = {}  # the trials that the strategy waits for
         self.revalidations: list[PendingTrial] = []  # pending trials of configs that passed in an earlier job
@@ -143,7 +146,8 @@ class Study:
         if self._strategy is None or self.phase is not Phase.SEARCH:
             return self.effort.measured
         configs_left = self._strategy.expected - len(self._strategy.times)
-        return self.effort.measured + configs_left * len(self.searches)
+        untried = [config for config in self.plan.start_configs if config not in self.searches[0].results]
+        return self.effort.measured + max(configs_left, len(untried) if self._required else 0) * len(self.searches)
 
     def pending_trials(self) -> Iterator[PendingTrial]:
         for trials in self.pending.values():
@@ -271,6 +275,8 @@ class Study:
             case_search.record(config, TrialSummary(outcome.status), outcome.message)
         else:
             case_search.record(config, TrialSummary(outcome.status, timing.time_us, timing.timer))
+        if outcome.status is not Status.OK and case_search in self.searches:
+            self.start_log.failed(config, outcome.status, outcome.message)
         history = self.plan.history
         if history is not None and config == history.config and outcome.message:
             self._last_winners_error = outcome.message
@@ -280,12 +286,14 @@ class Study:
         if trial.mode is p.TrialMode.REVALIDATE:
             trial.end()
             self.revalidations.remove(trial)
+            self.start_log.refused(trial.config)
             self._excluded[trial.config] = f"`where` now refuses {trial.config}"
         elif trial.vetting:
             trial.end()
             self.vettings.remove(trial)
             trial.case_search.refuse(trial.config)
         else:
+            self.start_log.refused(trial.config)
             self.drop(trial.config)
 
     def drop(self, config: Config, counts_as_tried: bool = False) -> None:
@@ -379,6 +387,7 @@ class Study:
 
     def set_winner(self, task: p.Final, decided: p.Decided) -> None:
         self._report_on_earlier_cases()
+        self.start_log.timed(decided)
         self.winner, self._alarm = self._crown(decided)
         default = task.default
         if default is None or default == decided.winner or default in self._excluded:
@@ -393,6 +402,8 @@ class Study:
         signature = self._signature(decided.winner)
         if self.cut_short:
             decided = dataclasses.replace(decided, flags=(*decided.flags, _PARTIAL))
+        if decided.winner in self.plan.outside_space:
+            decided = dataclasses.replace(decided, flags=(*decided.flags, OUTSIDE_SPACE))
         return finalists.winner_of(self.plan, self.searches, decided, signature=signature)
 
     def fall_back_to_default(self) -> bool:
@@ -458,6 +469,7 @@ class Study:
         self.phase = Phase.CLOSED
         self._strategy = None
         self._builds = {}
+        self.start_log.close(self.searches, lambda config: self.earlier.objection(config) or self._excluded.get(config))
         self.earlier.forget_results()
         for case_search in (*self.searches, *self.set_aside):
             case_search.forget_results()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from tunefleet.model import Config, Winner
 from tunefleet.scheduler.state.regressions import History
+from tunefleet.scheduler.state.starts import Start
 from tunefleet.search_spaces.space import Grid, Space
 from tunefleet.workers import protocol as p
 
@@ -43,9 +44,16 @@ class StudyPlan:
     incumbent_serves_others: bool = False
     # Each config's slowdowns against the best on the key's earlier cases, as stored. They help to rank the finalists.
     elsewhere: Mapping[Config, tuple[float, ...]] = field(default_factory=dict)
+    starts: tuple[Start, ...] = ()  # from `--start-from`
+    outside_space: tuple[Config, ...] = ()  # starting points that compete though the space lacks them, or once won so
 
     def admits(self, config: Config) -> bool:
-        return admits(self.space, self.default, config)
+        return admits(self.space, self.default, config) or config in self.outside_space
+
+    @property
+    def start_configs(self) -> list[Config]:
+        """Those that are to be tried first, and timed in the final."""
+        return list(dict.fromkeys(start.config for start in self.starts if not start.why_skipped))
 
     @property
     def previous(self) -> Config | None:

@@ -179,7 +179,7 @@ class TargetState:
             study = trial.study
             if not trial.wanted or trial.vetting or trial.mode is p.TrialMode.REVALIDATE:
                 continue
-            if study.best is None or study.waits_for_every_config:
+            if study.best is None or study.waits_for_every_config or trial.config in study.plan.start_configs:
                 continue
             late_configs = {other.config for other in late if other.study is study}
             if study.pending.keys() <= late_configs:

@@ -15,7 +15,7 @@ from tunefleet.errors import BadInput, suggest
 from tunefleet.model import MAX_CASES
 from tunefleet.runtime.misses import read_misses
 from tunefleet.scheduler.job_spec import SearchSettings
-from tunefleet.scheduler.options import Options
+from tunefleet.scheduler.options import Options, path_list
 from tunefleet.scheduler.sweeps import shapes
 
 MAX_FILE_BYTES = 2 << 20
@@ -39,8 +39,8 @@ _OPTION_KEYS = (
     "timer",
     "wait",
 )
-_TOP_KEYS = (*_OPTION_KEYS, "store", "threshold", "webhook", "sweep")
-_ENTRY_KEYS = ("workload", "recording", "cases", "grid")
+_TOP_KEYS = (*_OPTION_KEYS, "store", "threshold", "webhook", "start_from", "sweep")
+_ENTRY_KEYS = ("workload", "recording", "cases", "grid", "start_from")
 _INHERITED_KEYS = ("strategy", "trials", "weight", "shapes", "misses")  # At the top, each is every entry's default.
 # The key to suggest for an unknown one that has this in it, such as `regression_limit`.
 _KEY_FOR_FRAGMENT = {"regress": "threshold", "promot": "margin"}
@@ -168,6 +168,9 @@ class _Reader:
         """A relative path starts at the sweep file's folder."""
         return self._path.parent / os.path.expanduser(name)
 
+    def _start_from(self, table: Mapping[str, Any]) -> tuple[str, ...]:
+        return tuple(str(self._resolve(name)) for name in path_list(table.get("start_from", [])))
+
     def _miss_log(self, path: Path) -> list[dict[str, Any]]:
         if path not in self._misses:
             content = b""
@@ -200,7 +203,8 @@ class _Reader:
         if workload is None:
             raise BadInput('it needs a workload, such as workload = "work.py:gemm", or recording = "model.rec"')
         search = Options.of(strategy=table.get("strategy"), trials=table.get("trials"))
-        settings = SearchSettings(search.strategy, search.trials, shapes.weight_of(table.get("weight", 1.0)))
+        weight = shapes.weight_of(table.get("weight", 1.0))
+        settings = SearchSettings(search.strategy, search.trials, weight, start_from=self._start_from(own))
         cases, grid = _cases_and_grid(table)
         sheet = None
         if shapes_file:
@@ -232,6 +236,7 @@ class _Reader:
             raise BadInput("it needs at least one [[sweep]] table, with two brackets on each side")
         options = {name: top[name] for name in _OPTION_KEYS if name in top}
         options["margin"] = _fraction("margin", top.get("margin", _DEFAULT_MARGIN))
+        options["start_from"] = self._start_from(top)
         # These two are called for their checks alone.
         _text(top, "ray")
         Options.of(**options)

@@ -87,9 +87,11 @@ class SweepSpec(JobSpec):
                 continue
             weighted += self._misses_on(target, signatures).cases(number)
             for rank, (case, weight) in enumerate(sorted(weighted, key=lambda pair: -pair[1])):
-                # A case that is listed more than once keeps its first settings, and its weights add up.
+                # A case that is listed more than once keeps its first settings, and its weights and paths add up.
                 so_far = settings.get(case, dataclasses.replace(entry.settings, weight=0.0))
-                settings[case] = dataclasses.replace(so_far, weight=so_far.weight + weight * entry.settings.weight)
+                total = so_far.weight + weight * entry.settings.weight
+                start_from = tuple(dict.fromkeys([*so_far.start_from, *entry.settings.start_from]))
+                settings[case] = dataclasses.replace(so_far, weight=total, start_from=start_from)
                 rank_in_entry.setdefault(case, rank)
 
         def urgency(case: Case) -> tuple[datetime.datetime, int]:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from tunefleet.errors import BadInput, suggest
 from tunefleet.model import dtype_name, is_size, parse_value
-from tunefleet.scheduler.sweeps import summary_rows
+from tunefleet.scheduler.sweeps import summary_rows, tunable_op
 from tunefleet.workers.protocol import Signature
 
 _SEPARATORS = ",;\t| "
@@ -84,6 +84,9 @@ class Sheet:
 
     def cases(self, signature: Signature) -> list[dict[str, Any]]:
         """The parameters in each row, and its ``weight`` if it has one."""
+        if tunable_op.is_one(self.text):
+            gemms, self.notes[:] = tunable_op.cases(self.name, self.text, signature)
+            return gemms
         separator, header = self._find_header(signature.parameters)
         columns = [self._parameter_of(heading, signature) for heading in header.cells]
         for name in columns:

@@ -13,7 +13,7 @@ from tunefleet.errors import BadInput
 from tunefleet.model import Config, Target
 from tunefleet.runtime.keys import make_key
 from tunefleet.runtime.tunable import Tunable, TunableCall
-from tunefleet.search_spaces.space import Space, as_space
+from tunefleet.search_spaces.space import Space, as_space, with_own_values
 from tunefleet.workers.execution.backward_pins import call_and_intercept_backward
 from tunefleet.workers.protocol import KernelKey
 
@@ -85,12 +85,14 @@ class Spaces:
         return self._spaces[kernel_key]
 
     def live(self, call: KernelCall, kernel_key: KernelKey, config: Config) -> Config:
-        """The user's own config that a stored one stands for. One that they don't list is returned as it is."""
+        """The user's own config that a stored one stands for. It may be one that they don't list."""
         found = self.of(call, kernel_key).find(config)
         if found is not None:
             return found
         default = call.default()
-        return default if default is not None and default == config else config
+        if default is not None and default == config:
+            return default
+        return with_own_values(self.of(call, kernel_key), config)
 
     def first_configs(self, call: KernelCall, kernel_key: KernelKey) -> Iterator[Config]:
         """The configs to run a kernel with while nothing is known about it: its default, and then its space."""

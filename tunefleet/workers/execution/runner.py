@@ -182,7 +182,10 @@ class TrialRunner:
         prepared.is_surveyed = True
 
     def _require_allowed(self, call: KernelCall, subject: Subject, config: Config) -> None:
-        if not call.allows(self.spaces.live(call, subject.kernel_key, config), self.context.hello.target):
+        live = self.spaces.live(call, subject.kernel_key, config)
+        if not call.allows(live, self.context.hello.target):
+            raise Refused
+        if self.spaces.of(call, subject.kernel_key).find(config) is None and not call.survives_pruning(live):
             raise Refused
 
     def _check_direct(

@@ -12,8 +12,9 @@ from typing import Any
 from tunefleet.backends.base import LaunchReached
 from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.errors import BadInput
-from tunefleet.model import Config, Status
+from tunefleet.model import Config, Status, dtype_name
 from tunefleet.runtime.fingerprint import fingerprint, first_fingerprint
+from tunefleet.runtime.keys import is_tensor
 from tunefleet.runtime.tunable import TunableCall
 from tunefleet.search_spaces.space import Listed, Space, as_space, compile_effort
 from tunefleet.workers import blame
@@ -59,7 +60,24 @@ def kernel_info(runner: TrialRunner, call: KernelCall, kernel_key: p.KernelKey) 
             extras.append(default)
         if any(space.find(config) is None for config in extras):
             space = Listed([*space, *extras])
-    return p.KernelInfo(kernel_key, first_fingerprint(*call.code), space, default=default, hints=hints)
+    is_tunable = isinstance(call, TunableCall)
+    code = getattr(call.function, "__code__", None) if is_tunable else None
+    return p.KernelInfo(
+        kernel_key,
+        first_fingerprint(*call.code),
+        space,
+        default=default,
+        hints=hints,
+        is_tunable=is_tunable,
+        function_names=(getattr(call.function, "__name__", ""), *(code.co_names if code else ())),
+        call_key=_as_triton_key(call),
+    )
+
+
+def _as_triton_key(call: KernelCall) -> tuple[str, ...]:
+    arguments, fields = call.without_override().key_parts()
+    dtypes = (f"torch.{dtype_name(value.dtype)}" for value in arguments.values() if is_tensor(value))
+    return (*map(str, (fields or {}).values()), *dtypes)
 
 
 def _competes(runner: TrialRunner, call: KernelCall, default: Config) -> bool:

@@ -1,0 +1,1 @@
+"""Reads the configs that other tools have chosen, for ``--start-from``, and finds the kernels that they fit."""
