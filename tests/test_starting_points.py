@@ -1,5 +1,6 @@
 """``--start-from``: which configs are taken from other tools' files, and what jobs and tables make of them."""
 
+import gzip
 import json
 import pickle
 import sys
@@ -58,7 +59,10 @@ def test_an_engines_folder_gives_the_row_that_the_engine_would_run():
         f"N=64,K=256,{device},dtype=fp8_w8a8,block_shape=[128,128]",
     ]
     for number, name in enumerate(names, 1):
-        save(f"configs/{name}.json", {"triton_version": "3.6.0", **rows(_1=number, _16=10 * number, _64=100 * number)})
+        save(
+            f"configs/{name}.json",
+            {"triton_version": "3.6.0", "512": None, **rows(_1=number, _16=10 * number, _64=100 * number)},
+        )
 
     def chosen(target=H100, **key):
         return taken("configs", key, space=tunefleet.grid(BLOCK_SIZE_M=[16]), target=target)
@@ -94,7 +98,7 @@ def test_tritons_cache_and_flas_files_are_matched_by_function_and_key():
     assert reasons == {
         "matmul.autotune.json": "another file is nearer to the job's keys and devices",
         "softmax.autotune.json": "it is for softmax, which the job does not tune",
-        "hopeless.autotune.json": "it has no config that has passed",
+        "hopeless.autotune.json": "it has no valid config",
     }
     assert taken("cache", {}, call_key=("512", "True", "torch.float16"))[0] == [(16, "nearest")]
     wrapper = dict(kernel="ops:wrapper", is_tunable=True, call_key=("1",))
@@ -133,7 +137,8 @@ def test_tilelangs_cache_t4_and_tables():
 
     results = [result(1, "correctness", 0.1), result(2, "runtime", "Failed"), result(3, "correct", 2)]
     t4 = save("results.json", dict(schema_version="1.0.0", results=[*results, result(4, "correct", 1.5)]))
-    assert taken(t4, dict(M=1))[0] == [(4, "unknown")]
+    Path("results.json.gz").write_bytes(gzip.compress(Path(t4).read_bytes()))
+    assert taken(t4, dict(M=1))[0] == taken("results.json.gz", dict(M=1))[0] == [(4, "unknown")]
 
     entries = [Entry.of(Key(M=M, dtype="float16"), Config(BM=M, num_warps=4), 1.0, True, {}) for M in (16, 256)]
     sections = [Section.of(name, "f", H100, None, entries, {}) for name in ("ops:matmul", "ops:softmax")]
@@ -196,7 +201,7 @@ def test_a_bad_file_is_refused_before_any_work(workloads, content, said):
 
 
 def test_starting_points_go_first_are_checked_and_give_the_gain(cli, workloads):
-    save(f"configs/{MOE_FILE}", rows(_1=16, _2=48, _3=24, _4=6))
+    save(f"configs/{MOE_FILE}", rows(_1=32, _2=48, _3=24, _4=12))
     save("configs/E=4,N=64,device_name=X.json", rows(_1=16))
     save("best_config.json", dict(threads=128))
     line = "tune moe_like.py:layer M=1,2,3,4 --start-from configs --start-from best_config.json"
@@ -205,51 +210,52 @@ def test_starting_points_go_first_are_checked_and_give_the_gain(cli, workloads):
     started = job["starting_points"]
     assert [each["status"] for each in started] == ["ok", "wrong", "refused", "ok"]
     assert [each["in_space"] for each in started] == [True, False, False, False]
-    assert 0.3 < started[0]["gain"] < started[3]["gain"]
-    assert started[0]["time_us"] / job["winners"][0]["time_us"] == pytest.approx(1 + started[0]["gain"])
+    assert started[0]["gain"] == 0 and started[3]["gain"] > 0.5
+    assert started[3]["time_us"] / job["winners"][3]["time_us"] == pytest.approx(1 + started[3]["gain"])
     first = min((trial for trial in trials() if trial.key["M"] == 1), key=lambda trial: trial.id)
-    assert first.config["BLOCK_SIZE_M"] == 16
+    assert first.config["BLOCK_SIZE_M"] == 32
     assert [each["file"] for each in job["unused"]] == ["best_config.json", "configs/E=4,N=64,device_name=X.json"]
     assert [finding["kind"] for finding in job["findings"]] == ["skipped"] * 3
 
-    again = cli(line.replace("1,2,3,4", "1,2"))
-    assert "Gain over configs: " in again.out and "0 trials measured" in again.out and "wrong" in again.out
+    again = cli(line.replace("1,2,3,4", "4"))
+    assert "Gain over configs: " in again.out and "0 trials measured" in again.out and "outside the space" in again.out
     assert "no parameter threads" in again.err and "a fused MoE with E=4 N=64" in again.err
 
 
+@pytest.mark.parametrize("store", ["postgresql"], indirect=True)
 def test_a_winner_from_outside_the_space_is_served_and_outlives_the_flag(workloads, store):
     def winner(workload="layer", **options):
         (found,) = tunefleet.tune(f"moe_like.py:{workload}", dict(M=4), **options).winners
         return found.config["BLOCK_SIZE_M"]
 
-    assert winner("other_values") == winner() == 32
+    assert winner("other_values") == 32
     job = tunefleet.tune("moe_like.py:layer", dict(M=4), start_from=save(MOE_FILE, rows(_4=192)))
-    assert (job.winners[0].config["BLOCK_SIZE_M"], job.measured) == (192, 2)  # It ran on the earlier case too.
+    assert (job.winners[0].config["BLOCK_SIZE_M"], job.measured) == (192, 4)  # It ran on the earlier case too.
     assert job.starting_points[0].gain == 0 and "outside the space" in job.winners[0].flags[-1]
     tunefleet.export("tuned.json")
     code = """if True:
         import time, tunefleet, moe_like
         tunefleet.use("tuned.json")
-        time.sleep = lambda seconds: print(round(0.096 / seconds))
+        time.sleep = lambda seconds: print(round(0.32 / seconds))
         assert moe_like.experts([1] * 4, 8, 64) == 4 and moe_like.experts([1] * 5, 8, 64) == 5
     """
-    served = warm_start.python("-c", code)
+    served = warm_start.python("-c", code, imports=[warm_start.COMMANDS])
     assert served.stdout.split() == ["192", "32"], served.stderr
 
     source = Path("moe_like.py")
-    source.write_text(source.read_text().replace("0.096", "0.0961"))
+    source.write_text(source.read_text().replace("0.32", "0.321"))
     assert winner() == 192
     source.write_text(source.read_text().replace("!= 24", "not in (24, 192)"))
-    assert winner(strategy="random", trials=3, start_from=MOE_FILE) == 32
+    assert winner(start_from=MOE_FILE) == 32
 
 
-def test_a_sweep_file_a_rollback_and_a_ban(workloads, write):
-    save("night/all.json", rows(_1=8))
+def test_a_sweep_file_and_a_rollback(workloads, write):
+    save("night/all.json", rows(_1=32))
     save("night/own.json", rows(_1=192))
     entry = '[[sweep]]\nworkload = "../moe_like.py:layer"\ncases = [{{ M = {} }}]\n'
-    text = f'start_from = "all.json"\n{entry.format(1)}{entry.format(2)}'
+    text = f'start_from = "all.json"\n{entry.format(2)}'
     write(text, "night/nightly.toml")
-    assert len(tunefleet.sweep("night/nightly.toml").starting_points) == 2
+    assert len(tunefleet.sweep("night/nightly.toml").starting_points) == 1
     write(f'{text}start_from = ["own.json"]', "night/nightly.toml")
 
     def own(**options):

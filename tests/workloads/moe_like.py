@@ -10,12 +10,12 @@ def add(values):
 
 
 @tunefleet.tunable(
-    space=tunefleet.grid(BLOCK_SIZE_M=[8, 16, 32], GROUP_SIZE_M=[1], reduce=[add]),
+    space=tunefleet.grid(BLOCK_SIZE_M=[16, 32], GROUP_SIZE_M=[1], reduce=[add]),
     key=lambda values, E, N: dict(M=len(values), E=E, N=N),
     where=lambda config: config["BLOCK_SIZE_M"] != 24,
 )
 def experts(values, E, N, *, config):
-    time.sleep(0.096 / config["BLOCK_SIZE_M"])
+    time.sleep(0.32 / config["BLOCK_SIZE_M"])
     return config["reduce"](values) + (config["BLOCK_SIZE_M"] == 48)
 
 

@@ -102,29 +102,45 @@ def _gate(both, out, N, CHUNK: tl.constexpr):
 _DEFAULT = dict(BLOCK_SIZE_M=64, BLOCK_SIZE_N=64, BLOCK_SIZE_K=64, GROUP_SIZE_M=1, num_warps=4, num_stages=3)
 
 
-def _suits(config: Any, M: int, E: int, topk: int, dtype: str, target: Any) -> bool:
-    """Whether a config fits in shared memory, and its tile suits both its warps and an expert's number of routes."""
-    rows, columns, warps = config["BLOCK_SIZE_M"], config["BLOCK_SIZE_N"], config["num_warps"]
-    shared = (rows + columns) * config["BLOCK_SIZE_K"] * getattr(torch, dtype).itemsize * config["num_stages"]
-    share = M * topk / E  # the mean number of routes for one expert
-    sized = min(64, share / 2) <= rows <= max(16, 4 * share) and (config["GROUP_SIZE_M"] == 1 or share > rows / 2)
-    fills = rows * columns <= 128 * 32 * warps and (warps == 4 or rows * columns >= 64 * 128)
-    return shared <= (target.shared_bytes or shared) and (config == _DEFAULT or (sized and fills))
-
-
-@tunefleet.tunable(
-    space=tunefleet.grid(
+_CONFIGS = list(
+    tunefleet.grid(
         BLOCK_SIZE_M=[16, 32, 64, 128],
         BLOCK_SIZE_N=[32, 64, 128, 256],
         BLOCK_SIZE_K=[64, 128, 256],
         GROUP_SIZE_M=[1, 16],
         num_warps=[4, 8],
         num_stages=[3, 4, 5],
-    ),
+    )
+)
+
+
+def _promising(M: int, E: int, topk: int) -> list[Any]:
+    """The configs whose tile suits both its warps and an expert's number of routes.
+
+    This is not left to ``where``, which would also refuse the starting points in an engine's files.
+    """
+    share = M * topk / E  # the mean number of routes for one expert
+
+    def suits(config: Any) -> bool:
+        rows, columns, warps = config["BLOCK_SIZE_M"], config["BLOCK_SIZE_N"], config["num_warps"]
+        sized = min(64, share / 2) <= rows <= max(16, 4 * share) and (config["GROUP_SIZE_M"] == 1 or share > rows / 2)
+        return sized and rows * columns <= 128 * 32 * warps and (warps == 4 or rows * columns >= 64 * 128)
+
+    return [config for config in _CONFIGS if suits(config) or config == _DEFAULT]
+
+
+def _fits_shared_memory(config: Any, dtype: str, target: Any) -> bool:
+    stage = (config["BLOCK_SIZE_M"] + config["BLOCK_SIZE_N"]) * config["BLOCK_SIZE_K"] * getattr(torch, dtype).itemsize
+    shared = stage * config["num_stages"]
+    return bool(shared <= (target.shared_bytes or shared))
+
+
+@tunefleet.tunable(
+    space=_promising,
     key=lambda x, w1, w2, gains, experts: dict(
         M=x.shape[0], E=w2.shape[0], N=w2.shape[2], K=w2.shape[1], topk=experts.shape[1]
     ),
-    where=_suits,
+    where=_fits_shared_memory,
     default=_DEFAULT,
     name="triton_fused_moe",
 )

@@ -58,7 +58,7 @@ def parse(path: Path, content: bytes, *, named_by_user: bool) -> list[Choice]:
     if choices is None:
         raise OtherContent("it is no config file of vLLM, SGLang, Triton, TileLang, fla, T4 or tunefleet")
     if not choices:
-        raise Unusable("it has no config that has passed")
+        raise Unusable("it has no valid config")
     return choices
 
 
@@ -71,7 +71,7 @@ def _choices(path: Path, content: bytes, data: dict[str, Any], named_by_user: bo
         return _fla(path, data)
     if "results" in data and ("schema_version" in data or path.stem.upper().endswith("T4")):
         return _t4(data)
-    if any(name.isdecimal() and isinstance(row, dict) for name, row in data.items()):
+    if any(name.isdecimal() and isinstance(row, dict | None) for name, row in data.items()):
         return _engine(path, data)
     is_flat = not any(isinstance(value, dict) for name, value in data.items() if name != "pass_configs")
     if data and is_flat and (named_by_user or _TILELANG_WINNER in path.stem):
@@ -156,7 +156,8 @@ def _engine(path: Path, data: dict[str, Any]) -> list[Choice]:
     sizes = {name: int(size) for name, size in re.findall(r"(?:^|,)([ENK])=(\d+)", path.stem)}
     device = re.search(r"device_name=([^,]+)", path.stem.removesuffix("_down"))
     options = shapes.engine_options(path.stem) if sizes else Fields()
-    rows = {int(tokens): row for tokens, row in data.items() if tokens != "triton_version"}
+    # Where a row is null, SGLang runs a kernel that has no config.
+    rows = {int(tokens): row for tokens, row in data.items() if tokens != "triton_version" and row is not None}
     return [
         Choice(_config(row), "engine", None, device and device[1], shapes.engine_row(tokens, options), Fields(sizes))
         for tokens, row in rows.items()

@@ -139,7 +139,10 @@ def _short_names(kernel: str, function_names: tuple[str, ...]) -> set[str]:
 
 
 @functools.cache
-def _is_same_device(name: str, target: Target) -> bool:
+def _is_same_device(name: str, format_name: str, target: Target) -> bool:
+    if format_name == "fla":  # People name those folders themselves, as in h100.
+        return target.matches(name)
+
     def words(text: str) -> list[str]:
         return re.findall(r"[a-z0-9]+", text.lower())
 
@@ -224,7 +227,7 @@ class StartingPoints:
         other_options = int(choice.kernel is not None and ":" in choice.kernel and choice.kernel != kernel)
         if choice.shape is not None and shape is not None:
             other_options += sum(shape.options.get(name, own) != own for name, own in choice.shape.options.items())
-        other_device = choice.device is not None and not _is_same_device(choice.device, target)
+        other_device = choice.device is not None and not _is_same_device(choice.device, choice.format, target)
         rank = _Rank(other_options, other_device, distance)
         # If all that shows a config to be this kernel's is its parameters, it must have them all.
         is_meant = bool(choice.weights) or _names(choice, kernel, info.function_names)

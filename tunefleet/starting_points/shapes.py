@@ -13,7 +13,7 @@ from tunefleet.reports import engines
 WEIGHT_SIZES = ("E", "N", "K")  # An engine's file is for one value of each of these that its name has.
 _TOKEN_COUNTS = ("M", "m", "num_tokens", "tokens")
 # As the engines' file names spell a dtype. They leave out those of 16 bits.
-_QUANT_BY_PREFIX = {"float16": "", "bfloat16": "", "float8": "fp8_w8a8", "int8": "int8_w8a8"}
+_QUANT_BY_DTYPE = {"float16": "", "bfloat16": "", "float8": "fp8_w8a8", "int8": "int8_w8a8"}
 
 
 class Spelling(enum.Enum):
@@ -53,11 +53,16 @@ def engine_options(stem: str) -> Fields:
     dtype = re.search(r"dtype=(\w+)", stem.removesuffix("_down"))
     block = re.search(r"block_shape=\[(\d+), ?(\d+)\]", stem)
     return Fields(
-        quant=dtype[1] if dtype else "",
+        quant=_quant(dtype[1].removesuffix("_channelwise")) if dtype else "",
         block=[int(block[1]), int(block[2])] if block else None,
-        per_channel="per_channel_quant=True" in stem,
+        per_channel="per_channel_quant=True" in stem or "_channelwise" in stem,
         down=stem.endswith("_down"),
     )
+
+
+def _quant(name: str) -> str:
+    """From a dtype or a quantization. All kinds of float8 are one."""
+    return _QUANT_BY_DTYPE.get(re.sub(r"_e\dm\d\w*", "", dtype_name(name)), name)
 
 
 def as_engine(key: Fields) -> Shape:
@@ -67,6 +72,6 @@ def as_engine(key: Fields) -> Shape:
         block=block, per_channel=bool(key.get("per_channel_quant")), down=bool(key.get("down"))
     )
     if "quant" in key or "dtype" in key:
-        options["quant"] = _QUANT_BY_PREFIX.get(re.sub(r"_e\dm\d\w*", "", quant), quant)
+        options["quant"] = _quant(quant)
     tokens = [key[name] for name in _TOKEN_COUNTS if is_size(key.get(name))]
     return Shape(Spelling.ENGINE, Fields(M=tokens[0]) if tokens else Fields(), Fields(options))

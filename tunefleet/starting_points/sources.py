@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gzip
 import importlib.util
 import os
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +21,7 @@ SHIPPED_PACKAGE = "tunefleet_submitted_starts"
 
 _PICKLE_ENDINGS = (".pkl", ".pickle", ".pt", ".pth")
 _PICKLE_MAGIC = b"\x80"
-_TILELANG_COMPANIONS = ("latency.json", "out_idx.json", "params.json")
+_TILELANG_COMPANIONS = ("latency.json", "out_idx.json", "params.json", "manifest.json")
 _TRITON_GROUP = "__grp__"  # With a kernel's name, the list of a compile's files. The name alone has its metadata.
 
 
@@ -80,7 +82,7 @@ def json_files(folder: Path) -> Iterator[Path]:
         groups = [name for name in names if name.startswith(_TRITON_GROUP)]
         passed_over = {*_TILELANG_COMPANIONS, *groups, *(name.removeprefix(_TRITON_GROUP) for name in groups)}
         for name in sorted(names):
-            if name.lower().endswith(".json") and name not in passed_over:
+            if name.lower().endswith((".json", ".json.gz")) and name not in passed_over:
                 yield Path(parent, name)
 
 
@@ -88,14 +90,15 @@ def _read_file(path: Path, *, named_by_user: bool) -> list[Choice]:
     try:
         if not path.is_file():
             raise formats.Unusable("it is not a plain file")
-        if (size := path.stat().st_size) > MAX_FILE_BYTES:
-            raise formats.Unusable(f"it has {size >> 20:,} MB, and the limit is {MAX_FILE_BYTES >> 20} MB")
-        content = path.read_bytes()
-    except OSError as error:
-        raise formats.Unusable(f"it can't be read ({error.strerror})") from None
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as stream:  # T4 files are shared packed.
+            content = stream.read(MAX_FILE_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise formats.Unusable(f"it can't be read ({getattr(error, 'strerror', None) or error})") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise formats.Unusable(f"it has more than the limit of {MAX_FILE_BYTES >> 20} MB")
     if path.suffix.lower() in _PICKLE_ENDINGS or content.startswith(_PICKLE_MAGIC):
         raise formats.Unusable(
             "it is a pickle, which is never loaded because that could run any code. "
             "In TileLang's cache, name best_config.json or its folder"
         )
-    return formats.parse(path, content, named_by_user=named_by_user)
+    return formats.parse(path.with_name(path.name.removesuffix(".gz")), content, named_by_user=named_by_user)
