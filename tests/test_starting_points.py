@@ -242,6 +242,8 @@ def test_a_winner_from_outside_the_space_is_served_and_outlives_the_flag(workloa
     served = warm_start.python("-c", code, imports=[warm_start.COMMANDS])
     assert served.stdout.split() == ["192", "32"], served.stderr
 
+    assert tunefleet.best("experts", dict(M=5))[0].config["BLOCK_SIZE_M"] == 32
+
     source = Path("moe_like.py")
     source.write_text(source.read_text().replace("0.32", "0.321"))
     assert winner() == 192
@@ -268,6 +270,15 @@ def test_a_sweep_file_and_a_rollback(workloads, write):
     assert own() == (2, "ok", "", [192])
     tunefleet.rollback("experts", dict(M=2))
     assert own()[1::2] == ("skipped", [32])
+
+
+def test_a_rollback_restores_a_winner_from_outside_the_space(workloads):
+    for size in (64, 640):
+        tunefleet.tune("moe_like.py:layer", dict(M=4), start_from=save(MOE_FILE, rows(_4=size)), trials=1)
+    tunefleet.rollback("experts", dict(M=4))
+    tunefleet.export("tuned.json")
+    (section,) = table.loads(Path("tuned.json").read_bytes(), "tuned.json")
+    assert [json.loads(text)["BLOCK_SIZE_M"] for text in section.outside_space] == [64]
 
 
 @pytest.mark.backend

@@ -16,7 +16,20 @@ from tunefleet.db.bans import Ban
 from tunefleet.db.database import Database, shown_time
 from tunefleet.db.winners import StoredWinner
 from tunefleet.errors import BadInput, NoAnswer
-from tunefleet.model import HELD, CaseTime, Config, Key, Record, Target, Timing, Winner, digest, geomean, plain
+from tunefleet.model import (
+    HELD,
+    OUTSIDE_SPACE,
+    CaseTime,
+    Config,
+    Key,
+    Record,
+    Target,
+    Timing,
+    Winner,
+    digest,
+    geomean,
+    plain,
+)
 from tunefleet.naming.kernels import plain_name
 from tunefleet.runtime.keys import has_fields
 
@@ -169,8 +182,13 @@ class _WinnerEditor:
     def replace(self, stored: StoredWinner, config: Config, times: tuple[CaseTime, ...], *, held: bool) -> None:
         """Makes ``config`` the winner in place of ``stored``. Later jobs keep it if it is ``held``, and else search."""
         flag = "held by a rollback" if held else "stands in for a banned config until the next job"
+        past = winners.find_winners(
+            self.connection, self._tag, version=stored.version, keys=[stored.key], current=False
+        )
+        last_flags = next((each.winner.flags for each in reversed(past) if each.winner.config == config), ())
+        flags = (flag, OUTSIDE_SPACE) if OUTSIDE_SPACE in last_flags else (flag,)
         winner = Winner(
-            config=config, times=times, verified=stored.winner.verified, flags=(flag,), signature=HELD if held else None
+            config=config, times=times, verified=stored.winner.verified, flags=flags, signature=HELD if held else None
         )
         winners.promote(
             self.connection,

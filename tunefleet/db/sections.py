@@ -112,7 +112,7 @@ class StoredSection(Section):
 
     @functools.cached_property
     def outside_space(self) -> Collection[str]:
-        return winners.outside_space(self._connection, self._tag, self.kernel)
+        return winners.outside_space(self._connection, self._tag, self.head.version)
 
     @functools.cached_property
     def is_librarys(self) -> bool:

@@ -161,12 +161,9 @@ def _is_current(tag: str, version: int) -> sa.ColumnElement[bool]:
     return sa.and_(t.winners.c.version_id == version, t.winners.c.tag == clean(tag), t.winners.c.current)
 
 
-def outside_space(connection: sa.Connection, tag: str, kernel: str) -> set[str]:
-    """The texts of a kernel's configs that have ever won as starting points from outside its space."""
-    query = sa.select(t.winners.c.config).distinct().join_from(t.winners, t.versions)
-    query = query.where(
-        t.versions.c.kernel == clean(kernel), t.winners.c.tag == clean(tag), t.winners.c.flags.contains(OUTSIDE_SPACE)
-    )
+def outside_space(connection: sa.Connection, tag: str, version: int) -> set[str]:
+    """The texts of a version's current winners that are starting points from outside its space."""
+    query = sa.select(t.winners.c.config).where(_is_current(tag, version), t.winners.c.flags.contains(OUTSIDE_SPACE))
     return set(connection.scalars(query))
 
 

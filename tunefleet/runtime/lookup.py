@@ -285,11 +285,16 @@ class Section:
             weights = rule.weights([distance for distance, _ in near])
             neighbours = list(zip(entries, weights, strict=True))
             for score, text in ranked(neighbours):
+                if text in self.outside_space:  # It is served only where it has won.
+                    continue
                 config = Config.parse(text)
                 yield Choice(config, match="nearest", section=self, neighbours=neighbours, expected=math.exp(score))
             # `ranked` leaves out a winner that failed on any neighbour. Offer it last, unless that was the nearest.
             for entry in entries:
-                if entries[0].slowdowns.get(entry.config.text) != FAILED:
+                if (
+                    entries[0].slowdowns.get(entry.config.text) != FAILED
+                    and entry.config.text not in self.outside_space
+                ):
                     yield Choice(entry.config, match="nearest", section=self, neighbours=[(entry, 1.0)])
 
 

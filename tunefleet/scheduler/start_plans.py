@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from tunefleet.model import Config, Target
+from tunefleet.model import OUTSIDE_SPACE, Config, Target
 from tunefleet.scheduler.state.starts import Start
 from tunefleet.scheduler.state.study_plan import StudyPlan
 from tunefleet.scheduler.store_view import StoreView
@@ -37,11 +37,8 @@ def _skipped(start: Start, reason: str) -> Start:
 def _earlier_winners(plan: StudyPlan, store: StoreView, target: Target) -> list[Config]:
     """They go on competing with no ``--start-from``, and after an edit, for as long as the kernel can take them."""
     kernel, key = plan.kernel_key.kernel, plan.kernel_key.key
-    from_outside = store.outside_space(kernel)
-    if not from_outside:
-        return []
     stored = (each for each in store.current_winners(kernel).get(key, []) if each.target.device == target.device)
-    configs = (each.winner.config for each in stored if each.winner.config.text in from_outside)
+    configs = (each.winner.config for each in stored if OUTSIDE_SPACE in each.winner.flags)
     return [config for config in configs if _fits_unchanged(config, plan.space)]
 
 

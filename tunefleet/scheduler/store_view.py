@@ -29,7 +29,6 @@ class StoreView:
         self.key_index = functools.cache(self._make_key_index)
         self.current_winners = functools.cache(self._read_winners)
         self.recent_finals = functools.cache(lambda kernel: self._read_winners(kernel, False, history.FINALS_READ))
-        self.outside_space = functools.cache(self._read_outside_space)
         self.cached_results = functools.lru_cache(maxsize=_CACHED_SEARCHES)(self.results)
         self._standings = functools.cache(lambda: database.read(cases.standings, {}))
 
@@ -63,9 +62,6 @@ class StoreView:
 
     def _read_bans(self, kernel: str) -> bans.Banned:
         return bans.Banned(self._database.read(lambda connection: bans.in_force(connection, self._tag, kernel), []))
-
-    def _read_outside_space(self, kernel: str) -> set[str]:
-        return self._database.read(lambda connection: winners.outside_space(connection, self._tag, kernel), set())
 
     def _read_searches(self, kernel: str) -> dict[Hashable, dict[Key, list[trials.SearchRow]]]:
         """By the family of the key, and then by the key."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -26,6 +27,7 @@ from tunefleet.starting_points.sources import Source
 from tunefleet.workers import protocol as p
 
 MOST_FOR_A_KEY = 16  # configs of one format from one path
+_MOST_CONSIDERED = 16 * MOST_FOR_A_KEY  # of those that are equally near, many of which may be the same
 _TRITON_NAME_LENGTH = 150  # Triton cuts a function's name to this in the name of its file.
 _OUTRANKED = "another file is nearer to the job's keys and devices"
 
@@ -193,9 +195,10 @@ class StartingPoints:
         for path in paths:
             by_format: dict[str, list[tuple[_Rank, _Part, Fitted]]] = defaultdict(list)
             for family in self._families_for(path, kernel, info.function_names, info.is_tunable, sizes):
-                by_format[family.first.format] += self._candidates(family, wanted, info, target=target, space=space)
-            for format_name, candidates in by_format.items():
-                starts += self._best(candidates, format_name)
+                candidates = self._candidates(family, wanted, info, target=target, space=space)
+                by_format[family.first.format] += itertools.islice(candidates, _MOST_CONSIDERED)
+            for format_name, found in by_format.items():
+                starts += self._best(found, format_name)
         return starts
 
     def _find_families(
