@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunefleet.db import cases, operations, winners
 from tunefleet.api.table_answers import TableSection, best_of_versions, table_layers
 from tunefleet.api.tables import read_table
+from tunefleet.db import cases, operations, winners
 from tunefleet.db import jobs as job_rows
 from tunefleet.db import sections as section_rows
 from tunefleet.db import trials as trial_rows

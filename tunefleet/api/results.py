@@ -9,6 +9,7 @@ from typing import Any
 
 from tunefleet.api.plans import Planned
 from tunefleet.api.queries import trials_of_searches
+from tunefleet.api.starts import StartingPoint
 from tunefleet.db.trials import Trial
 from tunefleet.db.winners import exact_answer
 from tunefleet.errors import NoAnswer
@@ -19,6 +20,7 @@ from tunefleet.scheduler.driver import JobOutcome
 from tunefleet.scheduler.job_spec import JobKind, JobSpec
 from tunefleet.scheduler.state.events import Report
 from tunefleet.scheduler.state.study import Phase, Study
+from tunefleet.starting_points.matching import Unused
 from tunefleet.wording import shown_name
 from tunefleet.workers import protocol as p
 from tunefleet.workers.execution.pinning import pinned_function
@@ -94,6 +96,8 @@ class JobResult(Record):
     cases: list[CaseResult] = field(default_factory=list, repr=False)
     verdicts: list[Verdict] = field(default_factory=list)  # of a gate
     markdown: str = ""  # of a gate: its summary for a pull request
+    starting_points: list[StartingPoint] = field(default_factory=list)  # the configs from `start_from`
+    unused: list[Unused] = field(default_factory=list)  # what in those files fitted no kernel
 
     @property
     def exit_code(self) -> int:

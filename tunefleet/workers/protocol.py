@@ -323,6 +323,10 @@ class KernelInfo:
     hints: tuple[Config, ...] = ()
     scope: Scope = Scope.DIRECT
     factory: str = ""  # the fingerprint of the function that made it, if one did
+    # These three tell which of another tool's files are meant for it.
+    is_tunable: bool = False
+    function_names: tuple[str, ...] = ()  # its function's, and for a tunable the global names that its code uses
+    call_key: tuple[str, ...] = ()  # the key as Triton's autotuner would list it
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from tunefleet.model import Case, Config, Winner
 from tunefleet.scheduler.state.regressions import History, ReferenceTime
+from tunefleet.scheduler.state.starts import Start
 from tunefleet.search_spaces.space import Grid, Space
 from tunefleet.workers import protocol as p
 
@@ -49,9 +50,16 @@ class StudyPlan:
     why_searched: str = ""  # what keeps an earlier winner from standing; only dry runs and gates work this out
     # Only in a gate, for a key that has changed: a digest of all that its verdict depends on.
     verdict_signature: str = ""
+    starts: tuple[Start, ...] = ()  # from `--start-from`
+    outside_space: tuple[Config, ...] = ()  # starting points that compete though the space lacks them, or once won so
 
     def admits(self, config: Config) -> bool:
-        return admits(self.space, self.default, config)
+        return admits(self.space, self.default, config) or config in self.outside_space
+
+    @property
+    def start_configs(self) -> list[Config]:
+        """Those that are to be tried first, and timed in the final."""
+        return list(dict.fromkeys(start.config for start in self.starts if not start.why_skipped))
 
     @property
     def previous(self) -> Config | None:
