@@ -351,10 +351,19 @@ def test_a_gate_from_the_command_line(cli, workloads, write, monkeypatch):
     assert "3 trials measured" in first.err and "--remeasure" in retry.err
 
 
-@pytest.mark.parametrize(("code", "written"), [(0, "tuned.json"), (1, "tuned.json"), (4, "tuned.held.json")])
-def test_the_example_script_holds_the_table_back_after_a_regression(write, code, written):
+@pytest.mark.parametrize(
+    ("code", "still_open", "written"),
+    [
+        (0, [], "tuned.json"),
+        (1, [], "tuned.json"),
+        (4, [], "tuned.held.json"),
+        (0, [dict(kernel="work:edited")], "tuned.held.json"),
+    ],
+)
+def test_the_example_script_holds_the_table_back_while_a_regression_is_open(write, code, still_open, written):
     shutil.copytree(ROOT / "examples/nightly", "nightly")
-    stand_in = f'#!/bin/sh\ncase $1 in sweep) exit {code};; export) echo new >"$3";; esac\n'
+    answers = f"sweep) exit {code};; export) echo new >$3;; accept) echo '{json.dumps(still_open)}';;"
+    stand_in = f"#!/bin/sh\ncase $1 in {answers} esac\n"
     folder = write(stand_in, "bin/tunefleet").parent
     (folder / "tunefleet").chmod(0o755)
     done = subprocess.run(["nightly/run"], env={"PATH": f"{folder}{os.pathsep}{os.defpath}"})
