@@ -19,6 +19,12 @@ class Simulated(CpuDevice):
         return [lambda: work_for(4)]
 
 
+class SimulatedWithTriton(Simulated):
+    """Like a GPU and unlike a CPU, it has Triton's version in its toolchain."""
+
+    foreign_tools = ()
+
+
 def work_for(ms):
     """A number in the file that SIMULATED_PACE names makes the whole device that many times slower."""
     pace = Path(os.environ.get("SIMULATED_PACE", ""))

@@ -84,10 +84,11 @@ def old_store(release, store):
 
 
 def test_an_old_store_is_read_as_it_is_and_upgraded_whole(old_store):
-    assert_whole()
+    renumbered = [] if old_store.endswith(".db") else ["id"]  # by the copy into the server
+    assert_whole(renumbered)
     assert revision() == "0001"
     assert stores.upgrade(old_store)["to"] == revision() == "0002"
-    assert_whole()
+    assert_whole(renumbered)
     night()
     assert tunefleet.best("first")[0].operations
 

@@ -288,7 +288,8 @@ def rollback(
             if job is not None and not _put_in_place_by(job, stored.winner.config, key_history):
                 continue
             alternatives = editor.alternatives(stored)
-            previous = next((past.winner.config for past in key_history if past.winner.config in alternatives), None)
+            earlier = (past.winner.config for past in _experiments_last(key_history, stored))
+            previous = next((config for config in earlier if config in alternatives), None)
             if previous is not None:
                 editor.replace(stored, previous, alternatives[previous], held=True)
                 editor.ban_winner(stored, reason or "rolled back")
@@ -299,6 +300,14 @@ def rollback(
             )
 
     return _edit_winners(edit, command="rollback", kernel=kernel, tag=tag, store=store)
+
+
+def _experiments_last(key_history: Sequence[StoredWinner], present: StoredWinner) -> list[StoredWinner]:
+    """Where sweeps keep a key, other code that was only tuned by hand is unlikely to have been in production."""
+    swept = {past.fingerprint for past in key_history if past.command == "sweep"}
+    if not swept:
+        return list(key_history)
+    return sorted(key_history, key=lambda past: past.fingerprint not in {*swept, present.fingerprint})
 
 
 def ban(
