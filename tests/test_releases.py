@@ -218,7 +218,7 @@ def test_a_table_names_the_commit_of_the_workloads_repository_under_submit_too(w
 
     source.write_text(source.read_text() + "# edited\n")
     sent = {}
-    monkeypatch.setattr(submitting.ray_jobs, "submit", lambda *arguments, variables: sent.update(variables))
+    monkeypatch.setattr(submitting.ray_jobs, "submit", lambda *_, variables, packages: sent.update(variables))
     submitting.submit(["tune", "repo/plain.py:sums"], None, Path(), None, print)
     monkeypatch.setenv(commits.VARIABLE, sent[commits.VARIABLE])
     assert commits.job_options(["/nowhere/plain.py"]) == dict(commit=commit, dirty=True)

@@ -1,6 +1,7 @@
 """What a recording keeps of a call's arguments, and how a replay judges configs that disagree."""
 
 import json
+import mmap
 import os
 import sys
 from pathlib import Path
@@ -115,7 +116,7 @@ def test_floats_in_closures_modules_and_lists_are_not_kept_either():
 
 
 def test_what_cannot_be_rebuilt_is_refused():
-    array = np.zeros(1 << 20)
+    array = np.frombuffer(mmap.mmap(-1, 4096))  # An address in the heap may be so low that it passes for a size.
     for given in (torch.eye(3).to_sparse(), np.array(["text"]), array.ctypes.data):
         with pytest.raises(NotReplayable):
             replayed(given)

@@ -300,7 +300,7 @@ def test_submit_ships_the_configs_and_nothing_else(tmp_path, monkeypatch):
     Path("cache/a/function.pkl").write_bytes(b"")
     Path("project").mkdir()
 
-    def on_the_head(address, words, folder, store, log, packages):
+    def on_the_head(address, words, folder, store, log, variables, packages):
         (package,) = packages
         monkeypatch.syspath_prepend(package.parent)
         assert [file.name for file in package.rglob("*.*")] == ["best_config.json"]
