@@ -13,6 +13,7 @@ import hypothesis
 import pytest
 import warm_start
 from servers import Postgres, RayCluster
+from simulated_sweeps import gate, sweep  # noqa: F401 (fixtures)
 
 from tunefleet.workers.host_info import may_have_accelerator
 

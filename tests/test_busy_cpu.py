@@ -3,7 +3,7 @@
 import pytest
 
 from tunefleet.model import CaseTime, Timing
-from tunefleet.scheduler.history import usual_time
+from tunefleet.nights import usual_time
 from tunefleet.workers.protocol import Round
 from tunefleet.workers.timing.core_use import CoreUse, own_time_s
 from tunefleet.workers.timing.rounds import repeat_if_slow

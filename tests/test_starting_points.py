@@ -295,6 +295,39 @@ def test_a_recorded_librarys_pruner_has_the_last_word(cli, workloads, write):
     assert "'BLOCK': 32" in cli(["run", "--strict", "--table", "tuned.json", "--", sys.executable, "run.py"]).out
 
 
+def test_past_tables_stand_ins_and_trimmed_tables_know_what_is_outside_the_space(workloads):
+    def tune(M, size):
+        return tunefleet.tune("moe_like.py:layer", dict(M=M), start_from=save(MOE_FILE, rows(_4=size))).job
+
+    def exported(**options):
+        """The size that wins at each M, and those that the table marks as outside the space."""
+        (section,) = table.loads(tunefleet.export(**options).text.encode(), "exported")
+        sizes = {entry.key["M"]: entry.config["BLOCK_SIZE_M"] for entry in section.entries(section.sorted_keys())}
+        return sizes, sorted(json.loads(text)["BLOCK_SIZE_M"] for text in section.outside_space)
+
+    first = tune(4, 96)
+    tune(4, 640)
+    tune(8, 26)
+    assert exported(job=first) == ({4: 96}, [96])
+    assert exported(max_configs=1) == ({4: 32, 8: 32}, [])
+    assert tunefleet.best("experts", dict(M=5))[0].config["BLOCK_SIZE_M"] == 32
+    tunefleet.ban("experts", dict(M=8))
+    assert exported() == ({4: 640, 8: 26}, [26, 640])
+
+
+def test_a_stores_address_is_refused_without_its_password(workloads, write):
+    address = "postgresql://team:secret@db.invalid/tuning"
+    write(f'start_from = "{address}"\n[[sweep]]\nworkload = "moe_like.py:layer"', "nightly.toml")
+    for attempt in (
+        lambda: tunefleet.tune("moe_like.py:layer", dict(M=1), start_from=address),
+        lambda: tunefleet.sweep("nightly.toml"),
+        lambda: submitting.submit(["tune", "--start-from", address], None, Path(), None, print),
+    ):
+        with pytest.raises(tunefleet.BadInput, match="not an address") as refusal:
+            attempt()
+        assert "secret" not in str(refusal.value)
+
+
 def test_submit_ships_the_configs_and_nothing_else(tmp_path, monkeypatch):
     save("cache/a/best_config.json", dict(BM=64, num_warps=4))
     Path("cache/a/function.pkl").write_bytes(b"")

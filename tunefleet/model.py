@@ -421,7 +421,7 @@ class CaseTime:
 
 HELD = "held"  # the `Winner.signature` of a winner that a rollback has restored, which later jobs keep
 # The flag of a winner that came from `--start-from` and is not in its kernel's space. It is stored, and searched for.
-OUTSIDE_SPACE = "a starting point outside the space"
+OUTSIDE_SPACE = "a starting point outside the space"  # a winner's flag, and the message of a trial that passed
 
 
 @dataclass(frozen=True)

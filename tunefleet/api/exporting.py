@@ -11,7 +11,7 @@ from typing import Any
 from tunefleet.api import engine_folders, tables
 from tunefleet.api.files import refuse_store, write_whole
 from tunefleet.api.queries import Store, resolve_kernel
-from tunefleet.db import jobs, past, trials
+from tunefleet.db import gates, jobs, past, trials
 from tunefleet.db.database import Database
 from tunefleet.db.sections import StoredSection
 from tunefleet.db.versions import Shelf, Version
@@ -157,13 +157,13 @@ def _render_other(
 
 
 def _tag_of(database: Database, job: int) -> str:
-    """Raises unless the job has ended."""
+    """Raises unless the job has ended. A gate's is the tag that it judged against, since its own winners never ship."""
     found = next((each for each in database.read(jobs.list_jobs, empty=[]) if each.id == job), None)
     if found is None:
         raise BadInput(f"{database.address} has no job {job}: see `tunefleet jobs`")
     if found.status == "running":
         raise BadInput(f"job {job} is still running: export without --job for its winners so far")
-    return found.tag
+    return gates.tag_judged(found.tag) if found.command == gates.COMMAND else found.tag
 
 
 def _warnings_of_the_past(shelf: Shelf, lineages: Sequence[list[Version]]) -> Iterator[str]:

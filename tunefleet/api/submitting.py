@@ -11,6 +11,7 @@ from pathlib import Path
 from tunefleet.api import commits
 from tunefleet.db.address import VARIABLE, Address
 from tunefleet.errors import BadInput
+from tunefleet.scheduler.options import path_list
 from tunefleet.scheduler.pools import ray_jobs
 from tunefleet.starting_points import sources
 
@@ -43,8 +44,9 @@ def _with_shipped_starts(
     for word in arguments:
         words += word.split("=", 1) if word.startswith("--start-from=") else [word]
     for place in [place + 1 for place, word in enumerate(words[:-1]) if word == "--start-from"]:
-        path = folder / os.path.expanduser(words[place])
-        if not words[place] or not os.path.exists(path):
+        (given,) = path_list(words[place])
+        path = folder / os.path.expanduser(given)
+        if not os.path.exists(path):
             continue  # The head may have it.
         path = Path(os.path.abspath(path))
         source = sources.read(str(path))

@@ -111,7 +111,7 @@ class _WinnerEditor:
     def __init__(self, connection: Any, *, uid: str, command: str, kernel: str, tag: str) -> None:
         self.connection = connection
         self.kernel = kernel
-        self.changes: list[Change] = []
+        self.changes: dict[Change, None] = {}  # an ordered set, since several versions may change alike
         self._tag = tag
         self._uid = uid
         self._command = command
@@ -119,6 +119,7 @@ class _WinnerEditor:
         jobs.update(connection, self._job, status="done")
         self._banned = bans.Banned(bans.in_force(connection, tag, kernel))
         self._added_ban_ids: set[int] = set()
+        self._outside_space: set[tuple[int, Config]] = set()  # by version, those among the alternatives
 
     def current_winners(self) -> list[StoredWinner]:
         """The winners of the kernel's current version on each device model."""
@@ -127,6 +128,13 @@ class _WinnerEditor:
             for head in winners.heads(self.connection, self._tag, self.kernel)
             for stored in winners.find_winners(self.connection, self._tag, version=head.version)
         ]
+
+    def swept_winners(self) -> list[StoredWinner]:
+        """Those of the version that a sweep tuned last, where an experiment has since become the current one."""
+        versions = winners.last_swept_versions(self.connection, self._tag, self.kernel)
+        versions -= {head.version for head in winners.heads(self.connection, self._tag, self.kernel)}
+        found = winners.find_winners(self.connection, self._tag, self.kernel) if versions else []
+        return [stored for stored in found if stored.version in versions]
 
     def add_ban(self, *, arch: str | None, key: Key, config: Config, reason: str) -> None:
         ban = Ban(id=0, kernel=self.kernel, arch=arch, key=key, config=config, reason=reason)  # The store gives the id.
@@ -164,6 +172,8 @@ class _WinnerEditor:
         excluded = {stored.winner.config, *(trial.config for trial in wrong)}
         times: dict[Config, dict[int, CaseTime]] = {}
         for trial in found:
+            if trial.message == OUTSIDE_SPACE:
+                self._outside_space.add((stored.version, trial.config))
             if not trial.time_us or trial.config in excluded or self._banned(stored.target, stored.key, trial.config):
                 continue
             timing = Timing(
@@ -182,11 +192,7 @@ class _WinnerEditor:
     def replace(self, stored: StoredWinner, config: Config, times: tuple[CaseTime, ...], *, held: bool) -> None:
         """Makes ``config`` the winner in place of ``stored``. Later jobs keep it if it is ``held``, and else search."""
         flag = "held by a rollback" if held else "stands in for a banned config until the next job"
-        past = winners.find_winners(
-            self.connection, self._tag, version=stored.version, keys=[stored.key], current=False
-        )
-        last_flags = next((each.winner.flags for each in reversed(past) if each.winner.config == config), ())
-        flags = (flag, OUTSIDE_SPACE) if OUTSIDE_SPACE in last_flags else (flag,)
+        flags = (flag, OUTSIDE_SPACE) if (stored.version, config) in self._outside_space else (flag,)
         winner = Winner(
             config=config, times=times, verified=stored.winner.verified, flags=flags, signature=HELD if held else None
         )
@@ -203,10 +209,10 @@ class _WinnerEditor:
         self._record_change(stored, config)
 
     def finish(self) -> BanResult:
-        """Replaces each banned winner with its fastest alternative, or withdraws it if it has none."""
+        """Replaces each banned winner, of any version, with its fastest alternative. One that has none is withdrawn."""
         in_force = bans.in_force(self.connection, self._tag, self.kernel)
         self._banned = bans.Banned(in_force)
-        for stored in self.current_winners():
+        for stored in winners.find_winners(self.connection, self._tag, self.kernel):
             if not self._banned(stored.target, stored.key, stored.winner.config):
                 continue
             if alternatives := self.alternatives(stored):
@@ -215,14 +221,13 @@ class _WinnerEditor:
             else:
                 self._record_change(stored, None)
         bans.revoke_banned(self.connection)
-        return BanResult([ban for ban in in_force if ban.id in self._added_ban_ids], self.changes)
+        return BanResult([ban for ban in in_force if ban.id in self._added_ban_ids], list(self.changes))
 
     def _record_change(self, stored: StoredWinner, config: Config | None) -> None:
-        self.changes.append(
-            Change(
-                kernel=stored.kernel, key=stored.key, target=stored.target, before=stored.winner.config, config=config
-            )
+        change = Change(
+            kernel=stored.kernel, key=stored.key, target=stored.target, before=stored.winner.config, config=config
         )
+        self.changes[change] = None
 
 
 def _fastest(alternatives: Mapping[Config, tuple[CaseTime, ...]], timer: str) -> Config:
@@ -255,6 +260,10 @@ def _edit_winners(
         return database.write(write)
 
 
+def _place(stored: StoredWinner) -> tuple[str, Key]:
+    return stored.target.device, stored.key
+
+
 def _put_in_place_by(job: int, config: Config, key_history: Sequence[StoredWinner]) -> bool:
     """Whether a job made a config the key's winner, and did not merely keep it."""
     return any(past.job == job and past.winner.config == config and past.reason != "kept" for past in key_history)
@@ -282,9 +291,16 @@ def rollback(
     def edit(editor: _WinnerEditor) -> None:
         histories = defaultdict(list)  # by device model and key, newest first
         for past in reversed(winners.find_winners(editor.connection, tag, editor.kernel, current=False)):
-            histories[past.target.device, past.key].append(past)
-        for stored in _matching(editor.current_winners(), normal_fields(key), arch):
-            key_history = histories[stored.target.device, stored.key]
+            histories[_place(past)].append(past)
+        present = editor.current_winners()
+        configs = {_place(stored): stored.winner.config for stored in present}
+        present += [
+            stored
+            for stored in editor.swept_winners()
+            if job is not None or configs.get(_place(stored)) in (None, stored.winner.config)
+        ]
+        for stored in _matching(present, normal_fields(key), arch):
+            key_history = histories[_place(stored)]
             if job is not None and not _put_in_place_by(job, stored.winner.config, key_history):
                 continue
             alternatives = editor.alternatives(stored)
@@ -337,7 +353,11 @@ def ban(
             check_fields(editor.kernel, [stored.winner.config for stored in known], pattern, what="config")
             editor.add_ban(arch=arch, key=wanted, config=pattern, reason=reason)
         else:
-            current = _matching(editor.current_winners(), wanted, arch)
+            present = editor.current_winners()
+            if wanted:
+                places = set(map(_place, present))
+                present += [stored for stored in editor.swept_winners() if _place(stored) not in places]
+            current = _matching(present, wanted, arch)
             if not current:
                 raise NoAnswer(f"no key of {editor.kernel} that matches has a winner to ban")
             if len(current) > 1 and not wanted:

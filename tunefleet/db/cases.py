@@ -51,9 +51,10 @@ def retired(connection: sa.Connection) -> set[Case]:
 
 
 def stored(connection: sa.Connection) -> list[tuple[Case, Fields]]:
-    """Every case that has a search, with its parameters as the workload's defaults completed them."""
+    """Every case with a search that is not a gate's, and its parameters as the workload's defaults completed them."""
     search = t.searches.c
     query = sa.select(search.workload, search.given, search.params).distinct()
+    query = query.join_from(t.searches, t.versions).where(~t.is_gates_version)
     rows = connection.execute(query.order_by(search.workload, search.given, search.params))
     return [(Case(workload, Fields.parse(given)), Fields.parse(params)) for workload, given, params in rows]
 

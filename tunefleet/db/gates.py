@@ -18,11 +18,16 @@ from tunefleet.db.database import clean
 from tunefleet.model import Config, Search
 
 COMMAND = "gate"  # of a gate's job
+_TAG_PREFIX = "against "
 _MAX_TAG_LENGTH = 200
 
 
 def tag_of_gates(against: str) -> str:
-    return f"against {against}"[:_MAX_TAG_LENGTH]
+    return f"{_TAG_PREFIX}{against}"[:_MAX_TAG_LENGTH]
+
+
+def tag_judged(tag_of_gate: str) -> str:
+    return tag_of_gate.removeprefix(_TAG_PREFIX)
 
 
 def search_ids(connection: sa.Connection, kernel: str, of_gate: bool) -> dict[str, int]:

@@ -10,24 +10,24 @@ import datetime
 import itertools
 import json
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import sqlalchemy as sa
 
+from tunefleet import nights
 from tunefleet.db import cases, findings, jobs, operations
 from tunefleet.db import tables as t
 from tunefleet.db.database import clean, shown_time
 from tunefleet.db.trials import text_digest
 from tunefleet.findings import Finding
-from tunefleet.model import Case, Fields, Key, Record, canonical
+from tunefleet.model import Case, CaseTime, Fields, Key, Record, Timing, canonical
 from tunefleet.wording import shown_name
 
 ACCEPT = "accept"  # the command of an acceptance's job
 _CLOSED = "closed"  # the option
-_NIGHTS_COMPARED = 7
 _KEYS_PER_QUERY = 500
 
 _Subject = tuple[str, Key, str]  # a kernel and a key, or a workload and a case; then a device model
@@ -61,10 +61,19 @@ class _Final:
     command: str
     started_at: datetime.datetime  # of its job
     target: int
-    what_ran: tuple[object, ...]  # the version and the config
+    version: object
+    config: str  # empty for an operation
     alarm: str
-    times_us: dict[_Measure, float] = field(default_factory=dict)
+    times: dict[_Measure, CaseTime] = field(default_factory=dict)
     retired: set[_Measure] = field(default_factory=set)
+
+    @property
+    def what_ran(self) -> object:
+        return self.version, self.config
+
+    @property
+    def times_us(self) -> dict[_Measure, float]:
+        return {measure: time.timing.time_us for measure, time in self.times.items()}
 
 
 @dataclass(frozen=True)
@@ -194,35 +203,34 @@ def _one_for_each_job(finals: Sequence[_Final], target: int) -> list[_Final]:
 
 
 def _usual_times_us(finals: Sequence[_Final]) -> dict[_Measure, float]:
-    """For each case, the median of the last nights that ran the same thing on a sound device."""
+    """For each case, the time to beat after these finals."""
+    finals = nights.without_experiments(finals)
     usual = {}
-    for measure in {measure for final in finals for measure in final.times_us}:
-        timed = [final for final in reversed(finals) if measure in final.times_us]
-        if any(final.command == "sweep" for final in timed):
-            timed = [final for final in timed if final.command != "tune"]
-        timed = [final for final in timed if final.alarm != "slow_device"] or timed
-        times_us = []
-        for final in timed[:_NIGHTS_COMPARED]:
-            if final.what_ran != timed[0].what_ran:
-                break
-            times_us.append(final.times_us[measure])
-            if final.alarm == "regression":
-                break
-        usual[measure] = statistics.median_high(times_us)
+    for measure in {measure for final in finals for measure in final.times}:
+        compared = nights.to_compare([final for final in reversed(finals) if measure in final.times])
+        times = [final.times[measure] for final in compared]
+        position, _ = nights.usual_time(times, threshold=0.0)
+        usual[measure] = times[position].timing.time_us
     return usual
+
+
+def _time_of(row: Any) -> CaseTime:
+    timing = Timing(row.time_us, row.spread_us, row.samples, row.timer)
+    return CaseTime(search=0, timing=timing, controls_us=tuple(json.loads(row.controls_us)))
 
 
 def _finals(connection: sa.Connection, tag: str, subjects: Collection[_Subject]) -> dict[_Subject, list[_Final]]:
     """The whole history of each subject, the oldest first."""
+    times = t.winner_times.c
     winner, search, version, job = t.winners.c, t.searches.c, t.versions.c, t.jobs.c
     query = sa.select(
         *(winner.id, winner.job_id, winner.version_id, winner.key, winner.config, winner.alarm),
-        *(search.workload, search.given, search.params, search.inputs, search.timer),
+        *(search.workload, search.given, search.params, search.inputs, search.timer.label("job_timer")),
         *(job.command, job.started_at, version.kernel, version.target_id, t.targets.c.device),
-        t.winner_times.c.time_us,
+        *(times.time_us, times.spread_us, times.samples, times.timer, times.controls_us),
     )
     joined = t.winners.join(t.versions).join(t.targets).join(t.winner_times).join(t.jobs, job.id == winner.job_id)
-    query = query.select_from(joined.join(t.searches, search.id == t.winner_times.c.search_id))
+    query = query.select_from(joined.join(t.searches, search.id == times.search_id))
     query = query.where(winner.tag == clean(tag), version.kernel.in_({kernel for kernel, _, _ in subjects}))
     keys = sorted({text_digest(key.text) for _, key, _ in subjects})
     retired = cases.retired(connection)
@@ -232,11 +240,11 @@ def _finals(connection: sa.Connection, tag: str, subjects: Collection[_Subject])
         rows = connection.execute(of_keys.order_by(job.started_at, winner.id))
         for _, group in itertools.groupby(rows, key=lambda row: row.id):
             first, *others = group
-            ran = (first.version_id, first.config)
-            final = _Final(first.job_id, first.command, first.started_at, first.target_id, ran, first.alarm)
+            of_job = (first.job_id, first.command, first.started_at, first.target_id)
+            final = _Final(*of_job, version=first.version_id, config=first.config, alarm=first.alarm)
             for row in (first, *others):
-                measure = (row.workload, row.params, row.inputs, row.timer)
-                final.times_us[measure] = row.time_us
+                measure = (row.workload, row.params, row.inputs, row.job_timer)
+                final.times[measure] = _time_of(row)
                 if Case(row.workload, Fields.parse(row.given)) in retired:
                     final.retired.add(measure)
             found[first.kernel, Key.parse(first.key), first.device].append(final)
@@ -263,9 +271,9 @@ def _times_of_operations(
         subject = (shown_name(case.workload), case.params, row.device)
         if subject in subjects:
             measure = (row.workload, row.params, row.inputs, row.job_timer)
-            ran = (row.function, row.target_id)
-            final = _Final(row.job_id, row.command, row.started_at, row.target_id, ran, row.alarm)
-            final.times_us[measure] = row.time_us
+            of_job = (row.job_id, row.command, row.started_at, row.target_id)
+            final = _Final(*of_job, version=(row.function, row.target_id), config="", alarm=row.alarm)
+            final.times[measure] = _time_of(row)
             if case in retired:
                 final.retired.add(measure)
             found[subject].append(final)

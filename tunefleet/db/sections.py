@@ -16,7 +16,7 @@ from tunefleet.db import bans, winners
 from tunefleet.db import tables as t
 from tunefleet.db.database import clean
 from tunefleet.db.past import Past, is_among
-from tunefleet.model import Answer, CaseTime, Config, Key, canonical, geomean, key_family
+from tunefleet.model import OUTSIDE_SPACE, Answer, CaseTime, Config, Key, canonical, geomean, key_family
 from tunefleet.runtime.keys import has_fields
 from tunefleet.runtime.lookup import FAILED, Entry, Rule, Section
 
@@ -135,7 +135,9 @@ class StoredSection(Section):
 
     @functools.cached_property
     def outside_space(self) -> Collection[str]:
-        return winners.outside_space(self._connection, self._tag, self.head.version)
+        winner = t.winners.c
+        query = sa.select(winner.config).where(winner.version_id == self.head.version, winner.tag == clean(self._tag))
+        return set(self._connection.scalars(query.where(self._holds, winner.flags.contains(OUTSIDE_SPACE))))
 
     @functools.cached_property
     def is_librarys(self) -> bool:
@@ -174,9 +176,13 @@ class StoredSection(Section):
         return {text: ratios[0] if len(ratios) == 1 else geomean(ratios) for text, ratios in by_config.items()}
 
     def _comparable_times(self, case: CaseTime, winner_text: str) -> dict[str, float]:
-        """By config text, a search's times that were taken with its winner's timer, and ``FAILED`` for its failures."""
+        """By config text, a search's times that were taken with its winner's timer, and ``FAILED`` for its failures.
+
+        A starting point from outside the space is left out where it has not won, since it would not be served.
+        """
         trial = t.trials.c
         query = sa.select(trial.config, trial.time_us, trial.timer).where(trial.search_id == case.search)
+        query = query.where((trial.message != OUTSIDE_SPACE) | (trial.config == winner_text))
         rows = self._connection.execute(query.where(self._has_run)).all()
         winner_timer = next((timer for text, _, timer in rows if text == winner_text), case.timing.timer)
         return {text: time_us or FAILED for text, time_us, timer in rows if time_us is None or timer == winner_timer}

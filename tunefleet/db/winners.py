@@ -171,10 +171,14 @@ def _is_current(tag: str, version: int) -> sa.ColumnElement[bool]:
     return sa.and_(t.winners.c.version_id == version, t.winners.c.tag == clean(tag), t.winners.c.current)
 
 
-def outside_space(connection: sa.Connection, tag: str, version: int) -> set[str]:
-    """The texts of a version's current winners that are starting points from outside its space."""
-    query = sa.select(t.winners.c.config).where(_is_current(tag, version), t.winners.c.flags.contains(OUTSIDE_SPACE))
-    return set(connection.scalars(query))
+def last_swept_versions(connection: sa.Connection, tag: str, kernel: str) -> set[int]:
+    """For each device model, the version of a kernel on which a sweep last held a final."""
+    winner = t.winners.c
+    joined = t.winners.join(t.versions).join(t.targets).join(t.jobs, t.jobs.c.id == winner.job_id)
+    query = sa.select(t.targets.c.device, winner.version_id).select_from(joined)
+    query = query.where(winner.tag == clean(tag), t.versions.c.kernel == kernel, t.jobs.c.command == "sweep")
+    query = query.group_by(t.targets.c.device, winner.version_id).order_by(sa.func.max(winner.created_at))
+    return set({row.device: row.version_id for row in connection.execute(query)}.values())
 
 
 def unverify_outdated(connection: sa.Connection, tag: str, version: int, search: Search) -> None:

@@ -102,7 +102,8 @@ def _costs(section: Section, families: Sequence[Sequence[Entry]], texts: Sequenc
     rows = []
     for family in families:
         # A config is never used for a family, such as a dtype or a layout, on which it has not passed at all.
-        passed = _passed(family)
+        # One from outside the space stays on the keys that it has won.
+        passed = _passed(family).difference(section.outside_space)
         for entry in family:
             untried = _UNTRIED_PENALTY * entry.untried
             row = [entry.slowdowns.get(text, untried if text in passed else FAILED) for text in texts]

@@ -57,8 +57,14 @@ class MergedSection(Section):
 
     def choices(self, key: Key) -> Iterator[Choice]:
         for choice in super().choices(key):
-            if choice.match != "exact" or not self.forbids(key, choice.config):  # Every part's winner may be banned.
+            if choice.match != "exact" or not self._is_disproved(key, choice.config):
                 yield choice
+
+    def _is_disproved(self, key: Key, winner: Config) -> bool:
+        """Every part's winner may be banned. Or it has failed with a toolchain that suits this process better."""
+        target = self._part_for(key).target
+        better = itertools.takewhile(lambda part: part.target != target, self._judges)
+        return self.forbids(key, winner) or any(part.refuses(key, winner) for part in better)
 
     @cached_property
     def outside_space(self) -> Collection[str]:

@@ -12,13 +12,14 @@ from tunefleet.db import findings, gates, trials, winners
 from tunefleet.db.database import Database
 from tunefleet.db.winners import StoredWinner
 from tunefleet.findings import Finding
-from tunefleet.model import HELD, Case, Key, Search, Target, digest
+from tunefleet.model import HELD, Case, Key, Search, Target, Winner, digest
 from tunefleet.scheduler import finished, history, live_cases
 from tunefleet.scheduler.options import Options
-from tunefleet.scheduler.planner import Answers, Planner, _Draft, _KernelUse
+from tunefleet.scheduler.planner import Answers, Draft, KernelUse, Planner
 from tunefleet.scheduler.reasons import why_searched
 from tunefleet.scheduler.state.case_search import valid_configs
 from tunefleet.scheduler.state.study import Phase, Study
+from tunefleet.scheduler.state.study_plan import StudyPlan
 from tunefleet.wording import shown_name
 from tunefleet.workers import protocol as p
 
@@ -46,16 +47,16 @@ class GatePlanner(Planner):
         """A gate revives none."""
         return []
 
-    def _uses_by_key(self, target: Target, discovered: Sequence[p.Discovered]) -> list[list[_KernelUse]]:
+    def _uses_by_key(self, target: Target, discovered: Sequence[p.Discovered]) -> list[list[KernelUse]]:
         """A device model on which the tag has no winner has nothing to be judged against."""
         return super()._uses_by_key(target, discovered) if target.device in self._devices else []
 
-    def _draft(self, uses: list[_KernelUse], ids: Sequence[int]) -> _Draft:
+    def _draft(self, uses: list[KernelUse], ids: Sequence[int]) -> Draft:
         draft = super()._draft(uses, ids)
         searches = [use.search for use in uses]
         base = self._base(searches)
         if base is not None and self._is_unchanged(draft, searches, base):
-            return dataclasses.replace(draft, finished_winner=base.winner, stands=True)
+            return _left_alone(draft, draft.plan, base.winner)
 
         options = self._options
         # It names the winner and not its last final, so that a verdict outlasts the nights that keep that winner.
@@ -68,7 +69,7 @@ class GatePlanner(Planner):
             return draft
         why = why_searched(self._store, plan, searches, retries_timeouts=False)
         plan = dataclasses.replace(plan, history=self._history(searches, plan), why_searched=why)
-        return dataclasses.replace(draft, plan=plan, finished_winner=verdict.winner, stands=True)
+        return _left_alone(draft, plan, verdict.winner)
 
     def _base(self, searches: Sequence[Search]) -> StoredWinner | None:
         """The tag's last final on any of these cases. One that was held by hand counts only if no sweep held any."""
@@ -76,12 +77,12 @@ class GatePlanner(Planner):
         own = {row.id for row in self._store.searches_at(search) if live_cases.is_own(row, searches)}
         finals = self._store.recent_finals(search.kernel).get(search.key, ())
         finals = [final for final in finals if any(time.search in own for time in final.winner.times)]
-        finals = history.finals_before(finals, search.target)
+        finals = history.last_finals(finals, search)
         if any(final.command == "sweep" for final in finals):
             finals = [final for final in finals if final.command != "tune"]
         return finals[-1] if finals else None
 
-    def _is_unchanged(self, draft: _Draft, searches: Sequence[Search], base: StoredWinner) -> bool:
+    def _is_unchanged(self, draft: Draft, searches: Sequence[Search], base: StoredWinner) -> bool:
         """Whether the tag's winner was chosen for this very code, on these cases and from this space."""
         plan, winner = draft.plan, base.winner
         if plan.incumbent is None or not plan.admits(winner.config):
@@ -95,7 +96,7 @@ class GatePlanner(Planner):
             return False
         return winner.signature in (None, HELD, *sign(finished.searches_of(self._store, base, like_a_nights[0])))
 
-    def _stored_verdict(self, draft: _Draft) -> StoredWinner | None:
+    def _stored_verdict(self, draft: Draft) -> StoredWinner | None:
         if self._remeasure:
             return None
         of_version = self._verdicts(trials.version_of(draft.case_searches[0].search))
@@ -105,7 +106,7 @@ class GatePlanner(Planner):
         found = self._findings_on([each.search for each in draft.case_searches], verdict.job)
         return None if any(finding.kind == "slow_device" for finding in found) else verdict
 
-    def _study(self, uses: list[_KernelUse], ids: list[int], answers: Answers, *, dry_run: bool) -> Study:
+    def _study(self, uses: list[KernelUse], ids: list[int], answers: Answers, *, dry_run: bool) -> Study:
         study = super()._study(uses, ids, answers, dry_run=dry_run)
         signature = study.plan.verdict_signature
         if signature and study.phase is Phase.CLOSED:
@@ -127,3 +128,8 @@ class GatePlanner(Planner):
         for finding in self._database.read(lambda connection: findings.of_jobs(connection, [job]), []):
             found[finding.kernel, finding.key, finding.device].append(finding)
         return found
+
+
+def _left_alone(draft: Draft, plan: StudyPlan, winner: Winner) -> Draft:
+    """Nothing is measured for it, not even a starting point."""
+    return dataclasses.replace(draft, plan=dataclasses.replace(plan, starts=()), finished_winner=winner, stands=True)

@@ -6,6 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
+from tunefleet import nights
 from tunefleet.db.operations import StoredOperation
 from tunefleet.model import Case, CaseTime, Search
 from tunefleet.operations import OperationTime
@@ -34,12 +35,12 @@ def _reference_time(store: StoreView, searches: Sequence[Search], threshold: flo
     ]
     if not comparable:
         return None
-    times = [each.time for each in history.nights_to_compare(comparable)]
-    nights = [CaseTime(search=0, timing=time.timing, controls_us=time.controls_us) for time in times]
-    position, allowed_ratio = history.usual_time(nights, threshold)
+    times = [each.time for each in nights.to_compare(comparable)]
+    of_nights = [CaseTime(search=0, timing=time.timing, controls_us=time.controls_us) for time in times]
+    position, allowed_ratio = nights.usual_time(of_nights, threshold)
     then = times[position]
     return ReferenceTime(
-        time=nights[position],
+        time=of_nights[position],
         card=then.card,
         allowed_ratio=allowed_ratio,
         changed=_changes(then, searches),

@@ -46,6 +46,8 @@ def path_list(value: Any) -> tuple[str, ...]:
     paths = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in listed]
     if not all(isinstance(path, str) and path.strip() and "\0" not in path for path in paths):
         raise BadInput(f"start_from must be the path of a file or a folder, or a list of paths, not {value!r}")
+    if any("://" in path for path in paths):  # It may have a password, so it is not repeated.
+        raise BadInput("start_from takes a file or a folder, not an address. For a store, use `tunefleet export`.")
     return tuple(dict.fromkeys(paths))
 
 

@@ -39,7 +39,7 @@ _OTHER_DEVICE_DISTANCE = 1
 
 
 @dataclass(frozen=True)
-class _KernelUse:
+class KernelUse:
     """One case's use of a kernel at one key."""
 
     pinned_case: p.PinnedCase
@@ -48,7 +48,7 @@ class _KernelUse:
 
 
 @dataclass(frozen=True)
-class _Draft:
+class Draft:
     """What the store alone says of a study, before any earlier case has been discovered."""
 
     plan: StudyPlan
@@ -129,7 +129,7 @@ class Planner:
         self._operation_times[target] = self._reference_times_of_operations(uses_by_key)
         return [self._study(uses, [next(ids) for _ in uses], answers, dry_run=dry_run) for uses in uses_by_key]
 
-    def _uses_by_key(self, target: Target, discovered: Sequence[p.Discovered]) -> list[list[_KernelUse]]:
+    def _uses_by_key(self, target: Target, discovered: Sequence[p.Discovered]) -> list[list[KernelUse]]:
         timer = "wall" if target.arch == "cpu" else self._options.timer
         uses_by_key = _uses_by_kernel_key(target, discovered, timer, self.of_gate)
         for kernel in {kernel_key.kernel for kernel_key in uses_by_key}:
@@ -149,7 +149,7 @@ class Planner:
             lambda connection: [trials.find_search(connection, search) or 0 for search in searches], [0] * len(searches)
         )
 
-    def _adopt_gates_trials(self, uses: Sequence[_KernelUse], plan: StudyPlan) -> None:
+    def _adopt_gates_trials(self, uses: Sequence[KernelUse], plan: StudyPlan) -> None:
         """Takes over what gates have measured of this very code, but no config from outside today's space."""
         if self.of_gate:
             return
@@ -160,7 +160,7 @@ class Planner:
                 tag = self._options.tag
                 self._database.write(functools.partial(gates.adopt, search=use.search, configs=configs, tag=tag))
 
-    def _draft(self, uses: list[_KernelUse], ids: Sequence[int]) -> _Draft:
+    def _draft(self, uses: list[KernelUse], ids: Sequence[int]) -> Draft:
         store, seed = self._store, self._options.seed
         searches = [use.search for use in uses]
         search, info = uses[0].search, uses[0].info
@@ -204,7 +204,7 @@ class Planner:
         if winner is not None and winner.signature == HELD:
             plan = start_plans.held_back(plan)
         stands = winner is not None and all(incumbent_passed) and not self._always_has_final(plan)
-        return _Draft(
+        return Draft(
             plan, case_searches, settings, live=live, finished_winner=winner, stands=stands, has_retries=has_retries
         )
 
@@ -212,7 +212,7 @@ class Planner:
         """Even if its search is finished. Only a final can give the gain over a starting point."""
         return self._spec.kind is JobKind.SWEEP or bool(plan.start_configs)
 
-    def _study(self, uses: list[_KernelUse], ids: list[int], answers: Answers, *, dry_run: bool) -> Study:
+    def _study(self, uses: list[KernelUse], ids: list[int], answers: Answers, *, dry_run: bool) -> Study:
         draft = self._draft(uses, ids)
         if not dry_run:
             self._adopt_gates_trials(uses, draft.plan)
@@ -251,11 +251,11 @@ class Planner:
             study.plan_revalidations()
         return study
 
-    def _earlier(self, draft: _Draft, answers: Answers, dry_run: bool) -> EarlierCases:
+    def _earlier(self, draft: Draft, answers: Answers, dry_run: bool) -> EarlierCases:
         """The key's other live cases, as their present code makes them. Those that have left the key are left out."""
         search, kernel_key = draft.case_searches[0].search, draft.plan.kernel_key
         seen = {trials.search_digest(each.search) for each in draft.case_searches}
-        runnable: list[tuple[_KernelUse, LiveCase]] = []
+        runnable: list[tuple[KernelUse, LiveCase]] = []
         unrunnable = []
         for live in draft.live:
             answer = answers.get(live.case) or p.WorkloadError(live.case, "another job has only just run it")
@@ -282,7 +282,7 @@ class Planner:
         ]
         return EarlierCases(with_history, unrunnable)
 
-    def _as_earlier(self, case_search: CaseSearch, use: _KernelUse, live: LiveCase, plan: StudyPlan) -> CaseSearch:
+    def _as_earlier(self, case_search: CaseSearch, use: KernelUse, live: LiveCase, plan: StudyPlan) -> CaseSearch:
         space = use.info.space
         if isinstance(space, Listed) and plan.outside_space:
             space = Listed([*space, *plan.outside_space])
@@ -299,7 +299,7 @@ class Planner:
             listed=space if isinstance(space, Listed) else None,
         )
 
-    def _hints(self, use: _KernelUse, live: Sequence[LiveCase]) -> list[Config]:
+    def _hints(self, use: KernelUse, live: Sequence[LiveCase]) -> list[Config]:
         """What to try after the last winner and the default: other versions' and cases' best, then the kernel's own."""
         stored = self._store.current_winners(use.search.kernel).get(use.search.key, [])
         hints = [each.winner.config for each in reversed(stored)]
@@ -316,7 +316,7 @@ class Planner:
         return dataclasses.replace(of_cases[0], weight=weight, start_from=start_from)
 
     def _case_searches(
-        self, uses: list[_KernelUse], ids: Sequence[int], plan: StudyPlan
+        self, uses: list[KernelUse], ids: Sequence[int], plan: StudyPlan
     ) -> tuple[list[CaseSearch], bool]:
         """Each case's search with its stored trials, and whether any trial was left out so that it runs again."""
         case_searches = []
@@ -366,7 +366,7 @@ class Planner:
         if self._spec.kind is not JobKind.SWEEP:
             return None
         search = searches[0]
-        finals = history.finals_before(self._store.recent_finals(search.kernel).get(search.key, ()), search.target)
+        finals = history.last_finals(self._store.recent_finals(search.kernel).get(search.key, ()), search)
         if not finals:
             return None
         last_winner = finals[-1].winner.config
@@ -380,7 +380,7 @@ class Planner:
             threshold=self._spec.threshold,
         )
 
-    def _reference_times_of_operations(self, uses_by_key: list[list[_KernelUse]]) -> dict[Case, ReferenceTime]:
+    def _reference_times_of_operations(self, uses_by_key: list[list[KernelUse]]) -> dict[Case, ReferenceTime]:
         if self._spec.kind is not JobKind.SWEEP:
             return {}
         uses = itertools.chain.from_iterable(uses_by_key)
@@ -435,8 +435,8 @@ class Planner:
 
 def _uses_by_kernel_key(
     target: Target, discovered: Sequence[p.Discovered], timer: str, of_gate: bool
-) -> dict[p.KernelKey, list[_KernelUse]]:
-    uses: dict[p.KernelKey, dict[str, _KernelUse]] = defaultdict(dict)
+) -> dict[p.KernelKey, list[KernelUse]]:
+    uses: dict[p.KernelKey, dict[str, KernelUse]] = defaultdict(dict)
     for case in discovered:
         # A workload's counts of flops and bytes are a kernel's only if its function is that one kernel.
         direct = case.pinned_case.direct
@@ -454,7 +454,7 @@ def _uses_by_kernel_key(
                 of_gate=of_gate,
             )
             # A case that was given twice, perhaps once with its defaults spelt out, is one search.
-            use = _KernelUse(case.pinned_for(info), info, search)
+            use = KernelUse(case.pinned_for(info), info, search)
             uses[info.kernel_key].setdefault(trials.search_digest(search), use)
     return {kernel_key: list(by_digest.values()) for kernel_key, by_digest in uses.items()}
 
@@ -468,7 +468,7 @@ def _known_times(case_searches: list[CaseSearch], space: Space) -> dict[Config, 
     }
 
 
-def _common_space(uses: list[_KernelUse]) -> Space:
+def _common_space(uses: list[KernelUse]) -> Space:
     """The configs that every case of the key allows."""
     first, *others = (use.info.space for use in uses)
     others = [space for space in others if space is not first and space.digest != first.digest]

@@ -24,7 +24,7 @@ _PARTS_OF_BASIS = {
 def why_searched(store: StoreView, plan: StudyPlan, searches: Sequence[Search], *, retries_timeouts: bool) -> str:
     """Every cause that the store shows. Empty for a key that has had no winner on this device model."""
     search = searches[0]
-    finals = history.finals_before(store.recent_finals(search.kernel).get(search.key, ()), search.target)
+    finals = history.last_finals(store.recent_finals(search.kernel).get(search.key, ()), search)
     if not finals:
         return ""
     same_version = [each for each in finals if (each.fingerprint, each.target) == (search.fingerprint, search.target)]

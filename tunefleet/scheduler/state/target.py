@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import math
 from collections.abc import Iterable
 
-from tunefleet.model import Case, Config, Outcome, Status, Target
+from tunefleet.model import OUTSIDE_SPACE, Case, Config, Outcome, Status, Target
 from tunefleet.scheduler.job_spec import JobSpec
 from tunefleet.scheduler.state import events as e
 from tunefleet.scheduler.state.ask_order import STUDIES_AT_ONCE, AskOrder
@@ -159,6 +160,8 @@ class TargetState:
         study = trial.study
         saves = []
         if study.record(trial, outcome, doubtful=doubtful):
+            if outcome.status is Status.OK and trial.config in study.plan.outside_space:
+                outcome = dataclasses.replace(outcome, message=OUTSIDE_SPACE)
             saves.append(e.Save(trial.case_search.id, trial.config, outcome, first=trial.mode is p.TrialMode.FULL))
         if study.failure is not None:
             self.abandon(study, study.failure)
