@@ -1,7 +1,8 @@
 """Counts a sweep's false alarms on a busy CPU, and the real slowdowns that it catches.
 
 It plays real sweeps of one unchanged kernel, night after night, while another process keeps a core busy. Now and then
-it also sweeps a copy of the store with the kernel edited to do more work, which should exit 4.
+it also sweeps a copy of the store with the kernel edited to do more work, which should exit 4. If that night finds
+the CPU itself too slow to judge, the copy is swept on further nights, as a team's would be.
 
     python benchmarks/false_alarms.py
     python benchmarks/false_alarms.py --kernel matmul --whole --busy 2
@@ -51,6 +52,7 @@ def operation():
 def work():
     return ()
 """
+MOST_NIGHTS_TO_JUDGE = 7
 SWEEP = 'arch = "cpu"\ncompile_workers = 0\n[[sweep]]\nworkload = "work.py:work"\n'
 
 
@@ -76,11 +78,21 @@ def night(options: argparse.Namespace, store: str, slowdown: float = 0.0) -> str
     else:
         sizes = dict(function="kernel", steps=round(steps * (1 + slowdown)), host_steps=0)
     Path("work.py").write_text(WORKLOAD.format(set_up=set_up, piece=piece, **sizes))
-    findings = tunefleet.sweep("nightly.toml", store=store).findings
+    result = tunefleet.sweep("nightly.toml", store=store)
+    findings = result.findings
     kind = findings[0].kind if findings else "quiet"
-    if kind != ("regression" if slowdown else "quiet"):
-        print(f"  {'missed' if slowdown else 'unchanged'}: {findings[0] if findings else 'no finding'}", flush=True)
+    if kind not in ("slow_device", "regression" if slowdown else "quiet"):
+        what = findings[0] if findings else f"no finding at {result.winners[0].time_us:.0f} µs"
+        print(f"  night {result.job}, {'missed' if slowdown else 'unchanged'}: {what}", flush=True)
     return kind
+
+
+def nights_after_a_slowdown(options: argparse.Namespace, store: str) -> str:
+    for number in range(MOST_NIGHTS_TO_JUDGE):
+        kind = night(options, store, options.slowdown)
+        if kind != "slow_device":
+            return f"{kind}, later" if number else kind
+    return "slow_device"
 
 
 def copy_of(store: str, name: str) -> str:
@@ -116,11 +128,12 @@ def main() -> None:
                 store = f"from{number}.db"
                 night(options, store)
             if number in plant_before:
-                planted[night(options, copy_of(store, f"planted{number}.db"), options.slowdown)] += 1
+                planted[nights_after_a_slowdown(options, copy_of(store, f"planted{number}.db"))] += 1
             unchanged[night(options, store)] += 1
 
     print(f"False alarms: {unchanged['regression']} in {unchanged.total()} unchanged nights {dict(unchanged)}")
-    print(f"Caught: {planted['regression']} of {planted.total()} slowdowns of {options.slowdown:.0%} {dict(planted)}")
+    caught = planted["regression"] + planted["regression, later"]
+    print(f"Caught: {caught} of {planted.total()} slowdowns of {options.slowdown:.0%} {dict(planted)}")
     print(f"It took {time.perf_counter() - started:.0f} s.")
 
 

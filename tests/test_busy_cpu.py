@@ -52,4 +52,5 @@ def test_nights_on_a_slow_cpu_do_not_set_the_time_to_beat():
 def test_unsteady_samples_raise_a_cpus_threshold_up_to_a_limit():
     assert usual_time([night(100, 10, spread_us=0.4)], 0.05)[1] == pytest.approx(1.08)
     assert usual_time([night(100, 10, spread_us=30)], 0.05)[1] == pytest.approx(1.10)
+    assert usual_time([night(100, 10, spread_us=30)], 0.05, has_changed=False)[1] == pytest.approx(1.15)
     assert usual_time([night(100, 10, "events", spread_us=30)], 0.05)[1] == pytest.approx(1.05)

@@ -17,7 +17,8 @@ _ALLOWED_DEVIATIONS = 4.5  # times the median deviation of those nights, which c
 # by the host's clock may rise by this many times its samples' spread, up to a limit that all but steady work reaches.
 _ALLOWED_WALL_SPREADS = 20
 _MOST_WALL_NOISE = 0.10
-_CALM_CONTROL = 1.15  # times the control's time on the best of those nights
+_MOST_WALL_NOISE_IF_UNCHANGED = 0.15  # With no edit or upgrade to blame, noise is the likelier cause.
+_CALM_CONTROL = 1.05  # times the control's time on the best of those nights
 
 
 class Night(Protocol):
@@ -80,7 +81,7 @@ def to_compare(nights: Sequence[AnyNight]) -> list[AnyNight]:
     return chosen
 
 
-def usual_time(nights: Sequence[CaseTime], threshold: float) -> tuple[int, float]:
+def usual_time(nights: Sequence[CaseTime], threshold: float, *, has_changed: bool = True) -> tuple[int, float]:
     """The position of the median among some nights' times, and how many times as long a new one may take."""
     calm = _on_a_calm_cpu(nights)
     timings = [night.timing for night in calm]
@@ -88,7 +89,9 @@ def usual_time(nights: Sequence[CaseTime], threshold: float) -> tuple[int, float
     median_us = statistics.median_high(times_us)
     deviation = statistics.median_low(abs(time_us / median_us - 1) for time_us in times_us)
     wall_spread = max((each.spread_us / each.time_us for each in timings if each.timer == "wall"), default=0.0)
-    wall_noise = min(_ALLOWED_WALL_SPREADS * wall_spread, _MOST_WALL_NOISE)
+    wall_noise = min(
+        _ALLOWED_WALL_SPREADS * wall_spread, _MOST_WALL_NOISE if has_changed else _MOST_WALL_NOISE_IF_UNCHANGED
+    )
     median_night = calm[times_us.index(median_us)]
     return nights.index(median_night), 1 + max(threshold, _ALLOWED_DEVIATIONS * deviation, wall_noise)
 

@@ -55,7 +55,9 @@ def history_of(
         ]
         if not timed:
             continue
-        position, allowed_ratio = nights.usual_time([time for time, _ in timed], threshold)
+        times = [time for time, _ in timed]
+        has_changed = bool(space_change or _changes(rows[times[0].search], search))
+        position, allowed_ratio = nights.usual_time(times, threshold, has_changed=has_changed)
         time, final = timed[position]
         if final.command in nights.OVERRIDES:
             allowed_ratio *= _OVERRIDE_SLACK

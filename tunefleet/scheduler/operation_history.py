@@ -37,7 +37,7 @@ def _reference_time(store: StoreView, searches: Sequence[Search], threshold: flo
         return None
     times = [each.time for each in nights.to_compare(comparable)]
     of_nights = [CaseTime(search=0, timing=time.timing, controls_us=time.controls_us) for time in times]
-    position, allowed_ratio = nights.usual_time(of_nights, threshold)
+    position, allowed_ratio = nights.usual_time(of_nights, threshold, has_changed=bool(_changes(times[0], searches)))
     then = times[position]
     return ReferenceTime(
         time=of_nights[position],
