@@ -11,7 +11,8 @@ from tunefleet.errors import BadInput
 from tunefleet.wording import count, micros, short_key
 
 if TYPE_CHECKING:
-    from tunefleet.api.winners import BanResult, WinnerRecord
+    from tunefleet.api.winner_editor import BanResult
+    from tunefleet.api.winners import WinnerRecord
     from tunefleet.db.bans import Ban
 
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="Kept with the ban.")]
