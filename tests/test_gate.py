@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 import json
 import os
 import re
@@ -264,6 +265,50 @@ def test_a_slower_operation_fails_a_gate_every_time_and_stays_open_after_its_mer
     assert tunefleet.report().regressions == []
     layers_night(130, code="slower")
     assert len(tunefleet.accept("layers.py:layer", dict(N=16))) == 1
+
+
+LAYER = """
+    from simulated_device import work_for
+    import tunefleet
+
+    @tunefleet.tunable(space=tunefleet.grid(ms=[4, 8]), key=lambda x: dict(N=x))
+    def first(x, *, config):
+        work_for(config["ms"])
+        return x + 1
+
+    @tunefleet.tunable(space=tunefleet.grid(ms=[4, 8, 12]), key=lambda x: dict(N=x))
+    def second(x, *, config):
+        work_for(config["ms"])
+        return 2 * x
+
+    def layer(x):
+        work_for(0)
+        return second(first(x))
+
+    @tunefleet.workload(layer, reference=lambda x: 2 * x + 2)
+    def work(N):
+        return (N,)
+"""
+
+
+def test_a_gate_searches_only_the_edited_kernel_of_an_operation_and_still_times_the_whole(write, monkeypatch):
+    def gate(*edits):
+        write(functools.reduce(lambda text, edit: text.replace(*edit), edits, LAYER))
+        return tunefleet.sweep("nightly.toml", against="default")
+
+    monkeypatch.setenv("TUNEFLEET_DEVICE", "simulated_device:Simulated")
+    monkeypatch.setenv("SIMULATED_MODEL", "Model A")
+    write(LAYER)
+    write("threshold = 0.4\ncompile_workers = 0\n" + FILE.format([1]), "nightly.toml")
+    tunefleet.sweep("nightly.toml")
+    harmless, slower_host = ("2 * x\n", "x + x\n"), ("work_for(0)", "work_for(16)")
+
+    passed = gate(harmless)
+    assert (passed.exit_code, passed.measured) == (0, 3)
+    assert verdicts(passed) == [("second", "same"), ("first", "unchanged")]
+    failed, retried = gate(harmless, slower_host), gate(harmless, slower_host)
+    assert (failed.exit_code, failed.measured, retried.exit_code, retried.measured) == (4, 3, 4, 0)
+    assert gate(slower_host).exit_code == 4
 
 
 def test_a_gate_from_the_command_line(cli, workloads, write, monkeypatch):

@@ -18,12 +18,13 @@ from typing import Any
 from tunefleet.model import Config, Target
 from tunefleet.scheduler.job_spec import JobKind, JobSpec
 from tunefleet.scheduler.options import Options
-from tunefleet.scheduler.planner import ALWAYS_EXHAUSTED, Answers, Planner
+from tunefleet.scheduler.planner import Answers, Planner
 from tunefleet.scheduler.pools.base import Pool
 from tunefleet.scheduler.recorder import FLUSH_S, Recorder
 from tunefleet.scheduler.state import events as e
 from tunefleet.scheduler.state.machine import Machine
 from tunefleet.scheduler.state.study import Phase, Study
+from tunefleet.scheduler.strategies import ALWAYS_EXHAUSTED
 from tunefleet.workers import protocol as p
 
 _POLL_S = 0.1

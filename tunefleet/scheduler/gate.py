@@ -42,6 +42,7 @@ class GatePlanner(Planner):
             lambda version: database.read(lambda connection: gates.verdicts(connection, options.tag, version), {})
         )
         self._findings = functools.cache(self._read_findings)
+        self._calling_edited_kernel: set[tuple[Target, Case]] = set()
 
     def retired_cases(self, target: Target, discovered: Sequence[p.Discovered]) -> list[Case]:
         """A gate revives none."""
@@ -49,7 +50,13 @@ class GatePlanner(Planner):
 
     def _uses_by_key(self, target: Target, discovered: Sequence[p.Discovered]) -> list[list[KernelUse]]:
         """A device model on which the tag has no winner has nothing to be judged against."""
-        return super()._uses_by_key(target, discovered) if target.device in self._devices else []
+        uses_by_key = super()._uses_by_key(target, discovered) if target.device in self._devices else []
+        for uses in uses_by_key:
+            searches = [use.search for use in uses]
+            base = self._base(searches)
+            if base is not None and base.fingerprint != searches[0].fingerprint:
+                self._calling_edited_kernel.update((target, search.case) for search in searches)
+        return uses_by_key
 
     def _draft(self, uses: list[KernelUse], ids: Sequence[int]) -> Draft:
         draft = super()._draft(uses, ids)
@@ -87,6 +94,7 @@ class GatePlanner(Planner):
         plan, winner = draft.plan, base.winner
         if plan.incumbent is None or not plan.admits(winner.config):
             return False
+        searches = [self._without_others_edits(search, base) for search in searches]
         like_a_nights = [dataclasses.replace(search, of_gate=False) for search in searches]
         sign = functools.partial(finished.signatures, plan, settings=draft.settings, seed=self._options.seed)
         if winner.signature in sign(like_a_nights):
@@ -95,6 +103,18 @@ class GatePlanner(Planner):
         if not {self._store.twin(search) for search in searches} <= {time.search for time in winner.times}:
             return False
         return winner.signature in (None, HELD, *sign(finished.searches_of(self._store, base, like_a_nights[0])))
+
+    def _without_others_edits(self, search: Search, base: StoredWinner) -> Search:
+        """An operation's fingerprint covers all its kernels, so an edit of one seems to change the others' searches.
+
+        They need no search, since the edited kernel's ends with a check and a time of the whole operation.
+        """
+        if (search.target, search.case) not in self._calling_edited_kernel:
+            return search
+        for then in finished.searches_of(self._store, base, like=search):
+            if then.basis == dataclasses.replace(search.basis, function=then.basis.function):
+                return dataclasses.replace(search, basis=then.basis)
+        return search
 
     def _stored_verdict(self, draft: Draft) -> StoredWinner | None:
         if self._remeasure:

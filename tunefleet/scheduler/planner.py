@@ -5,37 +5,31 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tunefleet.db import gates, trials, winners
 from tunefleet.db.database import Database
-from tunefleet.model import HELD, Case, Config, Search, Status, Target, TrialSummary, Winner, key_family, key_position
+from tunefleet.model import HELD, Case, Config, Search, Status, Target, TrialSummary, Winner
 from tunefleet.scheduler import finished, history, live_cases, operation_history, reasons, start_plans
 from tunefleet.scheduler.job_spec import JobKind, JobSpec, SearchSettings
 from tunefleet.scheduler.live_cases import LiveCase
 from tunefleet.scheduler.options import Options
-from tunefleet.scheduler.state.case_search import CaseSearch, mean_time_us
+from tunefleet.scheduler.state.case_search import CaseSearch
 from tunefleet.scheduler.state.earlier_cases import EarlierCases
 from tunefleet.scheduler.state.regressions import History, ReferenceTime
 from tunefleet.scheduler.state.study import Study
 from tunefleet.scheduler.state.study_plan import StudyMode, StudyPlan, admits
 from tunefleet.scheduler.state.trial_queue import module_of
 from tunefleet.scheduler.store_view import StoreView
+from tunefleet.scheduler.strategies import Strategies, known_times
 from tunefleet.search_spaces.space import Listed, Space
-from tunefleet.search_spaces.strategy import RandomStrategy, Strategy
+from tunefleet.search_spaces.strategy import Strategy
 from tunefleet.workers import protocol as p
 from tunefleet.workers.sources import Sources
 
-ALWAYS_EXHAUSTED = 32  # The `auto` strategy tries all of a space as small as this, and never models it.
-_RELATED_SEARCHES = 4  # how many stored searches a guided search learns from
 _FORMER_PASSES = 3  # how many are run on a case that all other configs fail, to see whether it is broken
-# Added to the distance between two keys, on which scale a size that doubles counts as 1.
-_OTHER_VERSION_DISTANCE = 0.5
-_OTHER_DEVICE_DISTANCE = 1
 
 
 @dataclass(frozen=True)
@@ -64,7 +58,7 @@ Answers = Mapping[Case, p.Discovered | p.WorkloadError]
 
 
 class Planner:
-    """Plans each target of one job. It keeps what it has read of the store, and the models that searches share."""
+    """Plans each target of one job. It keeps what it has read of the store."""
 
     of_gate = False
 
@@ -83,7 +77,7 @@ class Planner:
         self._spec = spec
         self._sources = sources or Sources()
         self._store = StoreView(database, options.tag)
-        self._families: dict[Hashable, Any] = {}  # each a `guided.Family`, whose module is slow to import
+        self._strategies = Strategies(self._store, options.seed)
         self._operation_times: dict[Target, dict[Case, ReferenceTime]] = {}
 
     def earlier_cases(self, target: Target, discovered: Sequence[p.Discovered]) -> list[p.Discover]:
@@ -216,7 +210,8 @@ class Planner:
         draft = self._draft(uses, ids)
         if not dry_run:
             self._adopt_gates_trials(uses, draft.plan)
-        plan, case_searches, winner = draft.plan, draft.case_searches, draft.finished_winner
+        case_searches, winner = draft.case_searches, draft.finished_winner
+        plan = dataclasses.replace(draft.plan, operation_times=self._operation_times[uses[0].search.target])
         if winner is not None:
             plan = dataclasses.replace(plan, mode=StudyMode.RECHECK, incumbent=winner)
             if draft.stands:
@@ -229,7 +224,6 @@ class Planner:
         configs = {config for each in earlier.searches for config in each.results}
         elsewhere = {config: earlier.slowdowns(config) for config in configs}
         plan = dataclasses.replace(plan, history=self._history(searches, plan), elsewhere=elsewhere)
-        plan = dataclasses.replace(plan, operation_times=self._operation_times[searches[0].target])
         strategy = None
         if plan.mode is StudyMode.SEARCH:
             if len(case_searches) > 1:  # A key's only case is never set aside as broken.
@@ -240,11 +234,11 @@ class Planner:
                 why = reasons.why_searched(self._store, plan, searches, retries_timeouts=draft.has_retries)
                 plan = dataclasses.replace(plan, why_searched=why)
             hints = self._hints(uses[0], draft.live)
-            strategy = self._strategy(case_searches, plan.space, draft.settings, hints=hints)
+            strategy = self._strategies.for_search(case_searches, plan.space, draft.settings, hints=hints)
         elif any(config not in each.results for config in plan.start_configs for each in case_searches):
             # The search is finished but for these, which a study tries whatever its strategy's limit.
             plan = dataclasses.replace(plan, mode=StudyMode.SEARCH)
-            strategy = Strategy(plan.space, _known_times(case_searches, plan.space), limit=0)
+            strategy = Strategy(plan.space, known_times(case_searches, plan.space), limit=0)
         study = Study(plan, case_searches, strategy, earlier)
         # Only a worker can tell whether `where` still accepts a config that is outside the space.
         if self._spec.kind is JobKind.SWEEP or plan.outside_space:
@@ -387,51 +381,6 @@ class Planner:
         searches = [use.search for use in uses if not use.pinned_case.is_one_call]
         return operation_history.reference_times(self._store, searches, self._spec.threshold)
 
-    def _strategy(
-        self, case_searches: list[CaseSearch], space: Space, settings: SearchSettings, *, hints: list[Config]
-    ) -> Strategy:
-        known = _known_times(case_searches, space)
-        # A config that some of the key's cases have yet to run is still to be asked for.
-        partly_run = [config for each in case_searches for config in each.results if config not in known]
-        hints = hints + partly_run
-        limit, seed = settings.trials, self._options.seed
-        if settings.strategy == "random":
-            return RandomStrategy(space, known, hints, limit=limit, seed=seed)
-        small = space.size <= ALWAYS_EXHAUSTED and (limit or space.size) >= space.size
-        if settings.strategy == "exhaustive" or (settings.strategy == "auto" and small):
-            return Strategy(space, known, hints, limit=limit, seed=seed)
-
-        from tunefleet.search_spaces.guided import Family, GuidedStrategy
-
-        search = case_searches[0].search
-        family = self._families.setdefault((search.kernel, search.target, key_family(search.key)), Family())
-        for row in self._related_searches(search, own_ids={each.id for each in case_searches}):
-            times = {config: result.time_us for config, result in self._store.cached_results(row.id).items()}
-            differences = [row.fingerprint != search.fingerprint, row.target.device != search.target.device]
-            family.add_stored(row.id, key_position(row.key), times, differences.count(True))
-        position = key_position(search.key)
-        may_exhaust = settings.strategy == "auto"
-        return GuidedStrategy(
-            space, known, hints, limit, seed, family=family, position=position, may_exhaust=may_exhaust
-        )
-
-    def _related_searches(self, search: Search, own_ids: set[int]) -> list[trials.SearchRow]:
-        """The stored searches that say most about this one: near shapes, other devices and earlier versions."""
-        position = key_position(search.key)
-
-        def nearest_then_newest(row: trials.SearchRow) -> tuple[float, int]:
-            penalty = 0.0
-            if row.fingerprint != search.fingerprint:
-                penalty += _OTHER_VERSION_DISTANCE
-            if row.target.device != search.target.device:
-                penalty += _OTHER_DEVICE_DISTANCE
-            return math.dist(position, key_position(row.key)) + penalty, -row.id
-
-        rows_of_keys, index = self._store.key_index(search.kernel, key_family(search.key))
-        near_keys = index.nearest(position, 2 * _RELATED_SEARCHES)
-        rows = (row for _, at in near_keys for row in rows_of_keys[at] if row.id not in own_ids)
-        return sorted(rows, key=nearest_then_newest)[:_RELATED_SEARCHES]
-
 
 def _uses_by_kernel_key(
     target: Target, discovered: Sequence[p.Discovered], timer: str, of_gate: bool
@@ -457,15 +406,6 @@ def _uses_by_kernel_key(
             use = KernelUse(case.pinned_for(info), info, search)
             uses[info.kernel_key].setdefault(trials.search_digest(search), use)
     return {kernel_key: list(by_digest.values()) for kernel_key, by_digest in uses.items()}
-
-
-def _known_times(case_searches: list[CaseSearch], space: Space) -> dict[Config, float | None]:
-    """Of the configs in the space that have run on every case. None stands for a failure."""
-    return {
-        config: mean_time_us(case_searches, config)
-        for config in case_searches[0].results
-        if all(config in each.results for each in case_searches) and space.find(config) is not None
-    }
 
 
 def _common_space(uses: list[KernelUse]) -> Space:
