@@ -67,7 +67,7 @@ def test_no_pull_request_changes_anything_that_the_tag_shows(sweep, gate, write)
         (dict(space=(1, 2, 3, 4)), "faster", 0),
         (dict(space=(3, 4)), "regression", 4),
         (dict(space=(2, 3, 4, 5), wrong=(2,)), "regression", 4),  # The tag's own winner fails, on the tag's own search.
-        (dict(inputs="other", slowdown=2), "new", 0),
+        (dict(inputs="other", slowdown=2), "not judged", 0),
         (dict(triton="2", slowdown=1.3), "regression", 4),
         (dict(name="moved.steady", edit="new"), "new", 0),
         (dict(name="hopeless", wrong=(2, 3, 4)), "failed", 1),
@@ -109,6 +109,15 @@ def test_a_gate_with_nothing_to_judge_against_does_not_pass(sweep, gate):
         sweep(against="defualt")
     with pytest.raises(tunefleet.BadInput, match="takes no tag"):
         gate(tag="other")
+    unlike = gate(edit="new", inputs="other", slowdown=4).markdown
+    assert "passed, with 1 key not judged" in unlike and "the tag's 200 µs is of another case" in unlike
+    for use_of_the_gates_tag in (
+        lambda tag: sweep(against=tag),
+        lambda tag: sweep(tag=tag),
+        lambda tag: tunefleet.export(tag=tag),
+    ):
+        with pytest.raises(tunefleet.BadInput, match="where gates keep their verdicts"):
+            use_of_the_gates_tag("against default")
     elsewhere = gate(device="Another")
     assert elsewhere.exit_code == 3 and "only on Simulated" in elsewhere.findings[0].message
 
@@ -340,3 +349,14 @@ def test_the_example_script_holds_the_table_back_while_a_regression_is_open(writ
     (folder / "tunefleet").chmod(0o755)
     done = subprocess.run(["nightly/run"], env={"PATH": f"{folder}{os.pathsep}{os.defpath}"})
     assert done.returncode == code and [path.name for path in Path("nightly").glob("*.json")] == [written]
+
+
+def test_the_example_script_fails_if_it_would_ship_no_table_or_another_tags(write):
+    shutil.copytree(ROOT / "examples/nightly", "nightly")
+    stand_in = write('#!/bin/sh\necho "$@" >>calls\n[ $1 != export ]\n', "bin/tunefleet")
+    stand_in.chmod(0o755)
+    env = {"PATH": f"{stand_in.parent}{os.pathsep}{os.defpath}", "TAG": "prod"}
+    assert subprocess.run(["nightly/run"], env=env).returncode == 1
+    assert Path("nightly/calls").read_text().count("--tag prod") == 4
+    write('tag = "prod"', "nightly/nightly.toml")
+    assert subprocess.run(["nightly/run"], env=env).returncode == 2

@@ -84,6 +84,13 @@ def test_an_engines_folder_gives_the_row_that_the_engine_would_run():
     assert chosen(M=1, **{**moe, "E": 16})[0] == []
 
 
+def test_an_engines_file_keeps_its_sizes_in_another_letter_case():
+    save(f"lower/{MOE_FILE.lower()}", rows(_1=16))
+    space = tunefleet.grid(BLOCK_SIZE_M=[16], GROUP_SIZE_M=[1])
+    assert [size for size, _ in taken("lower", dict(M=1, E=8, N=64), space=space)[0]] == [16]
+    assert taken("lower", dict(M=1, E=8, N=99), space=space)[0] == []
+
+
 def test_tritons_cache_and_flas_files_are_matched_by_function_and_key():
     failed = [triton_config(BM=1), [float("inf")] * 3]
     for folder, key, size in [("A", [256, True, "torch.float16"], 16), ("B", ["4096", "True", "torch.float16"], 64)]:
@@ -184,6 +191,8 @@ def test_a_parameter_that_only_some_configs_have_stays_out():
         (pickle.dumps(Trap()), "pickle, which is never loaded"),
         (pickle.dumps(Trap(), 0), "not valid JSON"),
         (b"[" * 100_000, "not valid JSON"),
+        (b"\n", "it is empty"),
+        (b'{"1": {"inputs": {}}}', "no config file of vLLM"),
         (b"[1]", "no config file of vLLM"),
         (b'{"1": {"BM": 1}, "two": {}}', "damaged"),
         (b'{"1": {"BM": NaN}}', "not finite"),

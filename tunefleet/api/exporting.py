@@ -211,6 +211,8 @@ def export(
         raise BadInput("--max-configs must be 1 or more, and does not go with t4, which holds every trial")
     if engine_path is not None and format not in engines.TITLES:
         raise BadInput(f"--engine-path goes with --format vllm or sglang, not {format}")
+    if job is not None and type(job) is not int:
+        raise BadInput(f"job must be a job's number, not {job!r}")
     max_versions = retention.MAX_VERSIONS if max_versions is None else max_versions
     if type(max_versions) is not int or max_versions < 1:
         raise BadInput(f"--max-versions must be 1 or more, not {max_versions!r}")
@@ -221,6 +223,7 @@ def export(
         names = {resolve_kernel(database, name) for name in ([kernels] if isinstance(kernels, str) else kernels)}
 
         def read(connection: Any) -> _Rendered | None:
+            gates.refuse_own_tag(connection, tag)
             shelf = Shelf(connection, tag, None if job is None else past.end_of(connection, job))
             lineages = shelf.lineages()
             if names:

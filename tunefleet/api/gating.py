@@ -18,12 +18,13 @@ from tunefleet.reports.gate import Verdict
 from tunefleet.scheduler.driver import JobOutcome, Watcher
 from tunefleet.scheduler.gate import GatePlanner
 from tunefleet.scheduler.state.study import Study
-from tunefleet.wording import count
+from tunefleet.wording import count, micros
 
 
 def as_gate(sweep: JobRequest, database: Database, *, remeasure: bool, watcher: Watcher) -> JobRequest:
     """The gate against the tag that ``sweep`` would have changed."""
     against = sweep.options.tag
+    database.read(lambda connection: gates.refuse_own_tag(connection, against), None)
     heads = database.read(lambda connection: winners.heads(connection, against), [])
     if not heads:
         tags = database.read(gates.tags_with_winners, [])
@@ -82,6 +83,9 @@ def _verdict(study: Study, threshold: float) -> Verdict:
         return said("regression", detail=regression.message)
     if slow_device:
         return said("not judged", detail=slow_device.message)
+    if before_us is None and plan.history is not None:
+        then = f"the tag's {micros(plan.history.time_us)} is of another case or other inputs"
+        return said("not judged", detail=f"{then}; {plan.why_searched}")
     if before_us is None:
         return said("new", detail=plan.why_searched)
     return said("faster" if time_us * (1 + threshold) < before_us else "same", detail=plan.why_searched)

@@ -15,7 +15,7 @@ from typing import Any
 from tunefleet.api import commits, plans, results, starts
 from tunefleet.api.recordings import RecordedCases
 from tunefleet.api.results import JobResult
-from tunefleet.db import sections
+from tunefleet.db import gates, sections
 from tunefleet.db.database import Database
 from tunefleet.errors import BadInput, NoAnswer, Unavailable
 from tunefleet.findings import Finding, by_urgency
@@ -91,6 +91,8 @@ def run(job: JobRequest, watcher: Watcher) -> JobResult:
     pool, so_far = _pool_for(job, options)
     with pool, Database(job.store, writing=not job.dry_run) as database:
         database.on_outage = watcher.note
+        if job.command != gates.COMMAND:
+            database.read(lambda connection: gates.refuse_own_tag(connection, options.tag), None)
         inside_ray_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
         if inside_ray_job and database.address.path is not None:
             watcher.note(_where_results_go(database))

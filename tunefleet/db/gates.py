@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from tunefleet.db import jobs, trials, winners
 from tunefleet.db import tables as t
 from tunefleet.db.database import clean
+from tunefleet.errors import BadInput
 from tunefleet.model import Config, Search
 
 COMMAND = "gate"  # of a gate's job
@@ -28,6 +29,13 @@ def tag_of_gates(against: str) -> str:
 
 def tag_judged(tag_of_gate: str) -> str:
     return tag_of_gate.removeprefix(_TAG_PREFIX)
+
+
+def refuse_own_tag(connection: sa.Connection, tag: str) -> None:
+    """The tag under which ``jobs`` lists gates has pull requests' winners, which nothing else may use."""
+    of_gates = sa.select(t.jobs.c.id).where(t.jobs.c.tag == clean(tag), t.jobs.c.command == COMMAND)
+    if tag.startswith(_TAG_PREFIX) and connection.scalar(of_gates.limit(1)) is not None:
+        raise BadInput(f"the tag {tag!r} is where gates keep their verdicts. Did you mean {tag_judged(tag)}?")
 
 
 def search_ids(connection: sa.Connection, kernel: str, of_gate: bool) -> dict[str, int]:

@@ -15,10 +15,10 @@ from tunefleet.wording import count, micros, short_key
 VERDICTS = (
     "regression",
     "failed",  # No config is valid.
-    "not judged",  # The device was slow, or the job ended before the key had a winner.
+    "not judged",  # The device was slow, the inputs have changed, or the job ended before the key had a winner.
     "faster",
     "same",  # within the threshold, or within noise
-    "new",  # The tag has no time for this key on these inputs.
+    "new",  # The tag has no time for this key.
     "unchanged",  # It was not measured.
 )
 # With these, the summary fits a comment on GitHub, which may have 65,536 characters.
@@ -56,7 +56,10 @@ def markdown(against: str, verdicts: Sequence[Verdict], others: Sequence[Finding
     """``others`` are the findings that no verdict tells of. It names no job or date, so a retry prints the same."""
     counts = collections.Counter(each.verdict for each in verdicts)
     tally = "; ".join(f"{verdict}: {counts[verdict]:,}" for verdict in VERDICTS if counts[verdict])
-    lines = [f"## tunefleet gate against {code(against)}: {'passed' if passed else 'failed'}", ""]
+    outcome = "passed" if passed else "failed"
+    if passed and counts["not judged"]:
+        outcome += f", with {count(counts['not judged'], 'key')} not judged"
+    lines = [f"## tunefleet gate against {code(against)}: {outcome}", ""]
     lines.append(f"{count(len(verdicts), 'key')}. {tally.capitalize()}." if verdicts else "No key was judged.")
     judged = [each for each in verdicts if each.verdict != "unchanged"]
     if judged:
@@ -64,17 +67,26 @@ def markdown(against: str, verdicts: Sequence[Verdict], others: Sequence[Finding
         lines += ["", *table_lines(headers, map(_row, judged[:_KEYS_SHOWN])), *_left_out(len(judged) - _KEYS_SHOWN)]
     if others:
         rows = (
-            [each.kind.replace("_", " "), *map(code, (each.kernel, short_key(each.key), each.device, each.message))]
+            [
+                _marked(each.kind.replace("_", " ")),
+                *map(code, (each.kernel, short_key(each.key), each.device, each.message)),
+            ]
             for each in others[:_FINDINGS_SHOWN]
         )
+        lines += ["", "Whole operations, and other findings:"]
         lines += ["", *table_lines(("What", "Where", "Key or case", "Device", "Detail"), rows)]
         lines += _left_out(len(others) - _FINDINGS_SHOWN)
     return "\n".join(lines) + "\n"
 
 
+def _marked(word: str) -> str:
+    """In bold if it fails the gate."""
+    return f"**{word}**" if word in ("regression", "failed", "broken") else word
+
+
 def _row(each: Verdict) -> list[str]:
     return [
-        f"**{each.verdict}**" if each.verdict in ("regression", "failed") else each.verdict,
+        _marked(each.verdict),
         *map(code, (each.kernel, short_key(each.key), each.target.device)),
         micros(each.before_us),
         micros(each.time_us),

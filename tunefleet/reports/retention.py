@@ -94,7 +94,9 @@ def notes(versions: Retained) -> list[str]:
     if versions.over_limit:
         first, *rest = versions.over_limit
         more = f" and {len(rest):,} more" if rest else ""
-        line = f"{subject}: left out the earlier {_name(first, newest)}{more}, which --max-versions would keep."
+        line = (
+            f"{subject}: left out the earlier {_name(first, newest)}{more}, which a higher --max-versions would keep."
+        )
         held = {key for version in (newest, *versions.earlier) for key in version.winner_ids}
         if gone := {key for version in versions.over_limit for key in version.keys_missing_from(newest)} - held:
             line += f" No version in the table has {some_keys(gone)}."

@@ -73,6 +73,7 @@ def history_of(
     then = next((row for row in last_rows if row.case.workload == searches[0].case.workload), last_rows[0])
     return History(
         config=last.config,
+        time_us=finals[-1].time_us,
         changed=_changes(then, searches[0]) | space_change,
         reference_times=reference_times,
         threshold=threshold,

@@ -27,6 +27,8 @@ def why_searched(store: StoreView, plan: StudyPlan, searches: Sequence[Search], 
     finals = history.last_finals(store.recent_finals(search.kernel).get(search.key, ()), search)
     if not finals:
         return ""
+    if search.of_gate:
+        finals = [each for each in finals if each.command != "tune"] or finals
     same_version = [each for each in finals if (each.fingerprint, each.target) == (search.fingerprint, search.target)]
     last = finals[-1] if search.of_gate else (same_version or finals)[-1]
     timed = {time.search for time in last.winner.times}

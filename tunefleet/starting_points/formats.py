@@ -44,6 +44,8 @@ class Choice:
 
 def parse(path: Path, content: bytes, *, named_by_user: bool) -> list[Choice]:
     """Raises ``Unusable``. A bare config counts only if the user named its file, or it has TileLang's name."""
+    if not content.strip():
+        raise Unusable("it is empty")
     try:
         data = json.loads(content)  # From bytes, which takes care of a BOM and of UTF-16. It reads Triton's Infinity.
     except (ValueError, RecursionError) as error:
@@ -71,12 +73,18 @@ def _choices(path: Path, content: bytes, data: dict[str, Any], named_by_user: bo
         return _fla(path, data)
     if "results" in data and ("schema_version" in data or path.stem.upper().endswith("T4")):
         return _t4(data)
-    if any(name.isdecimal() and isinstance(row, dict | None) for name, row in data.items()):
+    if any(name.isdecimal() and (row is None or _is_flat(row)) for name, row in data.items()):
         return _engine(path, data)
-    is_flat = not any(isinstance(value, dict) for name, value in data.items() if name != "pass_configs")
-    if data and is_flat and (named_by_user or _TILELANG_WINNER in path.stem):
+    if data and _is_flat(data) and (named_by_user or _TILELANG_WINNER in path.stem):
         return [Choice(_config(data), "tilelang")]
     return None
+
+
+def _is_flat(values: Any) -> bool:
+    """As a config is. Only TileLang's compiler options are nested."""
+    if not isinstance(values, dict):
+        return False
+    return not any(isinstance(value, dict) for name, value in values.items() if name != "pass_configs")
 
 
 def _config(values: Any) -> Config:
@@ -153,8 +161,8 @@ def _t4_time(result: Mapping[str, Any]) -> float:
 
 def _engine(path: Path, data: dict[str, Any]) -> list[Choice]:
     """A name such as ``E=8,N=3584,device_name=NVIDIA_H100,dtype=fp8_w8a8.json``, and a row for each token count."""
-    sizes = {name: int(size) for name, size in re.findall(r"(?:^|,)([ENK])=(\d+)", path.stem)}
-    device = re.search(r"device_name=([^,]+)", path.stem.removesuffix("_down"))
+    sizes = {name.upper(): int(size) for name, size in re.findall(r"(?i)(?:^|,)([ENK])=(\d+)", path.stem)}
+    device = re.search(r"(?i)device_name=([^,]+)", path.stem.removesuffix("_down"))
     options = shapes.engine_options(path.stem) if sizes else Fields()
     # Where a row is null, SGLang runs a kernel that has no config.
     rows = {int(tokens): row for tokens, row in data.items() if tokens != "triton_version" and row is not None}

@@ -217,7 +217,7 @@ class StartingPoints:
                 self._reach(family.parts, _Progress.OTHER_SIZES, _OUTRANKED)
             else:
                 kind = "a fused MoE" if "E" in choice.weights else "a GEMM"
-                reason = f"it is for {kind} with {choice.weights}, and no key of the job is"
+                reason = f"it is for {kind} with {choice.weights}, and the job has no such key"
                 self._reach(family.parts, _Progress.OTHER_WEIGHTS, reason)
         return found
 

@@ -139,7 +139,7 @@ class EarlierCases:
             elif untried:
                 effect = f"{' and '.join(untried[:_CONFIGS_NAMED])} can't win without having passed it"
             elif lost.outdated:
-                effect = "its results from before the code changed had to do"
+                effect = "its results from before the code changed were used instead"
             else:
                 continue
             retire = _how_to_retire(lost.case, lost.params)

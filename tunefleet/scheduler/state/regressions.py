@@ -51,6 +51,7 @@ class History:
     """What a sweep knows of a key's earlier winners."""
 
     config: Config  # the last winner, on any version
+    time_us: float  # on the first of the cases that it won on
     changed: Mapping[str, str]  # what differs since it won, as in `ReferenceTime`
     reference_times: Mapping[Case, ReferenceTime]
     threshold: float  # the least slowdown that is a regression, as a fraction
