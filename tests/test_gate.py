@@ -110,7 +110,7 @@ def test_a_gate_with_nothing_to_judge_against_does_not_pass(sweep, gate):
     with pytest.raises(tunefleet.BadInput, match="takes no tag"):
         gate(tag="other")
     unlike = gate(edit="new", inputs="other", slowdown=4).markdown
-    assert "passed, with 1 key not judged" in unlike and "the tag's 200 µs is of another case" in unlike
+    assert "passed, with 2 keys not judged" in unlike and "the tag's 200 µs is of another case" in unlike
     for use_of_the_gates_tag in (
         lambda tag: sweep(against=tag),
         lambda tag: sweep(tag=tag),
