@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-JOBS ?= 2
+# One more than the cores that CI has, since many tests wait on sleeping kernels and on servers.
+JOBS ?= 3
 INSTALL ?= $(BIN)/pip install -q --no-compile
 # Most installed modules are never imported, so each is compiled by the first process that does import it.
 unexport PYTHONDONTWRITEBYTECODE
