@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import dataclasses
-import functools
 import json
 import os
 import re
@@ -302,7 +301,10 @@ LAYER = """
 
 def test_a_gate_searches_only_the_edited_kernel_of_an_operation_and_still_times_the_whole(write, monkeypatch):
     def gate(*edits):
-        write(functools.reduce(lambda text, edit: text.replace(*edit), edits, LAYER))
+        text = LAYER
+        for old, new in edits:
+            text = text.replace(old, new)
+        write(text)
         return tunefleet.sweep("nightly.toml", against="default")
 
     monkeypatch.setenv("TUNEFLEET_DEVICE", "simulated_device:Simulated")

@@ -48,7 +48,7 @@ class WinnerEditor:
     def __init__(self, connection: Any, *, uid: str, command: str, kernel: str, tag: str) -> None:
         self.connection = connection
         self.kernel = kernel
-        self.changes: dict[Change, None] = {}  # an ordered set, since several versions may change alike
+        self.changes: list[Change] = []
         self._tag = tag
         self._uid = uid
         self._command = command
@@ -56,7 +56,6 @@ class WinnerEditor:
         jobs.update(connection, self._job, status="done")
         self._banned = bans.Banned(bans.in_force(connection, tag, kernel))
         self._added_ban_ids: set[int] = set()
-        self._outside_space: set[tuple[int, Config]] = set()  # by version, those among the alternatives
 
     def current_winners(self) -> list[StoredWinner]:
         """The winners of the kernel's current version on each device model."""
@@ -109,8 +108,6 @@ class WinnerEditor:
         excluded = {stored.winner.config, *(trial.config for trial in wrong)}
         times: dict[Config, dict[int, CaseTime]] = {}
         for trial in found:
-            if trial.message == OUTSIDE_SPACE:
-                self._outside_space.add((stored.version, trial.config))
             if not trial.time_us or trial.config in excluded or self._banned(stored.target, stored.key, trial.config):
                 continue
             timing = Timing(
@@ -129,7 +126,9 @@ class WinnerEditor:
     def replace(self, stored: StoredWinner, config: Config, times: tuple[CaseTime, ...], *, held: bool) -> None:
         """Makes ``config`` the winner in place of ``stored``. Later jobs keep it if it is ``held``, and else search."""
         flag = "held by a rollback" if held else "stands in for a banned config until the next job"
-        flags = (flag, OUTSIDE_SPACE) if (stored.version, config) in self._outside_space else (flag,)
+        of_cases = trials.find_trials(self.connection, searches={time.search for time in times})
+        is_outside_space = any(trial.config == config and trial.message == OUTSIDE_SPACE for trial in of_cases)
+        flags = (flag, OUTSIDE_SPACE) if is_outside_space else (flag,)
         winner = Winner(
             config=config, times=times, verified=stored.winner.verified, flags=flags, signature=HELD if held else None
         )
@@ -158,13 +157,14 @@ class WinnerEditor:
             else:
                 self._record_change(stored, None)
         bans.revoke_banned(self.connection)
-        return BanResult([ban for ban in in_force if ban.id in self._added_ban_ids], list(self.changes))
+        changes = list(dict.fromkeys(self.changes))  # Several versions may have changed alike.
+        return BanResult([ban for ban in in_force if ban.id in self._added_ban_ids], changes)
 
     def _record_change(self, stored: StoredWinner, config: Config | None) -> None:
         change = Change(
             kernel=stored.kernel, key=stored.key, target=stored.target, before=stored.winner.config, config=config
         )
-        self.changes[change] = None
+        self.changes.append(change)
 
 
 def _fastest(alternatives: Mapping[Config, tuple[CaseTime, ...]], timer: str) -> Config:

@@ -14,13 +14,7 @@ from tunefleet.db.bans import Ban
 from tunefleet.db.database import Database, shown_time
 from tunefleet.db.winners import StoredWinner
 from tunefleet.errors import BadInput, NoAnswer
-from tunefleet.model import (
-    Config,
-    Key,
-    Record,
-    Target,
-    plain,
-)
+from tunefleet.model import Config, Key, Record, Target, plain
 from tunefleet.naming.kernels import plain_name
 from tunefleet.runtime.keys import has_fields
 
@@ -118,11 +112,11 @@ def rollback(
             histories[_place(past)].append(past)
         present = editor.current_winners()
         configs = {_place(stored): stored.winner.config for stored in present}
-        present += [
-            stored
-            for stored in editor.swept_winners()
-            if job is not None or configs.get(_place(stored)) in (None, stored.winner.config)
-        ]
+        for stored in editor.swept_winners():
+            # Where an experiment has another winner, that is the one meant, unless the job says otherwise.
+            is_hidden = configs.get(_place(stored), stored.winner.config) != stored.winner.config
+            if job is not None or not is_hidden:
+                present.append(stored)
         for stored in _matching(present, normal_fields(key), arch):
             key_history = histories[_place(stored)]
             if job is not None and not _put_in_place_by(job, stored.winner.config, key_history):

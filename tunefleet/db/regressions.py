@@ -191,7 +191,8 @@ def _gone_at(
         if final is not None and final.alarm != "regression" and later.what_ran == final.what_ran:
             continue  # It only stands in for a winner that failed, and nothing has been mended.
         if_missing_us = 0.0 if final is None else math.inf
-        if all(later.times_us.get(measure, if_missing_us) <= limit_us for measure, limit_us in limits_us.items()):
+        later_us = later.times_us
+        if all(later_us.get(measure, if_missing_us) <= limit_us for measure, limit_us in limits_us.items()):
             return later.started_at
     return None
 

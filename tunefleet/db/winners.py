@@ -178,7 +178,8 @@ def last_swept_versions(connection: sa.Connection, tag: str, kernel: str) -> set
     query = sa.select(t.targets.c.device, winner.version_id).select_from(joined)
     query = query.where(winner.tag == clean(tag), t.versions.c.kernel == kernel, t.jobs.c.command == "sweep")
     query = query.group_by(t.targets.c.device, winner.version_id).order_by(sa.func.max(winner.created_at))
-    return set({row.device: row.version_id for row in connection.execute(query)}.values())
+    last_by_device = {row.device: row.version_id for row in connection.execute(query)}
+    return set(last_by_device.values())
 
 
 def unverify_outdated(connection: sa.Connection, tag: str, version: int, search: Search) -> None:

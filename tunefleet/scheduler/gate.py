@@ -105,9 +105,10 @@ class GatePlanner(Planner):
         return winner.signature in (None, HELD, *sign(finished.searches_of(self._store, base, like_a_nights[0])))
 
     def _without_others_edits(self, search: Search, base: StoredWinner) -> Search:
-        """An operation's fingerprint covers all its kernels, so an edit of one seems to change the others' searches.
+        """The search as it would be if the operation's other kernels had not been edited.
 
-        They need no search, since the edited kernel's ends with a check and a time of the whole operation.
+        An operation's fingerprint covers all its kernels, so one edit seems to change every kernel's search. Only the
+        edited kernel needs one, and the whole operation is checked and timed after it.
         """
         if (search.target, search.case) not in self._calling_edited_kernel:
             return search
