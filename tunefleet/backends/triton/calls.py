@@ -15,7 +15,7 @@ from triton.runtime.autotuner import Autotuner
 from tunefleet.backends import interception
 from tunefleet.backends.attachment import ATTRIBUTE, Attachment, Pruned, attachment_of
 from tunefleet.backends.kernel_call import KernelCall
-from tunefleet.backends.triton import pruning
+from tunefleet.backends.triton import launches, pruning
 from tunefleet.caching import MAX_TOKENS, cached_property, make_room
 from tunefleet.model import Config, Target
 from tunefleet.naming.kernels import kernel_name
@@ -229,9 +229,12 @@ class AutotunerCall(_TritonCall):
             return super().runner(config)
         attributes, launch, arguments = vars(self.owner), self._launch, chosen.all_kwargs()
         is_stock = type(tuner) is Autotuner
+        run_packed = launches.packed_run(tuner.fn) if is_stock else None
 
         def run(call: AutotunerCall) -> Any:
             attributes["best_config"] = chosen
+            if run_packed is not None:
+                return run_packed(tuner.fn, call.args, {**call.kwargs, **arguments})
             if is_stock:  # With one config and no hook, this is all that Triton's own method would do.
                 return tuner.fn.run(*call.args, **call.kwargs, **arguments)
             return launch(tuner, *call.args, **call.kwargs)

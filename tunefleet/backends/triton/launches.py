@@ -9,7 +9,7 @@ import os
 import pickle
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import triton
@@ -29,11 +29,19 @@ from tunefleet.naming.summaries import layers
 _STAND_IN_DRIVER = b"int cuGetErrorString(void) { return 0; }"
 
 
+# For each watching `run` method, its twin that takes the arguments as a tuple and a dict.
+_packed_runs: dict[Any, Callable[..., Any]] = {}
+
+
+def packed_run(kernel: Any) -> Callable[..., Any] | None:
+    """A watched kernel's ``run``, as ``run(kernel, args, kwargs)``. It saves unpacking some thirty arguments twice."""
+    return _packed_runs.get(getattr(kernel.run, "__func__", None))
+
+
 def watch(watcher: LaunchWatcher) -> None:
     launch = JITFunction.run
 
-    @functools.wraps(launch)
-    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def run_packed(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         binary = launch(self, *args, **kwargs)
         if (name := getattr(binary, "hash", None)) is not None:
             watcher(
@@ -42,8 +50,14 @@ def watch(watcher: LaunchWatcher) -> None:
             )
         return binary
 
+    @functools.wraps(launch)
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return run_packed(self, args, kwargs)
+
+    _packed_runs[run] = run_packed
     JITFunction.run = run
-    when_imported("torch._dynamo", functools.partial(hide_from_dynamo, run))
+    for function in (run, run_packed):
+        when_imported("torch._dynamo", functools.partial(hide_from_dynamo, function))
 
 
 def _describe(kernel: Any, binary: Any, arguments: dict[str, Any], call: KernelCall | None) -> Launch:
