@@ -6,13 +6,13 @@ The file has one JSON object on a line. Any number of processes may share it.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import threading
 import warnings
 from typing import Any
 
+from tunefleet import lock_files
 from tunefleet.model import Key, canonical
 
 MAX_KEYS = 5000  # in memory, and in the file
@@ -70,9 +70,7 @@ class MissLog:
     def _merge(self, counts: dict[str, int]) -> None:
         """Adds counts to those in the file, and replaces it in one step so that a reader never sees half of it."""
         recent = set(counts)
-        with open(f"{self._path}.lock", "a") as lock, contextlib.ExitStack() as on_exit:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            on_exit.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # Closing is not enough if a child was forked meanwhile.
+        with lock_files.holding(f"{self._path}.lock"):
             for miss in read_misses(self._path):
                 count = miss.pop("count")
                 name = canonical(miss)
