@@ -7,7 +7,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, unquote, urlencode, urlsplit
 
 import sqlalchemy as sa
 
@@ -17,6 +17,10 @@ VARIABLE = "TUNEFLEET_STORE"
 # `tunefleet submit` ships the store's address to the cluster as a file in a package of this name.
 # Given as an address, this name means "read that file".
 SHIPPED_PACKAGE = "tunefleet_submitted_store"
+_DEFAULT_PORT = 5432
+_SEVERAL_HOSTS = re.compile(
+    r"(?P<start>postgres[\w+]*://([^@/]*@)?)(?P<hosts>[^@/?]*,[^@/?]*)(?P<database>/[^@?]*)?(\?(?P<query>[^@]*))?"
+)
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,21 @@ class Address:
     def __str__(self) -> str:
         if self.path is not None:
             return str(self.path)
-        return self.url.set(drivername="postgresql", query={}).render_as_string(hide_password=True)
+        shown = self.url.set(drivername="postgresql", query={})
+        if len(self.hosts) == 1:
+            return shown.render_as_string(hide_password=True)
+        user = sa.URL.create("postgresql", shown.username, shown.password).render_as_string(hide_password=True)
+        return f"{user}{','.join(self.hosts)}/{shown.database or ''}"
+
+    @property
+    def hosts(self) -> list[str]:
+        """The servers of a PostgreSQL store, each with its port if it has one."""
+        query = self.url.normalized_query
+        hosts = ",".join(query.get("host", [self.url.host or ""])).split(",")
+        ports = ",".join(query.get("port", [])).split(",")
+        if len(ports) != len(hosts):
+            return hosts
+        return [f"{host}:{port}" if port else host for host, port in zip(hosts, ports, strict=True)]
 
     @property
     def with_password(self) -> str:
@@ -70,10 +88,22 @@ class Address:
         return text
 
 
+def _with_hosts_in_query(text: str) -> str:
+    """libpq's ``//a:1,b:2/db`` in the form that SQLAlchemy reads: ``///db?host=a,b&port=1,2``."""
+    parts = _SEVERAL_HOSTS.fullmatch(text)
+    if parts is None:
+        return text
+    hosts = [urlsplit(f"//{each}") for each in parts["hosts"].split(",")]
+    names = ",".join(unquote(host.hostname or "") for host in hosts)
+    ports = ",".join(str(host.port or _DEFAULT_PORT) for host in hosts)
+    query = "&".join(filter(None, [urlencode({"host": names, "port": ports}), parts["query"]]))
+    return f"{parts['start']}{parts['database'] or '/'}?{query}"
+
+
 def _parse_url(text: str) -> sa.URL:
     hint = "Write it as postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any @ or / in the password as %40 or %2F."
     try:
-        url = sa.make_url(text)
+        url = sa.make_url(_with_hosts_in_query(text))
     except (sa.exc.ArgumentError, ValueError):
         raise BadInput(f"the store's URL can't be read. {hint}") from None
     # An unescaped @ or / in a password leaves part of it in the host or the database name, which get printed.
