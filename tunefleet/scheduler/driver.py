@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tunefleet.errors import Unavailable
 from tunefleet.model import Config, Target
 from tunefleet.scheduler.job_spec import JobKind, JobSpec
 from tunefleet.scheduler.options import Options
@@ -86,11 +87,12 @@ class JobOutcome:
 
 
 @contextlib.contextmanager
-def _catching_signals(caught: list[int]) -> Iterator[None]:
+def _catching_signals(caught: list[int], on_signal: Callable[[], None]) -> Iterator[None]:
     """The first signal is only noted, so that the job stops between two writes. Ctrl-C after it stops it at once."""
 
     def handle(number: int, frame: Any) -> None:
         caught.append(number)
+        on_signal()
         if len(caught) > 1 and number == signal.SIGINT:
             raise Interrupted(number)
 
@@ -99,6 +101,10 @@ def _catching_signals(caught: list[int]) -> Iterator[None]:
         handlers_before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
+    except Unavailable:
+        if caught:  # The signal has ended a wait for the store.
+            raise Interrupted(caught[0]) from None
+        raise
     finally:
         for number, handler in handlers_before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
@@ -150,7 +156,7 @@ class Driver:
         """``so_far`` is what has happened in a pool that was opened before the job."""
         caught: list[int] = []
         try:
-            with _catching_signals(caught):
+            with _catching_signals(caught, self._recorder.hurry):
                 self._advance(list(so_far))  # A pool with no devices ends the job before the first poll.
                 while not self._ended:
                     self._step()

@@ -149,13 +149,17 @@ class Recorder:
         self._findings = list(found)
         self._write(ending={"status": status, "message": message})
 
+    def hurry(self) -> None:
+        """Cuts short any wait for a store that is down, even one that has begun. A signal handler may call it."""
+        self.database.patience_s = _LAST_WRITE_PATIENCE_S
+
     def abort(self, error: BaseException) -> None:
         """Ends the job's row for an error that stops the job, if the store can be written at all. Raises nothing."""
         job = self.job
         if job is None or self._aborted:
             return
         self._aborted = True
-        self.database.patience_s = _LAST_WRITE_PATIENCE_S
+        self.hurry()
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "aborted"
         try:
             self.finish(status, str(error))
