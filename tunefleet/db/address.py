@@ -67,13 +67,15 @@ class Address:
 
     @property
     def hosts(self) -> list[str]:
-        """The servers of a PostgreSQL store, each with its port if it has one."""
+        """The servers of a PostgreSQL store. Where the URL lists several, each has the port that goes with it."""
         query = self.url.normalized_query
         hosts = ",".join(query.get("host", [self.url.host or ""])).split(",")
         ports = ",".join(query.get("port", [])).split(",")
-        if len(ports) != len(hosts):
+        if len(ports) != len(hosts) or not all(ports):
             return hosts
-        return [f"{host}:{port}" if port else host for host, port in zip(hosts, ports, strict=True)]
+        return [
+            f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in zip(hosts, ports, strict=True)
+        ]
 
     @property
     def with_password(self) -> str:
@@ -91,7 +93,7 @@ class Address:
 def _with_hosts_in_query(text: str) -> str:
     """libpq's ``//a:1,b:2/db`` in the form that SQLAlchemy reads: ``///db?host=a,b&port=1,2``."""
     parts = _SEVERAL_HOSTS.fullmatch(text)
-    if parts is None:
+    if parts is None or ":" not in parts["hosts"]:  # Without ports it is read as it is, so ?port= and PGPORT apply.
         return text
     hosts = [urlsplit(f"//{each}") for each in parts["hosts"].split(",")]
     names = ",".join(unquote(host.hostname or "") for host in hosts)

@@ -184,4 +184,5 @@ class Database:
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
     def _report_outage(self, cause: str) -> None:
-        self.on_outage(f"the store is not answering ({cause}): holding results for up to {self.patience_s:g} s")
+        if self.patience_s >= OUTAGE_S:  # A job that is stopping holds nothing.
+            self.on_outage(f"the store is not answering ({cause}): holding results for up to {OUTAGE_S:g} s")

@@ -34,10 +34,10 @@ class SqliteFile:
         self._read_only = path.exists() and not all(
             os.access(each, os.W_OK) for each in (self._real_path, self._real_path.parent)
         )
-        self._on_network = writing and _is_on_network(self._real_path)
         self._in_wal_mode = False  # known once `prepare` has run
         # A connection that was kept open would stop any process from taking the store out of WAL mode.
-        self.engine = _engine(sa.URL.create("sqlite", database=str(path)), pooled=not self._on_network)
+        pooled = not (writing and _is_on_network(self._real_path))
+        self.engine = _engine(sa.URL.create("sqlite", database=str(path)), pooled)
 
     def prepare(self, is_new: bool) -> None:
         """Makes the folder and sets the journal mode. WAL needs memory that all users share, which hosts don't.
@@ -50,7 +50,7 @@ class SqliteFile:
             raise BadInput(f"can't write the store {self._path}: {error.strerror}") from None
         with self.engine.connect() as connection:
             mode = connection.exec_driver_sql("PRAGMA journal_mode").scalar()
-            if self._on_network:
+            if _is_on_network(self._real_path):
                 mode = connection.exec_driver_sql("PRAGMA journal_mode=DELETE").scalar()
             elif is_new:
                 mode = connection.exec_driver_sql("PRAGMA journal_mode=WAL").scalar()
