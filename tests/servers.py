@@ -33,19 +33,28 @@ def wait_until(condition, timeout_s=120):
 
 
 class Postgres:
+    """With ``replica_of``, a streaming replica of that server."""
+
     password = "s3cret-pw"
+
+    def __init__(self, replica_of=None):
+        self._primary = replica_of
 
     def __enter__(self):
         found = shutil.which("initdb") or next(iter(sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb"))), None)
         if found is None:
             (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL's server programs are not installed")
-        self._bin, self._folder = Path(found).parent, Path(tempfile.mkdtemp(prefix="tunefleet-pg-"))
+        self._bin, self._folder = Path(found).resolve().parent, Path(tempfile.mkdtemp(prefix="tunefleet-pg-"))
         self._user = "nobody" if os.geteuid() == 0 else None  # The server refuses to run as root.
         self.port, self._names = free_port(), itertools.count()
         (self._folder / "password").write_text(self.password)
         if self._user:
             shutil.chown(self._folder, self._user)
-        self._run("initdb", "-D", "data", "-U", "tuner", "-A", "scram-sha-256", "--pwfile=password", "-E", "UTF8", "-N")
+        if self._primary:
+            self._run("pg_basebackup", "-D", "data", "-d", self._primary.url("postgres"), "-R", "-c", "fast", "-N")
+        else:
+            login = ("-U", "tuner", "-A", "scram-sha-256", "--pwfile=password")
+            self._run("initdb", "-D", "data", *login, "-E", "UTF8", "-N")
         self.start()
         return self
 
@@ -61,11 +70,31 @@ class Postgres:
         )
 
     def start(self):
-        options = f"-p {self.port} -h 127.0.0.1 -k {self._folder}"
+        # No test cuts the power, and files that were synced are slow to write and to delete.
+        options = f"-p {self.port} -h 127.0.0.1 -k {self._folder} -c fsync=off"
         self._run("pg_ctl", "-D", "data", "-o", options, "-l", "log", "-w", "start")
 
     def stop(self):
         self._run("pg_ctl", "-D", "data", "-m", "immediate", "-w", "stop")
+
+    def promote(self):
+        self._run("pg_ctl", "-D", "data", "-w", "promote")
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """Stops every process of the server. Their sockets stay open."""
+        postmaster = psutil.Process(int((self._folder / "data" / "postmaster.pid").read_text().split()[0]))
+        postmaster.suspend()
+        children = postmaster.children()
+        try:
+            for child in children:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.suspend()
+            yield
+        finally:
+            for process in (*children, postmaster):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.resume()
 
     def url(self, name):
         return f"postgresql://tuner:{self.password}@127.0.0.1:{self.port}/{name}"
