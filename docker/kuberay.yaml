@@ -1,10 +1,17 @@
-# A Ray cluster for the KubeRay operator. It needs the Secret `tunefleet`, with the keys `ray-token` and `store`,
-# and the images under names that your cluster can pull. See docs/containers.md.
+# A Ray cluster for KubeRay 1.6 or later, with no GPU node until a job asks for one. It needs the Secret `tunefleet`,
+# with the keys `auth_token` and `store`, and the images under names that your cluster can pull.
+# See docs/containers.md.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
   name: tunefleet
 spec:
+  rayVersion: "2.61.0"
+  authOptions: {mode: token, secretName: tunefleet} # gives the token to every container, the autoscaler's too
+  enableInTreeAutoscaling: true
+  autoscalerOptions:
+    version: v2 # The first version ignores which model a job asks for.
+    idleTimeoutSeconds: 60
   headGroupSpec:
     serviceType: ClusterIP
     rayStartParams:
@@ -14,17 +21,13 @@ spec:
       metadata:
         labels: &labels {app: tunefleet}
       spec:
-        automountServiceAccountToken: false
+        automountServiceAccountToken: true # The autoscaler adds pods through Kubernetes' API.
+        restartPolicy: Never # as the autoscaler requires
         securityContext: &user {runAsNonRoot: true, runAsUser: 10001}
         containers:
           - name: head
             image: tunefleet:cpu
             env:
-              - &mode {name: RAY_AUTH_MODE, value: token}
-              - &token
-                name: RAY_AUTH_TOKEN
-                valueFrom:
-                  secretKeyRef: {name: tunefleet, key: ray-token}
               - name: TUNEFLEET_STORE
                 valueFrom:
                   secretKeyRef: {name: tunefleet, key: store}
@@ -32,7 +35,7 @@ spec:
               limits: {cpu: "2", memory: 8Gi}
   workerGroupSpecs:
     - groupName: cuda
-      replicas: 1
+      replicas: 0
       minReplicas: 0
       maxReplicas: 8
       rayStartParams: {}
@@ -41,11 +44,11 @@ spec:
           labels: *labels
         spec:
           automountServiceAccountToken: false
+          restartPolicy: Never
           securityContext: *user
           containers:
             - name: worker
               image: tunefleet:cuda
-              env: [*mode, *token]
               resources:
                 limits: {cpu: "16", memory: 64Gi, nvidia.com/gpu: "1"}
 ---

@@ -155,3 +155,20 @@ def ray_cluster(monkeypatch):
         monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         yield cluster
+
+
+@pytest.fixture
+def simulating(tmp_path):
+    """The variables that give a node a simulated device."""
+    (tmp_path / "log").mkdir()
+
+    def variables(model, name):
+        simulated = dict(SIMULATED_MODEL=model, SIMULATED_NODE=name, SIMULATED_LOG=str(tmp_path / "log"))
+        return {**simulated, "TUNEFLEET_DEVICE": "simulated_device:Simulated"}
+
+    return variables
+
+
+@pytest.fixture
+def add_device(ray_cluster, simulating):
+    return lambda model, name, **settings: ray_cluster.add_node(simulating(model, name), num_gpus=1, **settings)

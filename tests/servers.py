@@ -173,6 +173,40 @@ class RayCluster:
         node, self.address, self.raylets[len(self.raylets)] = self._ask("add", {**settings, "env": env or {}})
         return node
 
+    def add_autoscaling_head(self, env, node_types, version=2):
+        """Ray's own autoscaler adds the other nodes, as processes of this host. They inherit ``env``."""
+        port = free_port()
+        provider = dict(type="fake_multinode", gcs_address=f"127.0.0.1:{port}", use_node_id_as_ip=True)
+        provider.update(disable_node_updaters=True, disable_launch_config_check=True)
+        env = {**env, "RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+        head_id = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"
+        env.update(RAY_OVERRIDE_NODE_ID_FOR_TESTING=head_id, RAY_enable_autoscaler_v2=str(version - 1))
+        if version == 2:
+            provider.update(launch_multiple=True, head_node_id=head_id)
+            env.update(RAY_CLOUD_INSTANCE_ID=head_id)
+        types = {"head": dict(resources={"CPU": 1}, max_workers=0), **node_types}
+        config = dict(
+            cluster_name="test",
+            provider=provider,
+            available_node_types={name: {"node_config": {}, "min_workers": 0, **kind} for name, kind in types.items()},
+            head_node_type="head",
+            max_workers=8,
+            idle_timeout_minutes=0.1,
+            upscaling_speed=10,
+            auth={},
+            docker={},
+            file_mounts={},
+            cluster_synced_files=[],
+        )
+        for step in ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray"):
+            config[f"{step}_commands"] = []
+        path = self._home / "autoscaling.yaml"
+        path.write_text(json.dumps(config))
+        return self.add_node(env, no_monitor=False, autoscaling_config=str(path), gcs_server_port=port)
+
+    def processes(self):
+        return psutil.Process(self._keeper.pid).children(recursive=True)
+
     def log_files(self):
         return [path for path in self._home.glob("ray/session_latest/logs/**/*") if path.is_file()]
 
@@ -180,8 +214,7 @@ class RayCluster:
         self._ask("remove", node)
 
     def __exit__(self, *exception):
-        started = psutil.Process(self._keeper.pid).children(recursive=True)
-        for process in started:
+        for process in self.processes():
             with contextlib.suppress(psutil.Error):
                 process.kill()
         self._keeper.kill()

@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import psutil
-import pytest
 from conftest import ROOT
 from servers import Postgres, wait_until
 
@@ -23,17 +22,6 @@ import os, tunefleet
 def double(x, *, config):
     return 2 * x
 """
-
-
-@pytest.fixture
-def add_device(ray_cluster, tmp_path):
-    (tmp_path / "log").mkdir()
-
-    def add(model, name):
-        simulated = dict(SIMULATED_MODEL=model, SIMULATED_NODE=name, SIMULATED_LOG=str(tmp_path / "log"))
-        return ray_cluster.add_node({**simulated, "TUNEFLEET_DEVICE": "simulated_device:Simulated"}, num_gpus=1)
-
-    return add
 
 
 def stored(store=None):

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import random
+from unittest import mock
 
 import pytest
 
@@ -26,11 +27,13 @@ from tunefleet.scheduler.job_spec import JobKind, JobSpec
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.state import events as e
 from tunefleet.scheduler.state.case_search import CaseSearch
+from tunefleet.scheduler.state.compile_queue import CompileQueue
 from tunefleet.scheduler.state.earlier_cases import EarlierCases
 from tunefleet.scheduler.state.invariants import BrokenInvariant
 from tunefleet.scheduler.state.machine import Machine
 from tunefleet.scheduler.state.study import Phase, Study
 from tunefleet.scheduler.state.study_plan import StudyMode, StudyPlan
+from tunefleet.scheduler.state.workers import backends_beyond, can_compile_for
 from tunefleet.search_spaces.space import Listed, grid
 from tunefleet.search_spaces.strategy import RandomStrategy, Strategy
 from tunefleet.workers import protocol as p
@@ -204,12 +207,51 @@ def test_a_cluster_is_given_time_to_bring_the_device_that_was_asked_for():
 def test_a_target_is_given_up_once_it_has_been_without_a_device_for_the_whole_wait():
     script = Script(elastic=True, wait=30)
     script.open_study()
-    assert script.step(e.Tick(1), e.Lost("d0", "gone")) == []
+    assert script.step(e.Tick(1), e.Lost("d0", "gone"), SETTLED) == []
     script.step(e.Tick(20), device("d1"))
-    assert script.step(e.Tick(21), e.Lost("d1", "gone")) == []
-    assert script.step(e.Tick(50)) == []
+    assert script.step(e.Tick(21), e.Lost("d1", "gone"), SETTLED) == []
+    assert script.step(e.Tick(50), SETTLED) == []
     assert script.step(e.Tick(51)) == [e.AskPool()]
     assert script.step(SETTLED) == [e.EndJob(("no Simulated is left to finish the job",))]
+
+
+@pytest.mark.parametrize("limit", [{}, dict(wait=5000), dict(budget=5000)])
+def test_a_busy_device_is_waited_for_until_the_users_own_limit(limit):
+    never_had = Script(elastic=True, **limit)
+    busy = e.PoolStatus(settled=True, busy=["the H100 GPU"])
+    has_yielded = Script(elastic=True, **limit)
+    has_yielded.open_study()
+    present = e.PoolStatus(settled=True, present=[TARGET])
+    has_yielded.step(e.Tick(0), e.Lost("d0", "given back"), present)
+    for script, status in ((never_had, busy), (has_yielded, present)):
+        assert script.step(e.Tick(4999), status) == []
+        ends = [each for each in script.step(e.Tick(5000), status) if isinstance(each, e.EndJob)]
+        assert ["stayed busy" in end.unavailable[0] for end in ends] == ([True] if limit else [])
+
+
+def test_the_wait_for_a_missing_device_starts_when_nodes_stop_coming():
+    script = Script(elastic=True)
+    assert script.step(e.Tick(500), e.PoolStatus(settled=True, growing=True)) == []
+    assert script.step(e.Tick(559), SETTLED) == [e.Tell("waiting up to 60 s for a device (see --wait)")]
+    assert script.step(e.Tick(560), SETTLED) == [e.EndJob(("the cluster has no usable device",))]
+
+
+def test_a_node_without_nvcc_compiles_for_triton_alone():
+    full = Fields(python="3.11", torch="2.11+cu128", triton="3.6", tilelang="0.1", nvcc="12.8")
+    target = Target("H100", "sm_90", full)
+    bare = p.Hello("host", "cache", Fields(python="3.11", torch="2.11+cpu", triton="3.6", tilelang="0.1"), "cpu")
+    assert can_compile_for(bare, target) and backends_beyond(bare, target) == {"tilelang"}
+    for unlike in (dict(triton="3.7"), dict(python="3.12")):
+        assert not can_compile_for(dataclasses.replace(bare, toolchain=Fields({**bare.toolchain, **unlike})), target)
+
+    queue = CompileQueue(budgeted=False)
+    for backend in ("tilelang", "triton"):
+        queue.prefetch(
+            mock.Mock(build=mock.Mock(id=backend, backend=backend), group_size=1, config=FIRST, kernel=backend)
+        )
+    assert queue.take(idle=1, coming=0, now_s=0, but_for={"tilelang"}) == ()
+    queue.leave_to_devices({"tilelang"})
+    assert [build.id for build in queue.take(idle=1, coming=0, now_s=0, but_for={"tilelang"})] == ["triton"]
 
 
 @pytest.mark.parametrize("kind", JobKind)

@@ -20,6 +20,7 @@ from tunefleet.search_spaces.space import grid
 if TYPE_CHECKING:
     from tunefleet.api.accepting import accept
     from tunefleet.api.exporting import export
+    from tunefleet.api.following import cancel
     from tunefleet.api.queries import best
     from tunefleet.api.recordings import show
     from tunefleet.api.reporting import report
@@ -41,6 +42,7 @@ __all__ = [
     "ascend_space",
     "ban",
     "best",
+    "cancel",
     "carver_space",
     "diff",
     "export",
@@ -66,6 +68,7 @@ _ON_FIRST_USE = {
     "accept": "accepting",
     "ban": "winners",
     "best": "queries",
+    "cancel": "following",
     "diff": "tables",
     "export": "exporting",
     "history": "winners",

@@ -22,3 +22,16 @@ def kernel(x, *, config):
 @tunefleet.workload(kernel, reference=lambda x: x)
 def work(X):
     return (X,)
+
+
+@tunefleet.tunable(space=tunefleet.grid(tile=range(120)), key=lambda name: dict(name=name))
+def paced(name, *, config):
+    """Slow for as long as the test keeps a file of that name."""
+    is_slow = os.path.exists(os.path.join(os.environ["SIMULATED_LOG"], name))
+    time.sleep(0.15 if is_slow else 0.001)
+    return name
+
+
+@tunefleet.workload(paced, reference=lambda name: name)
+def open_ended(name):
+    return (name,)

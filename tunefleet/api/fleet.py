@@ -42,7 +42,7 @@ def devices(**options: Any) -> list[DeviceInfo]:
         while not pool.settled and time.monotonic() < deadline:
             pool.poll(_POLL_S)
         seen = pool.seen
-        problems = {**pool.waiting(), **pool.problems}
+        problems = pool.status().unusable
     return [
         *_usable_devices(seen, checked.arch),
         *_unusable_compilers(seen),

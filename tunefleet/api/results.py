@@ -195,6 +195,8 @@ def operations_of(outcome: JobOutcome) -> list[Operation]:
 
 def findings_of(outcome: JobOutcome, spec: JobSpec) -> list[Finding]:
     found = [Finding("unavailable", kernel="", key=Key(), device="", message=text) for text in outcome.unavailable]
+    kind = "unavailable" if spec.kind is JobKind.SWEEP else "skipped"  # A sweep is meant to cover every model.
+    found += [Finding(kind, kernel="", key=Key(), device="", message=text) for text in outcome.passed_over]
     reported = set()  # the messages of workload errors, so that the studies which they ended do not repeat them
     for report in outcome.reports:
         error = report.finding

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunefleet.api import commits, plans, results, starts
+from tunefleet.api import commits, lost_models, plans, results, starts
 from tunefleet.api.recordings import RecordedCases
 from tunefleet.api.results import JobResult
 from tunefleet.db import gates, sections
@@ -133,6 +133,8 @@ def _finish(
     plan = plans.plan_of(outcome.studies, database) if job.dry_run else []
     if not job.dry_run:
         _refit_rules(database, job.options.tag, outcome.studies)
+    if recorder.is_night:
+        recorder.add_options({lost_models.MODELS_OPTION: lost_models.models_of(outcome.had)})
     result = JobResult(
         job=recorder.job,
         measured=recorder.measured,

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tunefleet.api import gating, running
+from tunefleet.api import gating, lost_models, running
 from tunefleet.api.recordings import RecordedCases, is_recording
 from tunefleet.api.results import JobResult
 from tunefleet.api.workloads import add_workload
@@ -133,10 +133,10 @@ def _run(
     found = []
     recorded = RecordedCases()
     folder = str(file.path.parent)
+    on_cluster = running.with_cluster(options).ray is not None
     for entry in file.entries:
         try:
             if is_recording(entry.workload, folder):
-                on_cluster = running.with_cluster(options).ray is not None
                 calls = recorded.add(sources, entry.workload, folder, most=options.max_shapes, ray=on_cluster)
                 entries += _entry_for_each_kernel(entry, calls)
             else:
@@ -159,6 +159,12 @@ def _run(
         spec = SweepSpec(entries, file.threshold, last_answered, history=history)
         if is_night:
             found += _unreported_regressions(database, sweep_id)
+        nights = _runs_of(database, sweep_id) if is_night else []
+
+        def more_findings(outcome: JobOutcome) -> list[Finding]:
+            lost = lost_models.findings_of(nights, lost_models.models_of(outcome.had), on_cluster=on_cluster)
+            return [*found, *lost, *_misses_not_tuned(spec, outcome)]
+
         job = running.JobRequest(
             command="sweep",
             subject=file.path.name,
@@ -168,10 +174,10 @@ def _run(
             store=store,
             dry_run=dry_run,
             started=started,
-            extra_options={"sweep": sweep_id, "threshold": file.threshold},
+            extra_options={"sweep": sweep_id, "threshold": file.threshold, lost_models.ON_CLUSTER_OPTION: on_cluster},
             recorded=recorded,
             start_from=[path for _, entry in entries for path in entry.settings.start_from],
-            more_findings=lambda outcome: [*found, *_misses_not_tuned(spec, outcome)],
+            more_findings=more_findings,
         )
         if gate is not None:
             job = gating.as_gate(job, database, remeasure=gate.remeasure, watcher=watcher)
@@ -241,12 +247,14 @@ def _sole_run(database: Database, sweep_id: str, file_name: str) -> Iterator[Non
         yield
 
 
+def _runs_of(database: Database, sweep_id: str) -> list[jobs.Job]:
+    return [job for job in database.read(jobs.list_jobs, []) if job.options.get("sweep") == sweep_id]
+
+
 def _unended_jobs(database: Database, sweep_id: str) -> list[jobs.Job]:
     """This sweep's jobs since the last one that reached its end."""
     unended: list[jobs.Job] = []
-    for job in database.read(jobs.list_jobs, []):
-        if job.options.get("sweep") != sweep_id:
-            continue
+    for job in _runs_of(database, sweep_id):
         if job.status in jobs.RAN_TO_COMPLETION:
             unended.clear()
         else:

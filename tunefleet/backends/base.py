@@ -93,6 +93,7 @@ class Backend(Protocol):
     name: str  # of its top-level module
     title: str  # for messages
     packages: tuple[str, ...]  # the distributions that can provide it
+    tools: tuple[str, ...]  # the names that `tool_versions` may give
     checked_when_serving: tuple[str, ...]  # those of them whose upgrade makes a table stale
     preload: tuple[str, ...]  # what the fork server imports for a workload that uses it
     import_first: bool  # It loads quickly, and has warm-up work that can go on while torch loads.

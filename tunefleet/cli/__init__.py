@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tunefleet.cli import nightly, programs, queries, stores, submit, tables, tuning
+from tunefleet.cli import jobs, nightly, programs, queries, stores, submit, tables, tuning
 from tunefleet.errors import TunefleetError
 from tunefleet.model import VERSION
 
@@ -42,7 +42,8 @@ for _command in (
     nightly.retire,
     tuning.check,
     tuning.repro,
-    queries.jobs,
+    jobs.jobs,
+    jobs.cancel,
     queries.kernels,
     tuning.devices,
 ):

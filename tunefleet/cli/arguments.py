@@ -33,7 +33,7 @@ Ray = Annotated[
         metavar="ADDRESS", help="HOST:PORT, auto, or local for a private cluster. Default: RAY_ADDRESS, or no Ray."
     ),
 ]
-Wait = Annotated[str | None, typer.Option(metavar="TIME", help="How long to wait for a cluster's missing devices.")]
+Wait = Annotated[str | None, typer.Option(metavar="TIME", help="How long to wait for a missing or busy device.")]
 Budget = Annotated[str | None, typer.Option(metavar="TIME", help="End within this time, such as 20m.")]
 MaxDevices = Annotated[int | None, typer.Option(metavar="N", help="Use at most this many of each model.")]
 CompileWorkers = Annotated[int | None, typer.Option(metavar="N", help="For each host. Default: its spare cores.")]

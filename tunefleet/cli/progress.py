@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tunefleet.cli.output import printable, say
-from tunefleet.scheduler.driver import Progress, Watcher
-from tunefleet.wording import count, duration, micros, short_key
+from tunefleet.scheduler.driver import Cancelled, Progress, Watcher
+from tunefleet.wording import duration, micros, short_key
 
 # Piped output gets a line every few seconds at first, and fewer later on.
 _EARLY_S = 60
@@ -17,23 +17,6 @@ _EARLY_INTERVAL_S = 3.0
 _LATER_INTERVAL_S = 30.0
 _BAR_WIDTH = 24
 _CTRL_C_EXIT_CODE = 130
-
-
-def _status(progress: Progress) -> str:
-    if not progress.studies:
-        return "starting workers" if not progress.devices else "listing kernels and running the reference"
-    parts = [f"{progress.done}/{progress.total} trials"]
-    if progress.failed:
-        parts.append(f"{progress.failed} failed")
-    if progress.reused:
-        parts.append(f"{progress.reused} reused")
-    if progress.compiling:
-        parts.append(f"{progress.compiling} to compile")
-    parts.append(f"{progress.decided}/{progress.studies} decided")
-    parts.append(count(progress.devices, "device"))
-    if progress.left_s is not None:
-        parts.append(f"about {duration(progress.left_s)} left")
-    return ", ".join(parts)
 
 
 class _Lines(Watcher):
@@ -47,7 +30,7 @@ class _Lines(Watcher):
         if progress.elapsed_s - self._last_line_s < interval_s:
             return
         self._last_line_s = progress.elapsed_s
-        line = f"[{duration(progress.elapsed_s)}] {_status(progress)}"
+        line = f"[{duration(progress.elapsed_s)}] {progress}"
         if progress.leaders:
             kernel_key, _, time_us, _ = progress.leaders[0]
             line += f"; best {micros(time_us)} at {short_key(kernel_key.key)}"
@@ -71,7 +54,7 @@ class _Live(Watcher):
 
         top = Table.grid(padding=(0, 2))
         bar = ProgressBar(progress.total or None, progress.done, width=_BAR_WIDTH)
-        top.add_row(bar, duration(progress.elapsed_s), Text(_status(progress)))
+        top.add_row(bar, duration(progress.elapsed_s), Text(str(progress)))
         leaders = Table.grid(padding=(0, 2))
         leaders.add_column()
         leaders.add_column(justify="right", no_wrap=True)
@@ -98,5 +81,6 @@ def watching(verbose: bool) -> Iterator[Watcher]:
             with Live(console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False) as live:
                 yield _Live(live)
     except KeyboardInterrupt as interrupt:
-        say("Interrupted. Everything measured is kept: run the same command to go on.")
+        what = "Cancelled" if isinstance(interrupt, Cancelled) else "Interrupted"
+        say(f"{what}. Everything measured is kept: run the same command to go on.")
         raise SystemExit(getattr(interrupt, "exit_code", _CTRL_C_EXIT_CODE)) from None

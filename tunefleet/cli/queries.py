@@ -9,7 +9,7 @@ from tunefleet.cli import arguments as a
 from tunefleet.cli import output
 from tunefleet.errors import BadInput, NoAnswer
 from tunefleet.kernels import BUILT_INS
-from tunefleet.wording import count, duration, micros, short_key
+from tunefleet.wording import count, micros, short_key
 
 if TYPE_CHECKING:
     from tunefleet.db.trials import Trial
@@ -163,34 +163,6 @@ def _cover_line(cover: "Cover") -> str:
     if cover.untried_keys:
         line += f"; {count(cover.untried_keys, 'key')} got a config that was not validated there"
     return line
-
-
-def jobs(store: a.Store = None, as_json: a.Json = False) -> None:
-    """List the store's jobs."""
-    from tunefleet.api import queries
-
-    found = queries.jobs(store=store)
-    if as_json:
-        output.show_json(found)
-        return
-    if not found:
-        output.say("No jobs yet.")
-        return
-    rows = [
-        (
-            job.id,
-            job.started_at,
-            f"{job.command} {job.subject}",
-            job.tag,
-            f"{job.status}, {count(job.regressions, 'regression')}" if job.regressions else job.status,
-            job.measured,
-            job.reused,
-            duration(job.duration_s),
-        )
-        for job in found
-    ]
-    headers = ("id", "started", "job", "tag", "status", "measured", "reused", "took")
-    output.table(headers, rows, right=("id", "measured", "reused", "took"))
 
 
 def kernels(tag: a.Tag = "default", store: a.Store = None, as_json: a.Json = False) -> None:

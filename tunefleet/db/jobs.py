@@ -15,7 +15,8 @@ from tunefleet.db import tables as t
 from tunefleet.db.database import clean, find_or_add, now, shown_time
 from tunefleet.model import Record, canonical
 
-HEARTBEAT_S = 5.0  # A running job updates its row this often.
+HEARTBEAT_S = 2.0  # A running job updates its row this often.
+UNENDED = ("running", "cancelling")
 RAN_TO_COMPLETION = ("done", "failed")  # the statuses of a job that ran to its end and stored its findings
 _LOST_AFTER = datetime.timedelta(seconds=60)  # without a heartbeat
 
@@ -28,8 +29,9 @@ class Job(Record):
     command: str
     subject: str  # the workload, sweep file or kernel that the command was given
     tag: str
-    status: str  # running, done, failed, aborted (by an error), interrupted, or lost (its heartbeat stopped)
-    message: str
+    # running, done, failed, aborted (by an error), interrupted, cancelling, cancelled, or lost (its heartbeat stopped)
+    status: str
+    message: str  # its progress while it runs, and then its most urgent finding or its error
     measured: int  # trials that it ran
     reused: int  # trials that it took from the store
     cache_misses: int  # compiles that had to run in a device's own process
@@ -67,22 +69,41 @@ def update(connection: sa.Connection, job: int, **values: Any) -> None:
     connection.execute(sa.update(t.jobs).where(t.jobs.c.id == job).values(**values, updated_at=now()))
 
 
+def beat(connection: sa.Connection, job: int, progress: str) -> bool:
+    """Shows that a job is alive, and how far it has come. Returns whether it has been asked to stop."""
+    update(connection, job, message=progress)
+    return bool(connection.scalar(sa.select(t.jobs.c.status).where(t.jobs.c.id == job)) == "cancelling")
+
+
+def ask_to_stop(connection: sa.Connection, job: int) -> None:
+    running = sa.update(t.jobs).where(t.jobs.c.id == job, t.jobs.c.status == "running")
+    connection.execute(running.values(status="cancelling"))
+
+
 def mark_lost(connection: sa.Connection, ids: Sequence[int]) -> None:
     """Marks those of the jobs that are running as lost. ``updated_at`` keeps the time of their last heartbeat."""
     connection.execute(
-        sa.update(t.jobs).where(t.jobs.c.id.in_(ids), t.jobs.c.status == "running").values(status="lost")
+        sa.update(t.jobs).where(t.jobs.c.id.in_(ids), t.jobs.c.status.in_(UNENDED)).values(status="lost")
     )
 
 
 def list_jobs(connection: sa.Connection) -> list[Job]:
     """Every job, oldest first."""
+    return [_job_of(row) for row in connection.execute(_with_regressions().order_by(t.jobs.c.id))]
+
+
+def find(connection: sa.Connection, job: int) -> Job | None:
+    row = connection.execute(_with_regressions().where(t.jobs.c.id == job)).first()
+    return None if row is None else _job_of(row)
+
+
+def _with_regressions() -> sa.Select[Any]:
     found = sa.select(sa.func.count()).where(t.findings.c.job_id == t.jobs.c.id, t.findings.c.kind == "regression")
-    query = sa.select(t.jobs, found.scalar_subquery().label("regressions"))
-    return [_job_of(row) for row in connection.execute(query.order_by(t.jobs.c.id))]
+    return sa.select(t.jobs, found.scalar_subquery().label("regressions"))
 
 
 def _job_of(row: Any) -> Job:
-    lost = row.status == "running" and now() - row.updated_at > _LOST_AFTER
+    lost = row.status in UNENDED and now() - row.updated_at > _LOST_AFTER
     return Job(
         id=row.id,
         command=row.command,

@@ -16,13 +16,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tunefleet.errors import Unavailable
-from tunefleet.model import Config, Target
+from tunefleet.model import Target
 from tunefleet.scheduler.job_spec import JobKind, JobSpec
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.planner import Answers, Planner
-from tunefleet.scheduler.pools.base import Pool
+from tunefleet.scheduler.pools.base import Needs, Pool
+from tunefleet.scheduler.progress import Progress as Progress
+from tunefleet.scheduler.progress import Watcher as Watcher
 from tunefleet.scheduler.recorder import FLUSH_S, Recorder
 from tunefleet.scheduler.state import events as e
+from tunefleet.scheduler.state import needs
 from tunefleet.scheduler.state.machine import Machine
 from tunefleet.scheduler.state.study import Phase, Study
 from tunefleet.scheduler.strategies import ALWAYS_EXHAUSTED
@@ -30,6 +33,7 @@ from tunefleet.workers import protocol as p
 
 _POLL_S = 0.1
 _PROGRESS_S = 0.2
+_ROW_AFTER_S = 15.0
 _PACE_SAMPLES = 100
 _LEADERS_SHOWN = 8
 _LARGEST_PREFETCHED_SPACE = 256
@@ -42,35 +46,11 @@ class Interrupted(KeyboardInterrupt):
         self.exit_code = 128 + signal_number
 
 
-@dataclass(frozen=True)
-class Progress:
-    """How far a job has come. A study is the tuning of one kernel at one key on one target."""
+class Cancelled(Interrupted):
+    """``tunefleet cancel`` ended the job, which exits as it does on SIGTERM."""
 
-    elapsed_s: float
-    left_s: float | None = None
-    done: int = 0  # trials, as are the next three
-    total: int = 0
-    failed: int = 0
-    reused: int = 0
-    compiling: int = 0  # builds that are queued or running
-    devices: int = 0
-    decided: int = 0  # studies
-    studies: int = 0
-    # The best time so far, in microseconds, and its config, for the first few open studies.
-    leaders: Sequence[tuple[p.KernelKey, Target, float, Config]] = ()
-
-    @property
-    def contests(self) -> int:
-        """The name that release 0.1.0 gave to ``studies``, which users' watchers may read."""
-        return self.studies
-
-
-class Watcher:
-    """Hears how a job is going. This one says nothing."""
-
-    def progress(self, progress: Progress) -> None: ...
-
-    def note(self, message: str) -> None: ...
+    def __init__(self) -> None:
+        super().__init__(signal.SIGTERM)
 
 
 @dataclass
@@ -83,6 +63,8 @@ class JobOutcome:
     skipped: list[tuple[Target, p.KernelKey, str]] = field(default_factory=list)  # kernels that can't be tuned, and why
     caveats: list[tuple[Target, p.KernelKey, str]] = field(default_factory=list)
     unavailable: list[str] = field(default_factory=list)  # what was left undone for lack of a device
+    passed_over: list[str] = field(default_factory=list)  # busy devices that may have been of another model
+    had: list[Target] = field(default_factory=list)  # those of which a device joined
     targets: list[Target] = field(default_factory=list)  # those on which some case was discovered
 
 
@@ -174,8 +156,19 @@ class Driver:
         self._recorder.flush()
         if now_s - self._progress_shown_s >= _PROGRESS_S:
             self._progress_shown_s = now_s
-            self._watcher.progress(self._progress(now_s))
+            self._show(self._progress(now_s))
+            if self._pool.elastic:
+                self._pool.want(self._needs())
         self._pass_on_pool_notes()
+        if self._recorder.is_cancelled and not self._ended:
+            raise Cancelled
+
+    def _show(self, progress: Progress) -> None:
+        self._watcher.progress(progress)
+        self._recorder.set_progress(str(progress))
+        # A job that is slow to start must be there to be watched and cancelled.
+        if not self._dry_run and (progress.queued or progress.elapsed_s > _ROW_AFTER_S):
+            self._recorder.begin()
 
     def _advance(self, events: list[e.Event]) -> float:
         """Gives the machine the time and the events, and performs all that follows. Returns that time."""
@@ -210,11 +203,13 @@ class Driver:
                     return e.EarlierCasesWanted(target, tasks)
                 return e.Opened(target, self._plan(target, discovered, earlier or {}))
             case e.AskPool():
-                return self._pool_status()
+                return self._pool.status()
             case e.Tell(message):
                 self._watcher.note(message)
-            case e.EndJob(unavailable):
+            case e.EndJob(unavailable, passed_over):
                 self._outcome.unavailable = list(unavailable)
+                self._outcome.passed_over = list(passed_over)
+                self._outcome.had = list(self.machine.targets)
                 self._ended = True
         return None
 
@@ -238,12 +233,15 @@ class Driver:
         self._recorder.add_planned(studies)
         return studies
 
-    def _pool_status(self) -> e.PoolStatus:
-        pool = self._pool
-        return e.PoolStatus(
-            settled=pool.settled,
-            found={hello.target for hello in pool.seen.values() if hello.target is not None},
-            unusable={**pool.waiting(), **pool.problems},
+    def _needs(self) -> Needs:
+        states = self.machine.targets
+        left: collections.Counter[Target] = collections.Counter()
+        for study in self._outcome.studies:
+            left[study.target] += study.expected_trials - study.effort.measured
+        return Needs(
+            devices={each: needs.devices_for(states[each], self.machine.workers, left[each]) for each in states},
+            compile_workers=needs.compile_workers_for(states.values()),
+            is_urgent=not self._recorder.is_night,
         )
 
     def _pass_on_pool_notes(self) -> None:
@@ -278,6 +276,8 @@ class Driver:
             devices=sum(len(state.devices) for state in states),
             decided=sum(study.phase is Phase.CLOSED for study in studies),
             studies=len(studies),
+            queued=not any(state.devices for state in states)
+            and self._pool.status().has_prospects(self.machine.targets),
             leaders=list(itertools.islice(leaders, _LEADERS_SHOWN)),
         )
 

@@ -16,6 +16,7 @@ TIMERS = ("events", "graph")
 _UNITS_S = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "": 1}
 _DURATION_PART = r"(\d+\.?\d*|\.\d+)(ms|min|s|m|h|d|$)"  # a number and its unit, which the last part may leave out
 _MAX_TAG_LENGTH = 200
+_MISSING_WAIT_S = 60.0
 
 
 def seconds(name: str, value: Any) -> float:
@@ -79,7 +80,7 @@ class Options:
     margin: float = 0.01  # A config must be faster than the stored winner by this share to replace it.
     max_devices: int | None = None  # for each target
     compile_workers: int | None = None  # on each host; None for its spare cores
-    wait: float = 60.0  # for a cluster's devices to appear
+    wait: float | None = None  # for a device that is missing or busy; see `missing_wait_s`
     verbose: bool = False
     start_from: tuple[str, ...] = ()  # files and folders with other tools' configs
 
@@ -95,13 +96,17 @@ class Options:
         if not isinstance(self.tag, str) or not self.tag.strip() or len(self.tag) > _MAX_TAG_LENGTH:
             raise BadInput(f"tag must be a name of 1 to {_MAX_TAG_LENGTH} characters, not {self.tag!r}")
         # The class is frozen, so the parsed values are set through `object`.
-        for name in ("budget", "compile_timeout"):
+        for name in ("budget", "compile_timeout", "wait"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, seconds(name, getattr(self, name)))
-        for name in ("timeout", "wait"):
-            object.__setattr__(self, name, seconds(name, getattr(self, name)))
+        object.__setattr__(self, "timeout", seconds("timeout", self.timeout))
         object.__setattr__(self, "arch", arch_list(self.arch))
         object.__setattr__(self, "start_from", path_list(self.start_from))
+
+    @property
+    def missing_wait_s(self) -> float:
+        """For a device that the cluster lacks. Unless ``wait`` is set, one that is busy is waited for with no limit."""
+        return self.wait or _MISSING_WAIT_S
 
     @classmethod
     def of(cls, **given: Any) -> Options:

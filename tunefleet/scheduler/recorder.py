@@ -39,6 +39,9 @@ class Recorder:
         self._options = options
         self._command = command
         self._of_gate = command == gates.COMMAND
+        self.is_night = command == "sweep"
+        self.is_cancelled = False  # Someone has asked for that, through the store.
+        self._progress = ""
         self._subject = subject
         without_cluster = {name: value for name, value in dataclasses.asdict(options).items() if name != "ray"}
         self._stored_options = {**without_cluster, **extra}
@@ -57,6 +60,7 @@ class Recorder:
         # For each version of a kernel and each workload, a search that shows how the workload checks it in this job.
         self._current_checks: dict[tuple[int, str], Search] = {}
         self._written_at = time.monotonic()
+        self._heartbeat_at = self._written_at
         self._aborted = False
 
     @property
@@ -64,7 +68,7 @@ class Recorder:
         return bool(self._trial_rows or self._concluded or self._operations)
 
     def begin(self) -> None:
-        """Adds the job's row. Call it only once a case has been discovered, so that bad input leaves no trace."""
+        """Adds the job's row. It is put off until a case has been discovered, so that bad input leaves no trace."""
         if self.job is None:
             self.job = self.database.write(self._write_job)
 
@@ -102,6 +106,9 @@ class Recorder:
 
     def set_cache_misses(self, count: int) -> None:
         self.cache_misses = count
+
+    def set_progress(self, text: str) -> None:
+        self._progress = text
 
     def save(self, save: e.Save) -> None:
         assert self.job is not None
@@ -141,9 +148,12 @@ class Recorder:
 
     def flush(self, force: bool = False) -> None:
         """Writes if results have waited long enough, or if the job is due to show that it is alive."""
-        since_s = time.monotonic() - self._written_at
-        if force or since_s > jobs.HEARTBEAT_S or (self.dirty and since_s > FLUSH_S):
+        if force or (self.dirty and time.monotonic() - self._written_at > FLUSH_S):
             self._write(ending={})
+        job = self.job
+        if job is not None and time.monotonic() - self._heartbeat_at > jobs.HEARTBEAT_S:
+            self.is_cancelled = self.database.write(lambda connection: jobs.beat(connection, job, self._progress))
+            self._heartbeat_at = time.monotonic()
 
     def finish(self, status: str, message: str, found: Sequence[Finding] = ()) -> None:
         self._findings = list(found)
@@ -160,7 +170,9 @@ class Recorder:
             return
         self._aborted = True
         self.hurry()
-        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "aborted"
+        status = "aborted"
+        if isinstance(error, KeyboardInterrupt):
+            status = "cancelled" if self.is_cancelled else "interrupted"
         try:
             self.finish(status, str(error))
         except Exception:

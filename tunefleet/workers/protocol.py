@@ -480,6 +480,13 @@ class Note:
 
 
 @dataclass(frozen=True)
+class Queued(Note):
+    """The task is waiting for its device's lock. It is said again each second."""
+
+    waited_s: float = 0.0
+
+
+@dataclass(frozen=True)
 class Done:
     """The last reply to every task."""
 

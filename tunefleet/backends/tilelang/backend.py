@@ -16,6 +16,7 @@ class TileLangBackend:
     name = "tilelang"
     title = "TileLang"
     packages: tuple[str, ...] = ("tilelang",)
+    tools: tuple[str, ...] = ("nvcc", "c++")
     checked_when_serving: tuple[str, ...] = ("tilelang",)
     preload: tuple[str, ...] = ("torch", "tilelang")
     import_first = False

@@ -16,6 +16,7 @@ class TritonBackend:
     name = "triton"
     title = "Triton"
     packages: tuple[str, ...] = ("triton", "triton-ascend", "triton-rocm", "pytorch-triton-rocm")
+    tools: tuple[str, ...] = ()
     checked_when_serving: tuple[str, ...] = ("triton", "triton-ascend")
     preload: tuple[str, ...] = ("triton", "torch")
     import_first = True

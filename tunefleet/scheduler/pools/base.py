@@ -4,12 +4,23 @@ from __future__ import annotations
 
 import abc
 import collections
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 from tunefleet.model import Target
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.state import events as e
 from tunefleet.workers import protocol as p
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a job could keep busy just now."""
+
+    devices: Mapping[Target, int]  # None are needed for a target that is finished, and at least one for any other.
+    compile_workers: int
+    is_urgent: bool  # Someone is waiting for the job, so it goes ahead of a nightly sweep.
 
 
 class Pool(abc.ABC):
@@ -60,9 +71,12 @@ class Pool(abc.ABC):
     def close(self) -> None:
         """Ends every worker."""
 
-    def waiting(self) -> dict[str, str]:
-        """The workers that have not started, and why that may be."""
-        return {}
+    def want(self, needs: Needs) -> None:  # noqa: B027
+        """The driver says this several times a second. It matters only to a pool that shares its resources."""
+
+    def status(self) -> e.PoolStatus:
+        found = {hello.target for hello in self.seen.values() if hello.target is not None}
+        return e.PoolStatus(self.settled, found, unusable=self.problems)
 
     def retire(self, worker: str, reason: str) -> None:
         """Takes a worker that has failed out of the job."""
@@ -80,20 +94,22 @@ class Pool(abc.ABC):
         if isinstance(reply, p.WorkerError) and reply.fatal and not number:  # It could not start.
             self.retire(worker, reply.message)
             return [e.Lost(worker, reply.message)]
-        if isinstance(reply, p.Note):
+        if isinstance(reply, p.Note) and not isinstance(reply, p.Queued):
             self.notes.add(reply.message)
             return []
         if isinstance(reply, p.Hello):
             return self._admit(worker, reply)
         return [e.Replied(worker, number, reply)]
 
+    def _accepts(self, target: Target) -> bool:
+        return not self._options.arch or any(map(target.matches, self._options.arch))
+
     def _admit(self, worker: str, hello: p.Hello) -> list[e.Event]:
         """Lets a worker join, unless ``arch`` or ``max_devices`` rules its device out."""
         self.seen[worker] = hello
         target = hello.target
         if target is not None:
-            wanted = not self._options.arch or any(map(target.matches, self._options.arch))
-            if not wanted or len(self._used[target]) == self._options.max_devices:
+            if not self._accepts(target) or len(self._used[target]) == self._options.max_devices:
                 self.release(worker)
                 return []
             self._used[target].add(worker)

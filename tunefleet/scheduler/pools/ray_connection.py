@@ -37,13 +37,17 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _check_reachable(address: str) -> None:
+def is_connected() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def check_reachable(address: str) -> None:
     """Fails at once on a wrong address, which Ray itself would retry for minutes."""
     if address.startswith(("http://", "https://")):
         raise BadInput(
             f"{address} is a dashboard's address: use `tunefleet submit`, or give --ray the head's HOST:PORT"
         )
-    if address == "auto":
+    if address in ("auto", "local"):
         return
     host, _, port = address.removeprefix("ray://").rpartition(":")
     if not host or not port.isdigit() or int(port) > _MAX_PORT:
@@ -70,7 +74,7 @@ def _init(**settings: Any) -> None:
 @contextlib.contextmanager
 def connected(address: str, verbose: bool) -> Iterator[dict[str, str]]:
     """Yields the variables that workers must set. A connection that the caller already has is used and left open."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if is_connected():
         yield {}
         return
     with contextlib.ExitStack() as stack:
@@ -80,7 +84,6 @@ def connected(address: str, verbose: bool) -> Iterator[dict[str, str]]:
             worker_variables = {"HOME": os.path.expanduser("~")}
             _start_private_head(stack, verbose)
         else:
-            _check_reachable(address)
             _init(address=address, log_to_driver=verbose)
         stack.callback(sys.modules["ray"].shutdown)
         yield worker_variables

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import logging
 import os
@@ -13,11 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from tunefleet.db.address import SHIPPED_PACKAGE, VARIABLE, Address
-from tunefleet.errors import Unavailable
+from tunefleet.errors import BadInput, Unavailable
 
 _POLL_S = 0.5
 _MAX_OUTAGE_S = 120.0  # how long the head may be unreachable before the job is no longer followed
 _MAX_CAUSE_LENGTH = 400
+_MAX_UPLOAD_BYTES = 100 << 20
 # As in a shell, a process that a signal ended exits with 128 plus the signal's number.
 _SIGNAL_EXIT_BASE = 128
 _STOPPED_EXIT_CODE = 143  # SIGTERM
@@ -42,6 +44,29 @@ def _runtime_env(folder: Path, store: Address | None, packages: Sequence[Path]) 
         yield environment
 
 
+def _check_size(folder: Path) -> None:
+    """Ray would pack and send the whole folder, and then answer with a bare 413."""
+    from ray._private import ray_constants
+    from ray._private.runtime_env.packaging import _dir_travel, _get_excludes
+
+    sizes: collections.Counter[str] = collections.Counter()  # of what lies directly in the folder
+
+    def add(path: Path) -> None:
+        if path.is_file():
+            sizes[path.relative_to(folder).parts[0]] += path.stat().st_size
+            if sizes.total() > _MAX_UPLOAD_BYTES:
+                largest = ", ".join(f"{name} ({size >> 20} MiB)" for name, size in sizes.most_common(3) if size >> 20)
+                raise BadInput(
+                    f"the working folder {folder} is over the {_MAX_UPLOAD_BYTES >> 20} MiB that Ray takes with a job. "
+                    f"It has at least: {largest or 'many small files'}. "
+                    "List what the job does not need in a .rayignore file there, or give a smaller --working-dir."
+                )
+
+    always_left_out = _get_excludes(folder, ray_constants.get_runtime_env_default_excludes())
+    heeds_git = os.environ.get(ray_constants.RAY_RUNTIME_ENV_IGNORE_GITIGNORE) != "1"
+    _dir_travel(folder, [always_left_out], add, include_gitignore=heeds_git)
+
+
 def submit(
     address: str,
     arguments: Sequence[str],
@@ -57,6 +82,7 @@ def submit(
 
     logging.getLogger("ray").setLevel(logging.ERROR)
     logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
+    _check_size(folder.resolve())
     # These are unset for now, because Ray's client lets them override the address that it is given.
     withheld = {name: os.environ.pop(name) for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS") if name in os.environ}
     try:

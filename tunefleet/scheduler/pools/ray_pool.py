@@ -1,258 +1,282 @@
-"""Workers in Ray actors: one actor for each device, and one on each node that compiles on its spare cores."""
+"""Workers in Ray actors, on as much of a cluster as the job can use and is due.
+
+It looks at the cluster once a second, so it runs in a broker, where nothing else that a job does can hold it up.
+"""
 
 from __future__ import annotations
 
 import collections
+import concurrent.futures
 import contextlib
-import os
+import dataclasses
+import functools
+import math
+import queue
 import time
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from tunefleet.model import VERSION
+import ray
+
 from tunefleet.scheduler.options import Options
-from tunefleet.scheduler.pools.base import Pool
+from tunefleet.scheduler.pools.base import Needs, Pool
+from tunefleet.scheduler.pools.cluster.actors import Actor, Launcher, Worker
+from tunefleet.scheduler.pools.cluster.cores import Cores
+from tunefleet.scheduler.pools.cluster.devices import Devices
+from tunefleet.scheduler.pools.cluster.growth import Growth
+from tunefleet.scheduler.pools.cluster.inventory import MAX_FAILURES, OWN_CPU, Kind, Unseen
+from tunefleet.scheduler.pools.cluster.lookout import lookout_for
+from tunefleet.scheduler.pools.cluster.prospects import Prospects
+from tunefleet.scheduler.pools.cluster.sharing import Shares
+from tunefleet.scheduler.pools.cluster.view import CORES, Claim, Node, Posting, View
 from tunefleet.scheduler.pools.ray_connection import connected
 from tunefleet.scheduler.state import events as e
 from tunefleet.workers import protocol as p
-from tunefleet.workers.supervision.host import Host
 
-_ACCELERATOR_KINDS = ("GPU", "NPU")  # as Ray names their resources
-
-_SCAN_INTERVAL_S = 1.0  # between looks for new nodes
-_ACTOR_POLL_S = 1.0  # An actor answers a poll within this time even if it has no replies, which shows that it is alive.
-SILENCE_S = 15.0  # An actor that is silent for this long is lost. Ray itself takes a minute to notice a frozen node.
-_PENDING_ACTOR_WAIT_S = 10.0  # how long to wait for an actor to start, once some other device is in use
-_MAX_STARTS = 3  # of an actor in one slot
-_ACTOR_THREADS = 4  # An actor must take calls while a poll is waiting.
+_LOOK_S = 1.0  # between looks at the cluster
+_SILENCE_S = 15.0  # An actor that is silent for this long is lost. Ray itself takes a minute to notice a frozen node.
+_SLOW_START_S = 10.0  # how long to wait for an actor to start, once some other device is in use
+_YIELD_S = 15.0  # how long a task may keep another workload, or a more urgent job, waiting
 _MAX_REASON_LENGTH = 300
-
-
-class HostActor:
-    """Runs on a node. It holds a ``Host`` with one device, or with the node's compile workers, and passes calls on."""
-
-    def __init__(self, version: str, setup: p.Setup, kind: str, compilers: int, environment: dict[str, str]) -> None:
-        if version != VERSION:
-            raise RuntimeError(f"this node has tunefleet {VERSION}, and the driver has {version}")
-        os.environ.update(environment)
-        if kind in ("cpu", "compile"):  # An actor that asks for no device would see them all.
-            os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="", ASCEND_RT_VISIBLE_DEVICES="")
-        accelerators = 1 if kind in _ACCELERATOR_KINDS else 0
-        self._host = Host(setup, accelerators=accelerators, cpu=kind == "cpu", compilers=compilers)
-
-    def call(self, method: str, *arguments: Any) -> None:
-        getattr(self._host, method)(*arguments)
-
-    def poll(self) -> list[tuple[str, int, Any]]:
-        return self._host.poll(_ACTOR_POLL_S)
-
-
-class _Slot(NamedTuple):
-    """A place for one actor."""
-
-    node_id: str
-    kind: str  # "GPU", "NPU", "cpu" or "compile"
-    number: int  # among the node's devices of that kind
-
-
-@dataclass(eq=False)
-class _Actor:
-    """The driver's record of one ``HostActor``. ``RayPool`` updates it each time the actor answers."""
-
-    name: str
-    slot: _Slot
-    handle: Any
-    poll: Any  # Ray's reference to the result of the poll that is in flight. There is always one.
-    heard_at: float  # when it last answered, or else when it was asked for
-    started: bool = False  # It has answered at least once.
-    workers: set[str] = field(default_factory=set)  # those that have said hello or failed to start
+_SURVEY_RANK = 2  # of a pool that has not been told of any needs. It takes only what is free.
+_ALWAYS_FREE = 1e6
 
 
 class RayPool(Pool):
-    """Holds the connection to a cluster, and its actors. ``poll`` starts actors on new nodes and replaces lost ones."""
+    """Holds the connection to a cluster, and the job's devices and cores. All changes happen within ``poll``."""
 
     elastic = True
 
     def __init__(self, setup: p.Setup, options: Options) -> None:
         super().__init__(options)
         assert options.ray is not None
+        self.looks = 0  # that the head has answered
         self._stack = contextlib.ExitStack()
-        self._environment = self._stack.enter_context(connected(options.ray, options.verbose))
-        import ray
-
-        self._ray = ray
-        self._actor_class = ray.remote(max_concurrency=_ACTOR_THREADS)(HostActor)
-        self._setup = ray.put(setup)
+        environment = self._stack.enter_context(connected(options.ray, options.verbose))
+        self._name = uuid.uuid4().hex
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._events: list[e.Event] = []
+        launcher = Launcher(setup, environment, on_answer=functools.partial(self.call_soon, self._receive))
+        self._devices = Devices(launcher, self._accepts, options.max_devices)
         # Workloads whose own files don't use torch are taken to have nothing to compile.
-        self._may_compile = "torch" in setup.sources.preload or not setup.sources.files
-        self._actors: dict[_Slot, _Actor] = {}
-        self._by_worker: dict[str, tuple[_Actor, str]] = {}  # each worker's actor, and its name in that actor's `Host`
-        self._starts: collections.Counter[_Slot] = collections.Counter()
-        self._spare: set[_Slot] = set()  # devices that work but are not needed, as with --max-devices
-        # Whether to tune on CPUs. Without --arch the first scan decides: only if the cluster has no accelerator.
-        self._use_cpus: bool | None = self._wants_cpu if options.arch else None
-        self._scanned_at = 0.0
-        self._scan_cluster()
+        may_compile = "torch" in setup.sources.preload or not setup.sources.files
+        self._cores = Cores(launcher, options.compile_workers if may_compile else 0)
+        self._growth = Growth()
+        self._prospects = Prospects(options, self._devices, self._wants_accelerators, self._wants_cpu)
+        self._workers: dict[str, Worker] = {}
+        self._leaving: list[Worker] = []
+        self._name_uses: collections.Counter[str] = collections.Counter()
+        self._needs: Needs | None = None
+        self._claims: dict[Kind, Claim] = {}
+        self._lookout = lookout_for(self._name)
+        self._looker = concurrent.futures.ThreadPoolExecutor(1)  # A look takes some calls, which no task waits for.
+        self._next_look_at = 0.0
+
+    def call_soon(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Has ``poll`` make a call. Safe from any thread."""
+        self._inbox.put(functools.partial(function, *arguments))
+
+    # What the driver asks
 
     @property
     def settled(self) -> bool:
-        now = time.monotonic()
-        wait_s = self._options.wait
-        # A device that another job holds leaves its actor pending. It gets little time once others have answered.
+        patience_s = self._options.missing_wait_s
         if any(self._used.values()):
-            wait_s = min(wait_s, _PENDING_ACTOR_WAIT_S)
-        return all(
-            actor.workers or (not actor.started and now - actor.heard_at > wait_s) for actor in self._actors.values()
+            patience_s = min(patience_s, _SLOW_START_S)
+        now = time.monotonic()
+        has_given_up = (actor.heard_at is None and now - actor.asked_at > patience_s for actor in self._awaited())
+        return self.looks > 0 and not self._prospects.is_deciding and all(has_given_up)
+
+    def _awaited(self) -> list[Actor]:
+        """The actors whose workers have yet to say hello, and may tell of something new."""
+        holdings = (
+            each.actor
+            for kind, of_kind in self._devices.by_kind().items()
+            for each in of_kind
+            if not each.actor.workers and (isinstance(kind, Unseen) or self._needs is None)
         )
+        sites = (site.actor for site in self._cores.sites.values() if site.coming)
+        return [*holdings, *(actor for actor in sites if self._needs is None or self.looks < _SLOW_START_S / _LOOK_S)]
 
-    def waiting(self) -> dict[str, str]:
-        reason = "it did not start in time: another job may hold its resources"
-        return {actor.name: reason for actor in self._actors.values() if not actor.started}
+    def status(self) -> e.PoolStatus:
+        status = super().status()
+        slow = {actor.name: "it did not start in time" for actor in self._awaited() if actor.heard_at is None}
+        busy = self._prospects.unseen_devices() if self._needs is None else {}
+        return self._prospects.added_to(dataclasses.replace(status, unusable={**slow, **busy, **status.unusable}))
 
-    def _free_cpus(self) -> dict[str, float]:
-        """By node id. Empty if Ray won't say: it has no public way to ask this of each node."""
-        with contextlib.suppress(Exception):
-            available = self._ray._private.state.available_resources_per_node()
-            return {node_id: resources.get("CPU", 0) for node_id, resources in available.items()}
-        return {}
-
-    def _scan_cluster(self) -> None:
-        """Starts an actor in every slot that should have one and does not."""
-        self._scanned_at = time.monotonic()
-        nodes = [node for node in self._ray.nodes() if node["Alive"]]
-        if self._use_cpus is None:
-            self._use_cpus = not any(node["Resources"].get(kind) for node in nodes for kind in _ACCELERATOR_KINDS)
-        free_cpus = self._free_cpus()
-        for node in nodes:
-            devices = self._start_device_actors(node)
-            cpus = node["Resources"].get("CPU", 0)
-            # One core is left to drive each device.
-            cores = min(int(free_cpus.get(node["NodeID"], cpus)), max(1, int(cpus) - devices))
-            if self._options.compile_workers is not None:
-                cores = min(cores, self._options.compile_workers)
-            if cores and self._may_compile:
-                self._start(node, "compile", needs={"num_cpus": cores})
-
-    def _start_device_actors(self, node: dict[str, Any]) -> int:
-        """Returns how many of the node's devices the job may use."""
-        resources = node["Resources"]
-        devices = 0
-        if self._wants_accelerators:
-            for kind in _ACCELERATOR_KINDS:
-                count = int(resources.get(kind, 0))
-                if self._options.max_devices is not None:
-                    count = min(count, self._options.max_devices)
-                needs: dict[str, Any] = {"num_gpus": 1} if kind == "GPU" else {"resources": {"NPU": 1}}
-                for number in range(count):
-                    self._start(node, kind, needs=needs, number=number)
-                devices += count
-        if self._use_cpus and resources.get("CPU"):
-            self._start(node, "cpu", needs={})
-            devices += 1
-        return devices
-
-    def _start(self, node: dict[str, Any], kind: str, needs: dict[str, Any], number: int = 0) -> None:
-        """Starts an actor, unless its slot is taken, spare or given up. ``needs`` are the resources to ask Ray for."""
-        node_id = node["NodeID"]
-        slot = _Slot(node_id, kind, number)
-        if slot in self._actors or slot in self._spare or self._starts[slot] >= _MAX_STARTS:
-            return
-        self._starts[slot] += 1
-        name = f"{node['NodeManagerHostname']}-{node_id[:6]}/{kind.lower()}"
-        if kind in _ACCELERATOR_KINDS:
-            name += str(number)
-        if self._starts[slot] > 1:
-            name += f".{self._starts[slot]}"
-        on_node = self._actor_class.options(**{"num_cpus": 0, **needs}, label_selector={"ray.io/node-id": node_id})
-        handle = on_node.remote(
-            VERSION, self._setup, kind=kind, compilers=needs.get("num_cpus", 0), environment=self._environment
-        )
-        self._actors[slot] = _Actor(name, slot, handle=handle, poll=handle.poll.remote(), heard_at=time.monotonic())
-
-    def poll(self, timeout_s: float) -> list[e.Event]:
-        if time.monotonic() - self._scanned_at > _SCAN_INTERVAL_S:
-            self._scan_cluster()
-        unanswered = {actor.poll: actor for actor in self._actors.values()}
-        if not unanswered:
-            time.sleep(timeout_s)
-            return []
-        # Wait for one answer, and then take all the others that are ready too.
-        ready, _ = self._ray.wait(list(unanswered), num_returns=1, timeout=timeout_s)
-        if ready and len(unanswered) > 1:
-            ready, _ = self._ray.wait(list(unanswered), num_returns=len(unanswered), timeout=0)
-        events: list[e.Event] = []
-        for reference in ready:
-            events += self._receive(unanswered.pop(reference))
-        for actor in unanswered.values():
-            if actor.started and time.monotonic() - actor.heard_at > SILENCE_S and actor.slot in self._actors:
-                events += self._lose(actor, f"it has not answered for {SILENCE_S:g} s")
-        return events
-
-    def _receive(self, actor: _Actor) -> list[e.Event]:
-        """Takes the result of an actor's poll, and starts its next one."""
-        try:
-            replies = self._ray.get(actor.poll, timeout=SILENCE_S)
-        except self._ray.exceptions.RayError as error:
-            lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-            exception_lines = [line for line in lines if "Error:" in line]
-            if not actor.started and exception_lines:
-                self._starts[actor.slot] = _MAX_STARTS  # Its constructor raised, and would do so again.
-            return self._lose(actor, (exception_lines or lines)[-1][:_MAX_REASON_LENGTH])
-        actor.started = True
-        actor.heard_at = time.monotonic()
-        actor.poll = actor.handle.poll.remote()
-        events = []
-        for name_in_host, number, reply in replies:
-            worker = actor.name
-            if actor.slot.kind == "compile":  # Only these actors have several workers.
-                worker += f"-{name_in_host.removeprefix('compile')}"
-            if number == 0:  # It has had no task yet.
-                actor.workers.add(worker)
-                self._by_worker[worker] = (actor, name_in_host)
-            events += self._translate(worker, number, reply)
-        return events
-
-    def _lose(self, actor: _Actor, reason: str) -> list[e.Event]:
-        """Gives up on an actor. The next scan starts another in its slot, if the slot has starts left."""
-        self.problems[actor.name] = reason
-        self._kill(actor)
-        for worker in actor.workers:
-            self._forget(worker)
-        self._spare.clear()  # A spare device may be needed in its place.
-        return [e.Lost(worker, reason) for worker in sorted(actor.workers)]
-
-    def _kill(self, actor: _Actor) -> None:
-        if self._actors.get(actor.slot) is actor:
-            del self._actors[actor.slot]
-            with contextlib.suppress(Exception):
-                self._ray.kill(actor.handle)
-
-    def _call(self, worker: str, method: str, *arguments: Any) -> None:
-        """Calls a method of the worker's ``Host``, and does not wait. A lost actor shows in its next poll."""
-        actor, name_in_host = self._by_worker[worker]
-        actor.handle.call.remote(method, name_in_host, *arguments)
+    def want(self, needs: Needs) -> None:
+        now = time.monotonic()
+        self._needs = needs
+        self._cores.backlog.add(needs.compile_workers, now)
+        for target, count in needs.devices.items():
+            self._devices.wanted[target].add(count, now)
 
     def send(self, worker: str, number: int, task: p.Task) -> None:
-        self._call(worker, "submit", number, task)
+        if record := self._workers.get(worker):  # Otherwise the driver is about to hear that it has gone.
+            record.call("submit", number, task)
+            self._set_busy(record, True)
 
     def cancel(self, worker: str, number: int) -> None:
-        self._call(worker, "cancel", number)
+        if record := self._workers.get(worker):
+            record.call("cancel", number)
 
     def release(self, worker: str) -> None:
-        actor, _ = self._by_worker[worker]
-        if actor.slot.kind == "compile":
-            self._call(worker, "retire")  # The actor stays, for its other workers.
+        record = self._workers.get(worker)
+        if record is None:
             return
-        target = self.seen[worker].target if worker in self.seen else None
-        if worker not in self.problems and target is not None and self._used.get(target):
-            # It works and the job uses its model, so it may later replace a device that is lost.
-            self._spare.add(actor.slot)
-            self._starts[actor.slot] -= 1
-        else:
-            self._starts[actor.slot] = _MAX_STARTS
-        self._kill(actor)
+        actor = record.actor
+        holding = self._devices.holdings.get(actor)
+        if holding is None:
+            self._cores.sites[actor.place.node].retired += 1
+        elif worker in self.problems or holding.target is None or not self._accepts(holding.target):
+            holding.is_of_no_use = True
+            if worker in self.problems:
+                self._devices.inventory.add(actor.place, actor.index, None)
+        self._end(record)
+
+    def poll(self, timeout_s: float) -> list[e.Event]:
+        if time.monotonic() >= self._next_look_at:
+            self._next_look_at = math.inf
+            look = self._looker.submit(self._lookout.look, self._posting())
+            look.add_done_callback(functools.partial(self.call_soon, self._on_view))
+        with contextlib.suppress(queue.Empty):
+            self._inbox.get(timeout=max(0.0, min(timeout_s, self._next_look_at - time.monotonic())))()
+            while True:
+                self._inbox.get_nowait()()
+        self._end_dismissed_workers()
+        events, self._events = self._events, []
+        return events
 
     def close(self) -> None:
-        for actor in list(self._actors.values()):
-            self._kill(actor)
-        self._stack.close()
+        with self._stack:
+            for holding in list(self._devices.holdings.values()):
+                self._devices.give_back(holding)
+            for site in list(self._cores.sites.values()):
+                self._cores.close_site(site.actor)
+            self._growth.withdraw()
+            self._looker.shutdown()
+            self._lookout.leave()
+
+    # Sharing
+
+    def _posting(self) -> Posting:
+        return Posting(
+            rank=_SURVEY_RANK if self._needs is None else int(not self._needs.is_urgent),
+            leases=[*self._devices.leases, *self._cores.leases, *self._growth.leases],
+            claims=list(self._claims.values()),
+            cores=self._cores.wanted(),
+        )
+
+    def _on_view(self, look: concurrent.futures.Future[View]) -> None:
+        now = time.monotonic()
+        self._next_look_at = now + _LOOK_S
+        if isinstance(look.exception(), ray.exceptions.RayError | ConnectionError):
+            return  # The head may be restarting. The driver decides how long to wait for it.
+        view = look.result()
+        self.looks += 1
+        self._lose_silent_actors()
+        nodes = _with_cpus_as_devices(view.nodes)
+        self._devices.drop_unplaced(nodes)
+        self._devices.inventory.survey(nodes, self._prospects.resources_to_use(view))
+        self._claims = self._devices.claims(nodes, may_queue=self._needs is not None)
+
+        posting = self._posting()
+        shares = Shares(nodes, view.requests, {**view.others, self._name: posting})
+        due = dict(zip(self._claims, shares.devices(self._name), strict=True))
+        is_outranked = shares.others_are_waiting or any(other.rank < posting.rank for other in view.others.values())
+        leave_by = now + _YIELD_S if is_outranked else math.inf
+        self._devices.adjust(due, nodes, leave_by)
+        held = collections.Counter(each.place.node for each in self._devices.holdings.values())
+        self._cores.adjust(nodes, functools.partial(shares.cores, self._name), held, leave_by)
+        self._leaving = [worker for worker in self._workers.values() if worker.leave_by is not None]
+        if self._needs is not None:
+            self._growth.ask(self._prospects.wishes(view, self._claims, due), nodes)
+            self.notes.update(self._prospects.notes(self._claims, due))
+
+    def _end_dismissed_workers(self) -> None:
+        """One that has just finished a task leaves before the driver can send it another."""
+        now = time.monotonic()
+        for worker in self._leaving:
+            if worker.name in self._workers and worker.must_leave(now):
+                self._end(worker)
+                self._events.append(e.Lost(worker.name, "its resources were given back"))
+
+    # Actors and their workers
+
+    def _receive(self, actor: Actor, poll: concurrent.futures.Future[Any]) -> None:
+        if not actor.is_alive:
+            return
+        if (error := poll.exception()) is not None:
+            lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+            exception_lines = [line for line in lines if "Error:" in line]
+            is_hopeless = actor.heard_at is None and bool(exception_lines)  # Its constructor raised.
+            self._lose(actor, (exception_lines or lines)[-1][:_MAX_REASON_LENGTH], is_hopeless=is_hopeless)
+            return
+        actor.heard_at = time.monotonic()
+        actor.poll()
+        actor.index, replies = poll.result()
+        for name_in_host, number, reply in replies:
+            if number == 0 and isinstance(reply, p.Hello | p.WorkerError) and name_in_host not in actor.workers:
+                self._add_worker(actor, name_in_host, reply)
+            if worker := actor.workers.get(name_in_host):
+                if isinstance(reply, p.Done):
+                    self._set_busy(worker, False)
+                self._events += self._translate(worker.name, number, reply)
+
+    def _add_worker(self, actor: Actor, name_in_host: str, greeting: p.Hello | p.WorkerError) -> None:
+        name = actor.name
+        if actor.place.resource == CORES:
+            self._cores.sites[actor.place.node].coming.discard(name_in_host)
+            name += f"-{name_in_host.removeprefix('compile')}"
+        elif isinstance(greeting, p.Hello):
+            self._devices.note_hello(actor, greeting.target)
+        self._name_uses[name] += 1
+        if self._name_uses[name] > 1:  # A task for a worker that has gone must not reach its successor.
+            name += f".{self._name_uses[name]}"
+        self._workers[name] = actor.workers[name_in_host] = Worker(name, actor, name_in_host)
+
+    def _set_busy(self, worker: Worker, is_busy: bool) -> None:
+        worker.is_busy = is_busy
+        if worker.actor.place.resource == CORES:
+            self._cores.note_work(worker.actor)
+        elif not is_busy:
+            self._devices.holdings[worker.actor].note_task_done(time.monotonic())
+
+    def _end(self, worker: Worker) -> None:
+        actor = worker.actor
+        del self._workers[worker.name], actor.workers[worker.name_in_host]
+        self._forget(worker.name)
+        holding = self._devices.holdings.get(actor)
+        if holding is None:
+            worker.call("retire")  # The actor stays, for its other workers.
+            self._cores.note_work(actor)
+        elif holding.is_of_no_use:
+            actor.kill()
+        else:
+            self._devices.give_back(holding)
+
+    def _lose_silent_actors(self) -> None:
+        for actor in [*self._devices.holdings, *(site.actor for site in self._cores.sites.values())]:
+            if actor.is_alive and actor.heard_at is not None and time.monotonic() - actor.heard_at > _SILENCE_S:
+                self._lose(actor, f"it has not answered for {_SILENCE_S:g} s")
+
+    def _lose(self, actor: Actor, reason: str, *, is_hopeless: bool = False) -> None:
+        """Gives up on an actor. Another takes its place, unless too many have failed there."""
+        self.problems[actor.name] = reason
+        for worker in actor.workers.values():
+            del self._workers[worker.name]
+            self._forget(worker.name)
+            self._events.append(e.Lost(worker.name, reason))
+        failures = MAX_FAILURES if is_hopeless else 1
+        if actor.place.resource == CORES:
+            self._cores.failures[actor.place.node] += failures
+            self._cores.close_site(actor)
+        else:
+            self._devices.inventory.add_failures(actor.place, failures)
+            self._devices.give_back(self._devices.holdings[actor])
+
+
+def _with_cpus_as_devices(nodes: Mapping[str, Node]) -> dict[str, Node]:
+    """Jobs share a node's processor through its lock file, trial by trial, as they do without Ray."""
+    return {name: dataclasses.replace(node, free={**node.free, OWN_CPU: _ALWAYS_FREE}) for name, node in nodes.items()}

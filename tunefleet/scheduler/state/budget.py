@@ -24,6 +24,7 @@ _NO_CALIBRATION_SHARE = 0.25  # With no more than this left, a guess at the leng
 _FEWEST_CALIBRATIONS = 3
 _MOST_CALIBRATIONS = 8
 _CALIBRATE_AT = 8.0  # Calibration starts when the time left is this many times the estimate for the finals.
+_LOCK_GRACE_S = 3.0  # past the deadline, in which a final may wait for its device
 _LEAST_RUN_S = 1.0  # Until the deadline, a batch of trials runs at least this long before it is cancelled.
 
 
@@ -37,7 +38,7 @@ class Overdue:
 class Budget:
     """One target's deadlines, and the time that its workloads have wasted. The machine calls it on every tick.
 
-    A sweep ends at its deadline. Any other job still holds the finals that are due then.
+    A sweep ends at its deadline. Any other job still holds the finals that are due then, unless its device is locked.
     """
 
     def __init__(self, state: TargetState, spec: JobSpec, total_s: float) -> None:
@@ -72,6 +73,12 @@ class Budget:
         if now_s >= self._discovery_ends_s and (left_s <= 0 or not stuck):
             discovery.fail_queued(_out_of_time)
         self._unanswered_at_last_tick = discovery.unanswered
+
+    def on_queued(self, now_s: float) -> None:
+        """A task is waiting for its device's lock."""
+        if now_s > self._total_s + _LOCK_GRACE_S and not self._hard_deadline:
+            self._hard_deadline = True
+            self._expire()
 
     def _expire(self) -> None:
         self._expired = True
@@ -171,7 +178,7 @@ class Budget:
 
     def _overdue_set_up(self, task: p.Inspect | p.Discover, running_s: float, now_s: float) -> Overdue | None:
         if not self._hard_deadline:
-            return None
+            return Overdue(_out_of_time(task.case)) if now_s >= self._total_s else None
         share = _SET_UP_SHARE[type(task)]
         too_slow = running_s > share * self._total_s
         if too_slow and self._several_workloads:

@@ -168,11 +168,14 @@ class CompileQueue:
 
     # Compile workers
 
-    def take(self, *, idle: int, coming: int, now_s: float) -> tuple[Build, ...]:
-        """The next task for one of ``idle`` workers. ``coming`` is how many more builds may be about to arrive."""
+    def take(self, *, idle: int, coming: int, now_s: float, but_for: Collection[str] = ()) -> tuple[Build, ...]:
+        """The next task for one of ``idle`` workers. ``coming`` is how many more builds may be about to arrive.
+
+        ``but_for`` are the backends that the worker can't compile for.
+        """
         while self._queue and not (self._queue[0].prefetched or self._queue[0].wanted_trials()):
             self._forget_first()
-        if not self._queue:
+        if not self._queue or self._queue[0].backend in but_for:
             return ()
         first = self._queue[0]
         size = min(first.group_size, math.ceil((len(self._queue) + coming) / idle))
@@ -216,11 +219,14 @@ class CompileQueue:
             if entry is not None:
                 self._queue.appendleft(entry)
 
-    def leave_to_devices(self) -> list[PendingTrial]:
-        """Empties the queue, for lack of a compile worker. Returns the trials, whose devices are to compile them."""
+    def leave_to_devices(self, backends: Collection[str] | None = None) -> list[PendingTrial]:
+        """Takes out all builds, or these backends', for lack of a compile worker. Devices are to compile them."""
         trials = []
-        while self._queue:
-            trials += self._forget_first().wanted_trials()
+        for _ in range(len(self._queue)):
+            if backends is None or self._queue[0].backend in backends:
+                trials += self._forget_first().wanted_trials()
+            else:
+                self._queue.rotate(-1)
         for trial in trials:
             trial.compile_on_device()
         return trials

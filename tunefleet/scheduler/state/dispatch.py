@@ -40,6 +40,8 @@ class Dispatcher:
         for state in states:
             if not state.compilers:
                 state.retries.add(state.compiles.leave_to_devices())
+            elif all(state.compilers.values()):
+                state.retries.add(state.compiles.leave_to_devices(frozenset.intersection(*state.compilers.values())))
         self._feed_devices()
         # Asking a strategy can take a while and would hold up the tasks just chosen, so it waits for a step that has
         # none, unless a device would sit idle.
@@ -65,8 +67,12 @@ class Dispatcher:
         for position, worker in enumerate(idle):
             in_need = [state for state in states if state.compiles.queued and worker.name in state.compilers]
             for state in sorted(in_need, key=lambda state: len(state.compiles.running)):
-                coming = self._compiles_coming(state)
-                builds = state.compiles.take(idle=len(idle) - position, coming=coming, now_s=self._now_s)
+                builds = state.compiles.take(
+                    idle=len(idle) - position,
+                    coming=self._compiles_coming(state),
+                    now_s=self._now_s,
+                    but_for=state.compilers[worker.name],
+                )
                 if builds:
                     ship = any(cache != worker.hello.cache for cache in state.devices.values())
                     self._send(worker, state, p.Compile(builds, ship))

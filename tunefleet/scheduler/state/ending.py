@@ -1,11 +1,11 @@
-"""Decides when a job is over: its work is done, or its devices are gone or never came."""
+"""Decides when a job is over: its work is done, or its devices are gone, never came, or stayed busy for too long."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 
 from tunefleet.model import Target
-from tunefleet.scheduler.job_spec import JobKind
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.state import events as e
 from tunefleet.scheduler.state.target import TargetState
@@ -14,16 +14,21 @@ from tunefleet.scheduler.state.target import TargetState
 class Ending:
     """How long each target has been without a device, and which were given up. The machine calls it after every step.
 
-    The pool's status is asked for only when the job may be about to end, or to give a target up.
+    A device that is busy, or on a node that is starting, is waited for until the user's own ``wait`` or ``budget``.
+    One that is missing gets the default wait. The pool's status is asked for only when some device is lacking, or the
+    job may be about to end.
     """
 
-    def __init__(self, kind: JobKind, options: Options, *, elastic: bool, dry_run: bool) -> None:
+    def __init__(self, options: Options, *, elastic: bool, dry_run: bool) -> None:
         self._wanted_archs = options.arch
         self._elastic = elastic
         # Only a pool that can grow is worth waiting for.
-        self._wait_s = min(options.wait, options.budget or options.wait) if elastic else 0.0
-        self._deadline_s = options.budget if kind is JobKind.SWEEP and not dry_run else None
+        self._missing_wait_s = min(options.missing_wait_s, options.budget or math.inf) if elastic else 0.0
+        self._busy_wait_s = options.wait or math.inf
+        self._budget_s = options.budget or math.inf
+        self._dry_run = dry_run
         self._no_device_since_s: dict[Target, float] = {}
+        self._in_sight_s: dict[Target | None, float] = {}  # when a device for it was last there or coming. None: any.
         self._given_up: dict[Target, str] = {}  # each with the message that says so
         self._told_of_waiting = False
         self._ended = False
@@ -36,43 +41,62 @@ class Ending:
             if state.devices:
                 self._no_device_since_s.pop(state.target, None)
         unfinished = [state for state in states if not state.finished and state.target not in self._given_up]
-        to_give_up = [state.target for state in unfinished if self._has_waited_in_vain(state, now_s)]
-        if unfinished and not to_give_up:
+        if unfinished and all(state.devices for state in unfinished):
             return []
         if pool is None:
             return [e.AskPool()]
 
-        for target in to_give_up:
-            self._given_up[target] = f"no {target.device} is left to finish the job{_reasons(pool)}"
-        if len(unfinished) > len(to_give_up):
+        for state in unfinished:
+            if not state.devices and (why := self._reason_to_give_up(state.target, now_s, pool)):
+                self._given_up[state.target] = why
+        if any(state.target not in self._given_up for state in unfinished):
             return []
-        past_deadline = self._deadline_s is not None and now_s > self._deadline_s
+        past_deadline = now_s > self._budget_s and not self._dry_run
         if not pool.settled and not past_deadline:
             return []  # A device that has yet to answer may bring another target.
         return self._end_or_wait([state.target for state in states], now_s, pool)
 
-    def _has_waited_in_vain(self, state: TargetState, now_s: float) -> bool:
-        if state.devices:
-            return False
-        since_s = self._no_device_since_s.setdefault(state.target, now_s)
-        return now_s - since_s >= self._wait_s
+    def _reason_to_give_up(self, target: Target, now_s: float, pool: e.PoolStatus) -> str | None:
+        since_s = self._no_device_since_s.setdefault(target, now_s)
+        if target in pool.present or pool.growing:
+            self._in_sight_s[target] = now_s
+        if now_s - since_s >= self._busy_wait_s or now_s >= self._budget_s:
+            if target in pool.present:
+                return f"every {target.device} stayed busy with other work, so the job is not finished"
+        elif now_s - max(since_s, self._in_sight_s.get(target, 0.0)) < self._missing_wait_s:
+            return None
+        return f"no {target.device} is left to finish the job{_reasons(pool)}"
 
     def _end_or_wait(self, targets: list[Target], now_s: float, pool: e.PoolStatus) -> list[e.Instruction]:
-        """No target has work left, but a device that the user asked for may never have joined."""
+        """No target has work left, but a device that the job should use may never have joined."""
         unavailable = list(self._given_up.values())
         missing = ", ".join(arch for arch in self._wanted_archs if not any(target.matches(arch) for target in targets))
-        if missing or not targets:
-            if now_s < self._wait_s:
-                return self._tell_of_waiting(missing or "a device")
+        is_lacking = bool(missing) or not targets
+        may_wait = now_s < min(self._busy_wait_s, self._budget_s)
+        if pool.busy or (is_lacking and pool.growing):
+            self._in_sight_s[None] = now_s
+            if may_wait:
+                return []
+        may_wait = may_wait and now_s - self._in_sight_s.get(None, 0.0) < self._missing_wait_s
+        if may_wait and (is_lacking or pool.passed_over):
+            return self._tell_of_waiting(missing or ("a device" if is_lacking else ", ".join(pool.passed_over)))
+        if pool.busy:
+            unavailable += (
+                f"{devices} stayed busy with other work, so nothing was tuned on it" for devices in pool.busy
+            )
+        elif is_lacking:
             unavailable.append(self._no_device_message(missing, pool))
+        passed_over = (
+            f"{devices} stayed busy, and may be of a model that was not tuned" for devices in pool.passed_over
+        )
         self._ended = True
-        return [e.EndJob(tuple(unavailable))]
+        return [e.EndJob(tuple(unavailable), tuple(passed_over))]
 
     def _tell_of_waiting(self, wanted: str) -> list[e.Instruction]:
         if self._told_of_waiting:
             return []
         self._told_of_waiting = True
-        return [e.Tell(f"waiting up to {self._wait_s:g} s for {wanted} (see --wait)")]
+        return [e.Tell(f"waiting up to {self._missing_wait_s:g} s for {wanted} (see --wait)")]
 
     def _no_device_message(self, missing: str, pool: e.PoolStatus) -> str:
         place = "the cluster" if self._elastic else "this host"

@@ -60,6 +60,14 @@ class PoolStatus:
     settled: bool  # Every device that the pool knows of has answered.
     found: Collection[Target] = ()  # of every device that has answered, whether or not the job uses it
     unusable: Mapping[str, str] = field(default_factory=dict)  # why, for each worker that is not in use
+    present: Collection[Target] = ()  # those of which a shared cluster has devices, whoever is using them
+    busy: Sequence[str] = ()  # names devices that the job should use, and that other work has held all along
+    passed_over: Sequence[str] = ()  # the same, for devices that are probably like those that the job has used
+    growing: bool = False  # The cluster is starting nodes, and the job has asked for some.
+
+    def has_prospects(self, targets: Collection[Target]) -> bool:
+        """Whether a job with these targets and no device is in a queue for one."""
+        return bool(self.busy) or self.growing or any(target in self.present for target in targets)
 
 
 @dataclass(frozen=True)
@@ -167,6 +175,7 @@ class EndJob:
     """The job has done all that it can."""
 
     unavailable: tuple[str, ...] = ()  # a message for each part that was left undone for lack of a device
+    passed_over: tuple[str, ...] = ()  # a message for each busy device that may have been of another model
 
 
 Instruction = Send | Cancel | Retire | Open | Save | Conclude | SaveOperation | Report | AskPool | Tell | EndJob

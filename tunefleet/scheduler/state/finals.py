@@ -28,6 +28,9 @@ class FinalsQueue:
         for queue in self._queues.values():
             yield from queue
 
+    def __len__(self) -> int:
+        return sum(map(len, self._queues.values()))
+
     def waiting(self, mode: StudyMode) -> int:
         return len(self._queues[mode])
 

@@ -59,7 +59,7 @@ def _check_membership(state: TargetState, workers: Workers) -> None:
     devices = {worker.name: worker.hello.cache for worker in workers if worker.hello.target == state.target}
     _require(state.devices == devices, "a target lists the devices that are in the job")
     compilers = {each.name for each in workers if each.state is None and can_compile_for(each.hello, state.target)}
-    _require(state.compilers == compilers, "a target lists the compile workers that can build for it")
+    _require(state.compilers.keys() == compilers, "a target lists the compile workers that can build for it")
 
 
 def _check_discovery(state: TargetState, assignments: Sequence[Assignment]) -> None:

@@ -19,9 +19,11 @@ from tunefleet.scheduler.state.ending import Ending
 from tunefleet.scheduler.state.pending_trial import PendingTrial
 from tunefleet.scheduler.state.study_plan import StudyMode
 from tunefleet.scheduler.state.target import TargetState
-from tunefleet.scheduler.state.workers import Assignment, Worker, Workers, can_compile_for
+from tunefleet.scheduler.state.workers import Assignment, Worker, Workers, backends_beyond, can_compile_for
 from tunefleet.workers import blame
 from tunefleet.workers import protocol as p
+
+_LONG_QUEUE_S = 2.0  # Jobs on one device take turns trial by trial, which is not worth a word.
 
 
 class Machine:
@@ -36,11 +38,13 @@ class Machine:
         self.cache_misses = 0  # compiles that devices' own processes had to do
         self._spec = spec
         self._budget_s = None if dry_run else options.budget
+        self._wait_s = options.wait
         self._budgets: dict[TargetState, Budget] = {}
         self._dispatcher = Dispatcher(self.workers, prefetch)
-        self._ending = Ending(spec.kind, options, elastic=elastic, dry_run=dry_run)
+        self._ending = Ending(options, elastic=elastic, dry_run=dry_run)
         # For a target and a workload, the workers that have had a streak of errors while running only that workload.
         self._victims: dict[tuple[Target, str | None], set[str]] = collections.defaultdict(set)
+        self._told: set[str] = set()
         self._now_s = 0.0
         self._instructions: list[e.Instruction] = []  # of the current step
 
@@ -86,7 +90,7 @@ class Machine:
             self.workers.add(Worker(name, hello, state=None))
             for state in self.targets.values():
                 if can_compile_for(hello, state.target):
-                    state.add_compiler(name)
+                    state.add_compiler(name, but_for=backends_beyond(hello, state.target))
         else:
             state = self.targets.get(hello.target) or self._add_target(hello.target)
             self.workers.add(Worker(name, hello, state))
@@ -98,7 +102,7 @@ class Machine:
             self._budgets[state] = Budget(state, self._spec, self._budget_s)
         for worker in self.workers:
             if worker.state is None and can_compile_for(worker.hello, target):
-                state.add_compiler(worker.name)
+                state.add_compiler(worker.name, but_for=backends_beyond(worker.hello, target))
         return state
 
     def _retire(self, worker: Worker, reason: str) -> None:
@@ -153,6 +157,9 @@ class Machine:
                 self._on_compile_needed(worker, assignment, reply)
             case p.Built() if isinstance(task, p.Compile):
                 self._on_built(worker, assignment.state, reply, group=len(task.builds))
+            case p.Queued():
+                self._on_queued(worker, assignment, reply)
+                return
             case p.Done():
                 if not assignment.had_worker_error:
                     worker.clear_errors()
@@ -162,6 +169,15 @@ class Machine:
             case _ if not assignment.answered:
                 self._on_answer(assignment, reply)
         assignment.mark_heard(self._now_s)
+
+    def _on_queued(self, worker: Worker, assignment: Assignment, queued: p.Queued) -> None:
+        if queued.waited_s >= _LONG_QUEUE_S and queued.message not in self._told:
+            self._told.add(queued.message)
+            self._instructions.append(e.Tell(queued.message))
+        if self._wait_s is not None and queued.waited_s >= self._wait_s:
+            self._retire(worker, f"another job has held the device's lock for {self._wait_s:g} s")
+        elif budget := self._budgets.get(assignment.state):
+            budget.on_queued(self._now_s)
 
     def _on_answer(self, assignment: Assignment, reply: p.Reply) -> None:
         """Handles the replies of which a task has only one."""

@@ -49,7 +49,8 @@ class TargetState:
         self.budgeted = budgeted
         self.stage = Stage.DISCOVERY
         self.devices: dict[str, str] = {}  # each device worker's compile cache, by the worker's name
-        self.compilers: set[str] = set()  # the compile workers that can build for it
+        # The compile workers that can build for it, each with the backends that it can't build for.
+        self.compilers: dict[str, frozenset[str]] = {}
         self.discovery = Discovery(target, spec)
         self.studies = Studies()
         self.ask_order = AskOrder(budgeted)
@@ -77,12 +78,12 @@ class TargetState:
     def add_device(self, worker: str, cache: str) -> None:
         self.devices[worker] = cache
 
-    def add_compiler(self, worker: str) -> None:
-        self.compilers.add(worker)
+    def add_compiler(self, worker: str, but_for: frozenset[str]) -> None:
+        self.compilers[worker] = but_for
 
     def remove_worker(self, worker: str) -> None:
         self.devices.pop(worker, None)
-        self.compilers.discard(worker)
+        self.compilers.pop(worker, None)
         self.retries.add(doubt.trial for doubt in self.doubts.of_worker(worker))
 
     # To and from the driver

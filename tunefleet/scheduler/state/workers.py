@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from tunefleet.backends.registry import BACKENDS
 from tunefleet.model import Config, Target
 from tunefleet.scheduler.state.pending_trial import PendingTrial
 from tunefleet.scheduler.state.study import Study
@@ -16,11 +17,28 @@ MODULES_KEPT = 16  # A device keeps a child for each of this many workload modul
 
 
 def can_compile_for(hello: p.Hello, target: Target) -> bool:
-    """A compile needs the target's compilers, though not its build of torch. Code for a CPU needs that very model."""
-    compilers = {name: version for name, version in target.toolchain.items() if not name.startswith("torch")}
-    if any(hello.toolchain.get(name) != version for name, version in compilers.items()):
+    """Whether a worker can compile some of a target's kernels. Code for a CPU needs that very model."""
+    if target.arch == "cpu" and hello.cpu != target.device:
         return False
-    return target.arch != "cpu" or hello.cpu == target.device
+    differing = _differing_tools(hello, target)
+    if not differing:
+        return True
+    if differing.difference(*((*each.packages, *each.tools) for each in BACKENDS.values())):
+        return False  # Python, say
+    installed = {name for name, each in BACKENDS.items() if not target.toolchain.keys().isdisjoint(each.packages)}
+    return bool(installed - backends_beyond(hello, target))
+
+
+def backends_beyond(hello: p.Hello, target: Target) -> frozenset[str]:
+    """The backends for which a worker lacks the target's own compilers. Triton needs no nvcc, for example."""
+    differing = _differing_tools(hello, target)
+    return frozenset(name for name, each in BACKENDS.items() if differing.intersection((*each.packages, *each.tools)))
+
+
+def _differing_tools(hello: p.Hello, target: Target) -> set[str]:
+    """No compile depends on the build of torch."""
+    tools = (name for name in target.toolchain if not name.startswith("torch"))
+    return {name for name in tools if hello.toolchain.get(name) != target.toolchain[name]}
 
 
 @dataclass(eq=False)

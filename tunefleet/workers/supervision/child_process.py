@@ -15,12 +15,14 @@ import psutil
 
 from tunefleet.workers.blame import ChildState, Death
 from tunefleet.workers.host_info import memory_limit_bytes
-from tunefleet.workers.protocol import Finished, Measure, Setup, Stage
+from tunefleet.workers.protocol import Finished, Measure, Queued, Setup, Stage
 from tunefleet.workers.supervision.forkserver import ForkServer
 
 # Stages that are not a config's doing get at least this long, however short the timeout.
 _LEAST_LIMIT_S = {"start": 300.0, "import": 300.0, "inputs": 30.0, "reference": 30.0, "queue": float("inf")}
 _POLL_S = 0.2
+_TELL_QUEUE_S = 1.0
+_QUEUED = "queued for a device that another job on its host has locked"
 _MEMORY_SHARE = 0.8  # of the host's, past which a child is killed
 _KEPT_OUTPUT_BYTES = 4000  # the end of what it has printed in its current task
 _READ_BYTES = 1 << 20  # no less than a pipe holds
@@ -62,7 +64,7 @@ class Child:
         """
         stage = Stage("start")
         stage_began = time.monotonic()
-        limits_checked_at = stage_began
+        limits_checked_at = queue_told_at = stage_began
         self._output = b""
         try:
             self._connection.send((task, siblings))
@@ -75,6 +77,9 @@ class Child:
                         limits_checked_at = time.monotonic()
                         if death := self._enforce_limits(stage, limits_checked_at - stage_began, timeouts):
                             return death
+                    if stage.name == "queue" and limits_checked_at - max(stage_began, queue_told_at) >= _TELL_QUEUE_S:
+                        queue_told_at = limits_checked_at
+                        hear(Queued(_QUEUED, waited_s=limits_checked_at - stage_began))
                     continue
                 message = self._connection.recv()
                 if isinstance(message, Finished):

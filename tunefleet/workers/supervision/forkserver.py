@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from tunefleet.backends.registry import BACKENDS
+from tunefleet.workers.supervision.strays import Strays
 
 _REAP_S = 10.0
 _PACKAGE_PARENT = str(Path(__file__).parents[3])
@@ -42,6 +43,8 @@ class ForkServer:
         # which can't be used in the children of a process that has started it.
         self._environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         self._environment.update(environment or {})
+        self._strays = Strays()
+        self._environment.update(self._strays.mark)
         self._lock = threading.Lock()
         self._closed = False
         self._start()
@@ -106,3 +109,4 @@ class ForkServer:
         if not self._closed:
             self._closed = True
             self._stop()
+            self._strays.kill()

@@ -10,6 +10,7 @@ import functools
 import queue
 import threading
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,8 +56,7 @@ class Host:
             self.add_cpu()
         if not self._workers:
             self._device_ready.set()
-        for index in range(compilers):
-            self._add(f"compile{index}", None)
+        self.add_compilers(f"compile{index}" for index in range(compilers))
 
     @property
     def workers(self) -> list[str]:
@@ -65,6 +65,10 @@ class Host:
 
     def add_cpu(self) -> None:
         self._add("cpu", CPU)
+
+    def add_compilers(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._add(name, None)
 
     def _add(self, name: str, device: int | None) -> None:
         supervisor = Supervisor(self._server, self._setup, device=device, emit=functools.partial(self._emit, name))

@@ -1,0 +1,1 @@
+"""A job's place on a Ray cluster that it shares with other work."""

@@ -1,0 +1,60 @@
+"""How far a job has come, and who hears of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tunefleet.model import Config, Target
+from tunefleet.wording import count, duration
+from tunefleet.workers import protocol as p
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a job has come. A study is the tuning of one kernel at one key on one target."""
+
+    elapsed_s: float
+    left_s: float | None = None
+    done: int = 0  # trials, as are the next three
+    total: int = 0
+    failed: int = 0
+    reused: int = 0
+    compiling: int = 0  # builds that are queued or running
+    devices: int = 0
+    decided: int = 0  # studies
+    studies: int = 0
+    # The best time so far, in microseconds, and its config, for the first few open studies.
+    leaders: Sequence[tuple[p.KernelKey, Target, float, Config]] = ()
+    queued: bool = False  # It has no device, and is waiting for one that is busy or on its way.
+
+    def __str__(self) -> str:
+        if self.queued and not self.studies:
+            return "queued for a device"
+        if not self.studies:
+            return "starting workers" if not self.devices else "listing kernels and running the reference"
+        parts = [f"{self.done}/{self.total} trials"]
+        if self.failed:
+            parts.append(f"{self.failed} failed")
+        if self.reused:
+            parts.append(f"{self.reused} reused")
+        if self.compiling:
+            parts.append(f"{self.compiling} to compile")
+        parts.append(f"{self.decided}/{self.studies} decided")
+        parts.append("queued for a device" if self.queued else count(self.devices, "device"))
+        if self.left_s is not None:
+            parts.append(f"about {duration(self.left_s)} left")
+        return ", ".join(parts)
+
+    @property
+    def contests(self) -> int:
+        """The name that release 0.1.0 gave to ``studies``, which users' watchers may read."""
+        return self.studies
+
+
+class Watcher:
+    """Hears how a job is going. This one says nothing."""
+
+    def progress(self, progress: Progress) -> None: ...
+
+    def note(self, message: str) -> None: ...
