@@ -10,16 +10,15 @@ from pathlib import Path
 
 import pytest
 from servers import wait_until
-from webhook_receiver import Receiver
+from webhook_receiver import receiving
 
 from tunefleet.api.queries import jobs, trials
 
 SWEEP = """
 strategy = "exhaustive"
-webhook = "{webhook}"
 [[sweep]]
 workload = "fleet.py:open_ended"
-cases = [{{name = "night"}}]
+cases = [{name = "night"}]
 """
 
 
@@ -90,9 +89,11 @@ def finish(job, name):
     return err
 
 
-def test_a_sweep_yields_its_gpu_to_a_task_and_to_two_tunes_that_take_turns(cli, add_device, other_program, start):
+def test_a_sweep_yields_its_gpu_to_a_task_and_to_two_tunes_that_take_turns(
+    cli, ray_cluster, add_device, other_program, start
+):
     add_device("Model A", "only")
-    Path("night.toml").write_text(SWEEP.replace('webhook = "{webhook}"', "").format())
+    Path("night.toml").write_text(SWEEP)
     sweep = start("night", "sweep night.toml")
     wait_for_more("night")
     code = """
@@ -111,9 +112,7 @@ def test_a_sweep_yields_its_gpu_to_a_task_and_to_two_tunes_that_take_turns(cli, 
     assert first.poll() is None and len(measured("night")) == of_night
 
     assert re.search(r"\d+/120 trials, 0/1 decided, queued for a device", cli("jobs 1").out)
-    assert [device["problem"] for device in cli.json("devices", env={"RAY_ADDRESS": sweep.args[-2]})][-1:] in (
-        ["1 busy with other work"],
-    )
+    assert cli.json(f"devices --ray {ray_cluster.address}")[-1]["problem"] == "1 busy with other work"
     hurry("first")
     finish(first, "first")
     hurry("night")
@@ -123,7 +122,7 @@ def test_a_sweep_yields_its_gpu_to_a_task_and_to_two_tunes_that_take_turns(cli, 
 
 
 def test_a_job_grows_an_empty_cluster_lets_it_shrink_and_reports_the_loss_of_its_head(
-    ray_cluster, simulating, other_program, start
+    ray_cluster, simulating, other_program, start, monkeypatch
 ):
     kind = dict(resources={"CPU": 1, "GPU": 1, "object_store_memory": 100 << 20}, max_workers=5)
     ray_cluster.add_autoscaling_head(simulating("Model A", "any"), {"gpu": kind}, int(os.environ.get("V", 2)))
@@ -135,13 +134,14 @@ def test_a_job_grows_an_empty_cluster_lets_it_shrink_and_reports_the_loss_of_its
     assert other_program("len(ray.nodes())") == 1 + 3
     wait_until(lambda: other_program("sum(node['Alive'] for node in ray.nodes())") == 1)
 
-    with Receiver() as receiver:
-        Path("night.toml").write_text(SWEEP.format(webhook=receiver.url))
+    with receiving() as (address, heard):
+        monkeypatch.setenv("TUNEFLEET_WEBHOOK", address)
+        Path("night.toml").write_text(SWEEP)
         sweep = start("night", "sweep night.toml --max-devices 1")
         wait_for_more("night")
         (head,) = (process for process in ray_cluster.processes() if process.name() == "gcs_server")
         head.kill()
         _, err = sweep.communicate()
         assert sweep.returncode == 3 and "lost the Ray cluster" in err
-        assert ["lost the Ray cluster" in json.dumps(body) for body in receiver.bodies] == [True]
+        assert ["lost the Ray cluster" in body["text"] for body in heard] == [True]
     assert (jobs()[-1].status, jobs()[-1].measured) == ("aborted", len(measured("night")))

@@ -1,14 +1,13 @@
 """Sweeps from end to end, on a simulated device model."""
 
-import http.server
 import json
 import os
 import sqlite3
-import threading
 from pathlib import Path
 
 import pytest
 from servers import wait_until
+from webhook_receiver import receiving
 
 import tunefleet
 from tunefleet.api.queries import jobs, trials
@@ -116,21 +115,11 @@ def test_a_regression_outlives_a_job_by_hand_and_a_killed_sweep_and_is_reported_
 
 
 def test_a_winner_that_turns_wrong_is_replaced_and_the_webhook_hears(sweep, cli, store):
-    heard = []
-
-    class Hook(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            heard.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(404)
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Hook) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        env = {"TUNEFLEET_WEBHOOK": f"http://127.0.0.1:{server.server_port}/s3cret-path"}
+    with receiving(404) as (address, heard):
+        env = {"TUNEFLEET_WEBHOOK": f"{address}/s3cret-path"}
         cli("sweep nightly.toml", env=env)
         Path("wrong2").touch()
         ran = cli("sweep nightly.toml", code=4, env=env)
-        server.shutdown()
     (body,) = heard
     assert body["exit_code"] == 4 and "the winner tile=2 is now wrong (output 0" in body["text"]
     assert "the webhook answered 404" in ran.err and "s3cret" not in ran.out + ran.err + str(jobs())

@@ -28,9 +28,8 @@ class HostActor:
             raise RuntimeError(f"this node has tunefleet {VERSION}, and the driver has {version}")
         os.environ.update(environment)
         # Ray limits an actor to one thread, which would time a CPU's kernels unlike a job without Ray does.
-        at_start = psutil.Process().environ()
-        for name in [name for name in os.environ if name.endswith("_THREADS") and name not in at_start]:
-            del os.environ[name]
+        if "OMP_NUM_THREADS" not in psutil.Process().environ():  # as it was when the process started
+            os.environ.pop("OMP_NUM_THREADS", None)
         is_accelerator = resource in ACCELERATORS
         if is_accelerator:
             (self._index,) = ray.get_runtime_context().get_accelerator_ids()[resource]
