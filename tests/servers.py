@@ -176,7 +176,9 @@ class RayCluster:
     def add_autoscaling_head(self, env, node_types, version=2):
         """Ray's own autoscaler adds the other nodes, as processes of this host. They inherit ``env``."""
         port = free_port()
-        provider = dict(type="fake_multinode", gcs_address=f"127.0.0.1:{port}", use_node_id_as_ip=True)
+        # It is named by its class, since its own type needs a file of defaults that Ray's wheel lacks.
+        module = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+        provider = dict(type="external", module=module, gcs_address=f"127.0.0.1:{port}", use_node_id_as_ip=True)
         provider.update(disable_node_updaters=True, disable_launch_config_check=True)
         env = {**env, "RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
         head_id = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"
@@ -184,12 +186,12 @@ class RayCluster:
         if version == 2:
             provider.update(launch_multiple=True, head_node_id=head_id)
             env.update(RAY_CLOUD_INSTANCE_ID=head_id)
-        types = {"head": dict(resources={"CPU": 1}, max_workers=0), **node_types}
+        types = {"ray.head.default": dict(resources={"CPU": 1}, max_workers=0), **node_types}
         config = dict(
             cluster_name="test",
             provider=provider,
             available_node_types={name: {"node_config": {}, "min_workers": 0, **kind} for name, kind in types.items()},
-            head_node_type="head",
+            head_node_type="ray.head.default",
             max_workers=8,
             idle_timeout_minutes=0.1,
             upscaling_speed=10,

@@ -80,7 +80,7 @@ def test_a_model_that_a_sweep_has_lost_is_a_finding(cli, workloads, simulating):
     Path("night.toml").write_text('trials = 1\n[[sweep]]\nworkload = "plain.py:sums"\ncases = [{N = 4}]\n')
 
     def night(model, code):
-        env = {**simulating(model, "here"), "PYTHONPATH": str(workloads)}
+        env = simulating(model, "here")
         return [each["message"] for each in cli.json("sweep night.toml", code=code, env=env)["findings"]]
 
     assert night("Model A", 0) == []

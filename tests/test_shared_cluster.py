@@ -125,7 +125,7 @@ def test_a_job_grows_an_empty_cluster_lets_it_shrink_and_reports_the_loss_of_its
     ray_cluster, simulating, other_program, start, monkeypatch
 ):
     kind = dict(resources={"CPU": 1, "GPU": 1, "object_store_memory": 100 << 20}, max_workers=5)
-    ray_cluster.add_autoscaling_head(simulating("Model A", "any"), {"gpu": kind}, int(os.environ.get("V", 2)))
+    ray_cluster.add_autoscaling_head(simulating("Model A", "any"), {"gpu": kind})
     job = start("wide", "tune fleet.py:open_ended name=wide --strategy exhaustive --max-devices 3")
     wait_until(lambda: job.poll() is not None or any("3 devices" in each.message for each in jobs()))
     hurry("wide")

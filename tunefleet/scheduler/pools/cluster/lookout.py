@@ -175,7 +175,7 @@ def _autoscaling(status: Any) -> tuple[bool, bool]:
     first = json.loads(internal_kv._internal_kv_get(b"__autoscaling_status") or "{}").get("autoscaler_report") or {}
     # On a cluster of fixed size the first one only reports, and makes up a type for each node.
     has_first = any(not kind.startswith("node_") for kind in first.get("active_nodes", ()))
-    has_second = any(node.ray_node_type_name for node in status.cluster_resource_state.node_states)
+    has_second = any(node.instance_id for node in status.cluster_resource_state.node_states)
     second = status.autoscaling_state
     starting = (first.get("pending_nodes"), first.get("pending_launches"), second.pending_instances)
     return has_first or has_second, any(starting) or bool(second.pending_instance_requests)
