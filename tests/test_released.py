@@ -17,6 +17,7 @@ from test_operations import night
 import tunefleet
 from tunefleet.api import queries, stores, winners
 from tunefleet.db.database import Database
+from tunefleet.db.tables import REVISIONS
 from tunefleet.model import jsonable
 from tunefleet.runtime import table
 
@@ -87,7 +88,7 @@ def test_an_old_store_is_read_as_it_is_and_upgraded_whole(old_store):
     renumbered = [] if old_store.endswith(".db") else ["id"]  # by the copy into the server
     assert_whole(renumbered)
     assert revision() == "0001"
-    assert stores.upgrade(old_store)["to"] == revision() == "0002"
+    assert stores.upgrade(old_store)["to"] == revision() == REVISIONS[-1]
     assert_whole(renumbered)
     night()
     assert tunefleet.best("first")[0].operations
@@ -104,7 +105,7 @@ def test_a_read_only_file_is_read(release, monkeypatch):
 def test_a_job_upgrades_a_file_and_leaves_a_server_to_its_owner(old_store, tmp_path):
     notes = [finding.message for finding in night()]
     (winner,) = tunefleet.best("first")
-    if revision() == "0002":
+    if revision() == REVISIONS[-1]:
         assert old_store.endswith(".db") and winner.operations and not notes
         return
     assert not winner.operations and "run `tunefleet db upgrade`" in notes[0]

@@ -73,16 +73,19 @@ def _tag_of(database: Database, job: int) -> str:
 def _matching(
     database: Database, kernel: Any, key: Mapping[str, Any] | None, *, job: int | None, arch: str | None, tag: str
 ) -> list[Regression]:
-    found: list[Regression] = database.read(lambda connection: regressions.still_open(connection, tag), [])
+    subjects = database.read(lambda connection: regressions.unclosed_subjects(connection, tag), set())
     name = "any open regression"
     if kernel is not None:
         # The regression of a whole operation bears its workload's name, which is no kernel's.
-        named = {each.kernel for each in found if f":{each.kernel}".endswith(f":{str(kernel).replace('.py:', ':')}")}
+        named = {each for each, _, _ in subjects if f":{each}".endswith(f":{str(kernel).replace('.py:', ':')}")}
         name = named.pop() if len(named) == 1 else resolve_kernel(database, kernel)
-        found = [each for each in found if each.kernel == name]
+        subjects = {(each, its_key, device) for each, its_key, device in subjects if each == name}
     wanted = normal_fields(key)
-    check_fields(name, [each.key for each in found], wanted)
-    found = [each for each in found if has_fields(each.key, wanted) or has_fields(normal_fields(each.key), wanted)]
+    keys = {its_key for _, its_key, _ in subjects}
+    check_fields(name, list(keys), wanted)
+    keys = {each for each in keys if has_fields(each, wanted) or has_fields(normal_fields(each), wanted)}
+    subjects = {(each, its_key, device) for each, its_key, device in subjects if its_key in keys}
+    found: list[Regression] = database.read(lambda connection: regressions.still_open(connection, tag, subjects), [])
     if arch is not None:
         targets = database.read(summaries.version_targets, {}).values()
         devices = {target.device for target in targets if target.matches(arch)}

@@ -11,8 +11,8 @@ from typing import Any
 from tunefleet.api import engine_folders, tables
 from tunefleet.api.files import refuse_store, write_whole
 from tunefleet.api.queries import Store, resolve_kernel
-from tunefleet.db import gates, jobs, past, trials
-from tunefleet.db.database import Database
+from tunefleet.db import gates, jobs, past, prunes, trials
+from tunefleet.db.database import Database, shown_time
 from tunefleet.db.sections import StoredSection
 from tunefleet.db.versions import Shelf, Version
 from tunefleet.errors import BadInput, NoAnswer, suggest
@@ -163,7 +163,27 @@ def _tag_of(database: Database, job: int) -> str:
         raise BadInput(f"{database.address} has no job {job}: see `tunefleet jobs`")
     if found.status == "running":
         raise BadInput(f"job {job} is still running: export without --job for its winners so far")
+    if found.command == prunes.COMMAND:
+        return "default"
     return gates.tag_judged(found.tag) if found.command == gates.COMMAND else found.tag
+
+
+def _refuse_pruned_past(connection: Any, job: int) -> None:
+    if horizon := past.pruned_past(connection, job):
+        raise NoAnswer(
+            f"the winners of job {job} can't be told any more: the store was pruned up to {shown_time(horizon)}"
+        )
+
+
+def _refuse_pruned_versions(shelf: Shelf, lineages: Sequence[list[Version]], *, max_versions: int, job: int) -> None:
+    for lineage in lineages:
+        for version in retention.retained(shelf.with_pruned(lineage), max_versions).earlier:
+            if version not in lineage:
+                name = retention.version_name(version.fingerprint, version.target, lineage[0].target)
+                raise NoAnswer(
+                    f"the table of job {job} may have held the earlier {name} of {version.kernel}, which has been "
+                    "pruned. With --max-versions 1 it has the newest alone."
+                )
 
 
 def _warnings_of_the_past(shelf: Shelf, lineages: Sequence[list[Version]]) -> Iterator[str]:
@@ -224,6 +244,8 @@ def export(
 
         def read(connection: Any) -> _Rendered | None:
             gates.refuse_own_tag(connection, tag)
+            if job is not None:
+                _refuse_pruned_past(connection, job)
             shelf = Shelf(connection, tag, None if job is None else past.end_of(connection, job))
             lineages = shelf.lineages()
             if names:
@@ -231,6 +253,8 @@ def export(
             if arch is not None:
                 lineages = [lineage for lineage in lineages if lineage[0].target.matches(arch)]
             if format == "json":
+                if job is not None:
+                    _refuse_pruned_versions(shelf, lineages, max_versions=max_versions, job=job)
                 found = _render_table(shelf, lineages, max_configs=max_configs, max_versions=max_versions, job=job)
             else:
                 found = _render_other(connection, shelf, lineages, format=format, max_configs=max_configs)

@@ -9,11 +9,11 @@ from typing import Any
 
 from tunefleet.api.table_answers import TableSection, best_of_versions, table_layers
 from tunefleet.api.tables import read_table
-from tunefleet.db import cases, operations, winners
+from tunefleet.db import cases, operations, prunes, winners
 from tunefleet.db import jobs as job_rows
 from tunefleet.db import sections as section_rows
 from tunefleet.db import trials as trial_rows
-from tunefleet.db.database import Database
+from tunefleet.db.database import Database, shown_time
 from tunefleet.db.sections import StoredSection
 from tunefleet.errors import BadInput, NoAnswer, suggest
 from tunefleet.model import Answer, Fields, Key, Record, Status, Target, arch_of, dtype_name, is_size, plain
@@ -25,8 +25,6 @@ from tunefleet.runtime.lookup import Choice, family_name, lookup, was_checked
 
 Store = str | os.PathLike[str] | None  # a path or a URL; None for the default store
 _Section = StoredSection | TableSection
-
-_SEARCHES_PER_QUERY = 500  # Databases limit the number of values in a statement.
 
 
 def resolve_kernel(database: Database, name: Any) -> str:
@@ -113,7 +111,7 @@ def _in_order(keys: Sequence[Key]) -> list[Key]:
 
 def _needs_checked_configs(sections: Sequence[_Section]) -> bool:
     """Whether the runtime leaves the kernel's untuned shapes to its library, rather than serve a neighbour's config."""
-    return any(section.is_librarys and section.shape_failures for section in sections)
+    return any(section.is_librarys and section.first_shape_failure for section in sections)
 
 
 def _servable(own: Sequence[_Section], others: Sequence[_Section], key: Key) -> Iterator[Choice]:
@@ -124,6 +122,9 @@ def _servable(own: Sequence[_Section], others: Sequence[_Section], key: Key) -> 
 def _answers_for(own: _Section | None, others: list[_Section], *, target: Target, wanted: Key) -> Iterator[Answer]:
     """The answers on one target, from its ``own`` section if it has one, and from ``others`` of its architecture."""
     own_sections = [own] if own else []
+    if own and (tuned := own.keys_with(wanted)):
+        yield from own.answers(_in_order(tuned)).values()
+        return
     keys = _completions(list(own.keys), wanted) if own else []
     if not keys:
         keys = _completions(list(dict.fromkeys(key for other in others for key in other.keys)), wanted)
@@ -171,8 +172,8 @@ def _why_not(section: _Section, wanted: Key) -> str:
     """Says why a section has no tuned config for a key."""
     if not section.keys:
         return f"the current version has no winner on {section.target.device}; those of earlier versions don't count"
-    if _completions(list(section.keys), wanted) and _needs_checked_configs([section]):
-        config, key = next(iter(section.shape_failures.items()))
+    if section.is_librarys and _completions(list(section.keys), wanted) and section.first_shape_failure:
+        config, key = section.first_shape_failure
         return (
             f"{Fields.parse(config)} passed on one shape and failed on {key}, so a shape that was not tuned is left to "
             "the library's own tuner"
@@ -188,7 +189,8 @@ def _same_arch(sections: Sequence[_Section], target: Target) -> list[_Section]:
 def _best(sections: Sequence[_Section], wanted: Key, arch: str | None) -> list[Answer]:
     """The answers from one kernel's sections, of which there is one for each device model."""
     kernel = sections[0].kernel
-    check_fields(kernel, [key for section in sections for key in section.keys], wanted)
+    if not any(section.keys_with(wanted) for section in sections):
+        check_fields(kernel, [key for section in sections for key in section.keys], wanted)
     chosen = [section for section in sections if arch is None or section.target.matches(arch)]
     answers: list[Answer] = []
     if chosen:
@@ -201,7 +203,7 @@ def _best(sections: Sequence[_Section], wanted: Key, arch: str | None) -> list[A
             answers += _answers_for(own, others, target=own.target, wanted=wanted)
         # If some device model has an answer of its own, those that were taken from another model would only repeat it.
         answers = [answer for answer in answers if answer.match in ("exact", "nearest")] or answers
-        why = _why_not(chosen[0], wanted)
+        why = "" if answers else _why_not(chosen[0], wanted)
     else:
         assert arch is not None
         target = Target(arch, arch_of(arch) or arch, Fields())
@@ -338,27 +340,36 @@ def trials(
     wanted = normal_fields(key)
     with Database(store) as database:
         name = None if kernel is None else resolve_kernel(database, kernel)
-        found = database.read(
-            lambda connection: trial_rows.find_trials(connection, name, job=job, status=status), empty=[]
-        )
-    # A query may name a case's parameters as well as a key's fields.
-    described = {(trial.key, trial.case): Key({**normal_fields(trial.case), **trial.key}) for trial in found}
-    check_fields(name or "any kernel", list(described.values()), wanted)
-    fits = {pair for pair, fields in described.items() if has_fields(fields, wanted)}
-    return [
-        trial for trial in found if (trial.key, trial.case) in fits and (arch is None or trial.target.matches(arch))
-    ]
+
+        def searches_with(connection: Any, fields: Key) -> list[tuple[Key, list[int]]]:
+            found = trial_rows.searches_with_trials(connection, name, fields, job=job, status=status)
+            # A query may name a case's parameters as well as a key's fields.
+            return [(Key({**normal_fields(case), **key}), ids) for (key, case), ids in found.items()]
+
+        def ask(connection: Any) -> list[trial_rows.Trial]:
+            if not wanted:
+                return trial_rows.find_trials(connection, name, job=job, status=status)
+            searches = [
+                id for fields, ids in searches_with(connection, wanted) if has_fields(fields, wanted) for id in ids
+            ]
+            if not searches:
+                check_fields(name or "any kernel", [fields for fields, _ in searches_with(connection, Key())], wanted)
+            found = trial_rows.find_trials(connection, status=status, searches=searches)
+            return [trial for trial in found if job in (None, trial.job)]
+
+        return [trial for trial in database.read(ask, empty=[]) if arch is None or trial.target.matches(arch)]
 
 
 def trials_of_searches(searches: Sequence[int], store: Store, failed: bool = False) -> list[trial_rows.Trial]:
-    def ask(connection: Any) -> list[trial_rows.Trial]:
-        chunks = (
-            searches[start : start + _SEARCHES_PER_QUERY] for start in range(0, len(searches), _SEARCHES_PER_QUERY)
-        )
-        return [trial for ids in chunks for trial in trial_rows.find_trials(connection, searches=ids, failed=failed)]
-
     with Database(store) as database:
-        return database.read(ask, empty=[])
+        return database.read(lambda c: trial_rows.find_trials(c, searches=searches, failed=failed), empty=[])
+
+
+def note_on_pruning(store: Store) -> str:
+    """What to tell whoever lists a store's past. Empty if it was never pruned."""
+    with Database(store) as database:
+        horizon = database.read(prunes.horizon, None)
+    return f"The store was pruned: only some rows from before {shown_time(horizon)} remain." if horizon else ""
 
 
 def jobs(*, store: Store = None) -> list[job_rows.Job]:

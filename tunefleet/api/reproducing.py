@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tunefleet.api.workloads import add_workload
-from tunefleet.db import trials
+from tunefleet.db import prunes, trials
 from tunefleet.db.database import Database
 from tunefleet.errors import BadInput, Unavailable
 from tunefleet.model import Case, Config, Outcome, Record
@@ -55,7 +55,8 @@ def _stored_trial(id: int, store: str | os.PathLike[str] | None) -> tuple[trials
     with Database(store) as database:
         found = database.read(lambda connection: trials.find_trials(connection, id=id), [])
         if not found:
-            raise BadInput(f"{database.address} has no trial {id}: `tunefleet trials` lists them")
+            pruned = ", which may have been pruned" if database.read(prunes.horizon, None) else ""
+            raise BadInput(f"{database.address} has no trial {id}{pruned}: `tunefleet trials` lists them")
         (trial,) = found
         return trial, database.read(lambda connection: trials.job_options(connection, trial.job), {})
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import uuid
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,31 +50,35 @@ def retire(
     if not patterns or not all(isinstance(pattern, Mapping) for pattern in patterns):
         raise BadInput(f"cases must be a dict such as dict(M=256), or a list of dicts, not {cases!r}")
     with Database(store, writing=True) as database:
-        stored = database.read(case_rows.stored, [])
-        if not stored:
+        known = database.read(case_rows.workloads, [])
+        if not known:
             raise NoAnswer(f"nothing has been tuned in {database.address} yet: check --store")
-        known = {case.workload for case, _ in stored}
-        addresses = _recorded_addresses(workload, known) or [_stored_address(workload, known)]
-        own = [(case, params) for case, params in stored if case.workload in addresses]
-        chosen = list(dict.fromkeys(case for pattern in patterns for case in _matching(own, Fields(pattern))))
+        addresses = sorted(_recorded_addresses(workload, known) or [_stored_address(workload, known)])
+
+        def find(connection: Any) -> list[Case]:
+            return [case for pattern in patterns for case in _matching(connection, addresses, Fields(pattern))]
+
+        chosen = list(dict.fromkeys(database.read(find, [])))
         uid = uuid.uuid4().hex
         job = database.write(lambda connection: case_rows.record(connection, uid, case_rows.RETIRE, chosen))
     return [RetiredCase(shown_name(case.workload), case.params, job) for case in chosen]
 
 
-def _matching(stored: list[tuple[Case, Fields]], pattern: Fields) -> list[Case]:
+def _matching(connection: Any, addresses: Sequence[str], pattern: Fields) -> list[Case]:
     """A value may be spelt as it was given, or as the workload received it."""
-    name = shown_name(stored[0][0].workload)
     wanted = normal_fields(pattern)
-    check_fields(name, [Fields({**case.params, **params}) for case, params in stored], wanted, what="case")
     found = [
         case
-        for case, params in stored
+        for address in addresses
+        for case, params in case_rows.stored(connection, address, wanted)
         if any(has_fields(normal_fields(fields), wanted) for fields in (params, case.params))
     ]
-    if not found:
-        raise NoAnswer(f"{name} has no stored case with {pattern}: `tunefleet trials --json` shows its cases")
-    return found
+    if found:
+        return found
+    name = shown_name(addresses[0])
+    stored = (each for address in addresses for each in case_rows.stored(connection, address))
+    check_fields(name, [Fields({**case.params, **params}) for case, params in stored], wanted, what="case")
+    raise NoAnswer(f"{name} has no stored case with {pattern}: `tunefleet trials --json` shows its cases")
 
 
 def _recorded_addresses(subject: Any, known: Collection[str]) -> list[str]:

@@ -10,6 +10,7 @@ from tunefleet.api.tables import Table
 from tunefleet.model import Answer, Key
 from tunefleet.naming.kernels import plain_name
 from tunefleet.reports.retention import version_name
+from tunefleet.runtime.keys import has_fields
 from tunefleet.runtime.lookup import Section
 
 
@@ -29,11 +30,15 @@ class TableSection(Section):
         self.failures = section.failures
         self.default_is_wrong = section.default_is_wrong
         self.shape_failures = section.shape_failures
+        self.first_shape_failure = next(iter(section.shape_failures.items()), None)
         self.bans = section.bans
         self.recency = str(origin.get("date", ""))  # is greater for a section that was tuned later
         self.is_librarys = bool(origin.get("library", section.default is None and ":" in section.kernel))
         name = version_name(section.fingerprint, section.target, newest.target)
         self._flags = () if section is newest else (f"only for the earlier {name}",)
+
+    def keys_with(self, wanted: Key) -> list[Key]:
+        return [key for key in self.keys if has_fields(key, wanted)]
 
     def answers(self, keys: Sequence[Key]) -> dict[Key, Answer]:
         return {

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import functools
 import uuid
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tunefleet.api.queries import Store, resolve_kernel
 from tunefleet.api.results import Change
-from tunefleet.db import bans, cases, jobs, trials, winners
+from tunefleet.db import bans, cases, history, jobs, trials, winners
 from tunefleet.db.bans import Ban
 from tunefleet.db.database import Database
 from tunefleet.db.winners import StoredWinner
 from tunefleet.model import (
     HELD,
     OUTSIDE_SPACE,
+    Case,
     CaseTime,
     Config,
     Key,
     Record,
-    Target,
     Timing,
     Winner,
     digest,
@@ -57,19 +56,19 @@ class WinnerEditor:
         self._banned = bans.Banned(bans.in_force(connection, tag, kernel))
         self._added_ban_ids: set[int] = set()
 
-    def current_winners(self) -> list[StoredWinner]:
-        """The winners of the kernel's current version on each device model."""
+    def current_winners(self, keys: Collection[Key]) -> list[StoredWinner]:
+        """These keys' winners in the kernel's current version on each device model."""
         return [
             stored
             for head in winners.heads(self.connection, self._tag, self.kernel)
-            for stored in winners.find_winners(self.connection, self._tag, version=head.version)
+            for stored in winners.find_winners(self.connection, self._tag, version=head.version, keys=keys)
         ]
 
-    def swept_winners(self) -> list[StoredWinner]:
+    def swept_winners(self, keys: Collection[Key]) -> list[StoredWinner]:
         """Those of the version that a sweep tuned last, where an experiment has since become the current one."""
-        versions = winners.last_swept_versions(self.connection, self._tag, self.kernel)
+        versions = history.last_swept_versions(self.connection, self._tag, self.kernel)
         versions -= {head.version for head in winners.heads(self.connection, self._tag, self.kernel)}
-        found = winners.find_winners(self.connection, self._tag, self.kernel) if versions else []
+        found = winners.find_winners(self.connection, self._tag, self.kernel, keys=keys) if versions else []
         return [stored for stored in found if stored.version in versions]
 
     def add_ban(self, *, arch: str | None, key: Key, config: Config, reason: str) -> None:
@@ -81,14 +80,16 @@ class WinnerEditor:
         self.add_ban(arch=stored.target.device, key=stored.key, config=stored.winner.config, reason=reason)
 
     @functools.cached_property
-    def _searches(self) -> dict[tuple[str, Target, Key], list[trials.SearchRow]]:
-        """The kernel's searches of cases that are not retired, by fingerprint, target and key, oldest first."""
-        retired = cases.retired(self.connection)
-        by_key = defaultdict(list)
-        for row in trials.searches_of(self.connection, self.kernel):
-            if row.case not in retired:
-                by_key[row.fingerprint, row.target, row.key].append(row)
-        return by_key
+    def _retired(self) -> set[Case]:
+        return cases.retired(self.connection)
+
+    def _searches_beside(self, stored: StoredWinner) -> list[trials.SearchRow]:
+        """The searches of a winner's version and key, oldest first, without those of retired cases."""
+        return [
+            row
+            for row in trials.searches_of(self.connection, self.kernel, [stored.key])
+            if (row.fingerprint, row.target) == (stored.fingerprint, stored.target) and row.case not in self._retired
+        ]
 
     def alternatives(self, stored: StoredWinner) -> dict[Config, tuple[CaseTime, ...]]:
         """The configs that could replace a winner, with their times on its cases.
@@ -97,7 +98,7 @@ class WinnerEditor:
         a live case.
         """
         required = [time.search for time in stored.winner.times]
-        rows = self._searches[stored.fingerprint, stored.target, stored.key]
+        rows = self._searches_beside(stored)
         found = trials.find_trials(self.connection, searches={*required, *(row.id for row in rows)})
         passed = {trial.search for trial in found if trial.status == "ok"}
         live = [row for row in rows if row.id in passed]
@@ -144,11 +145,15 @@ class WinnerEditor:
         )
         self._record_change(stored, config)
 
-    def finish(self) -> BanResult:
-        """Replaces each banned winner, of any version, with its fastest alternative. One that has none is withdrawn."""
+    def finish(self, wanted: Key) -> BanResult:
+        """Replaces each banned winner, of any version, with its fastest alternative. One that has none is withdrawn.
+
+        Every key that the command's bans cover must have the ``wanted`` fields.
+        """
         in_force = bans.in_force(self.connection, self._tag, self.kernel)
         self._banned = bans.Banned(in_force)
-        for stored in winners.find_winners(self.connection, self._tag, self.kernel):
+        keys = history.keys_with_finals(self.connection, self._tag, self.kernel, wanted)
+        for stored in winners.find_winners(self.connection, self._tag, self.kernel, keys=keys):
             if not self._banned(stored.target, stored.key, stored.winner.config):
                 continue
             if alternatives := self.alternatives(stored):
@@ -156,7 +161,7 @@ class WinnerEditor:
                 self.replace(stored, config, alternatives[config], held=False)
             else:
                 self._record_change(stored, None)
-        bans.revoke_banned(self.connection)
+        bans.revoke_banned_on(self.connection, self._tag, self.kernel, wanted)
         changes = list(dict.fromkeys(self.changes))  # Several versions may have changed alike.
         return BanResult([ban for ban in in_force if ban.id in self._added_ban_ids], changes)
 
@@ -178,9 +183,9 @@ def _fastest(alternatives: Mapping[Config, tuple[CaseTime, ...]], timer: str) ->
 
 
 def edit_winners(
-    edit: Callable[[WinnerEditor], None], *, command: str, kernel: Any, tag: str, store: Store
+    edit: Callable[[WinnerEditor], None], *, command: str, kernel: Any, wanted: Key, tag: str, store: Store
 ) -> BanResult:
-    """Runs ``edit`` in one transaction, which takes effect once even if it is retried."""
+    """Runs ``edit``, on keys with the ``wanted`` fields, in one transaction. That takes effect once even if retried."""
     uid = uuid.uuid4().hex
     results: list[BanResult] = []  # one for each attempt
     with Database(store, writing=True) as database:
@@ -191,7 +196,7 @@ def edit_winners(
             if not already_committed:
                 editor = WinnerEditor(connection, uid=uid, command=command, kernel=name, tag=tag)
                 edit(editor)
-                results.append(editor.finish())
+                results.append(editor.finish(wanted))
             return results[-1]
 
         return database.write(write)

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tunefleet.api.queries import Store, check_fields, normal_fields, resolve_kernel
 from tunefleet.api.winner_editor import BanResult, WinnerEditor, edit_winners
-from tunefleet.db import bans, winners
+from tunefleet.db import bans, past, winners
+from tunefleet.db import history as history_rows
 from tunefleet.db.bans import Ban
 from tunefleet.db.database import Database, shown_time
 from tunefleet.db.winners import StoredWinner
 from tunefleet.errors import BadInput, NoAnswer
 from tunefleet.model import Config, Key, Record, Target, plain
-from tunefleet.naming.kernels import plain_name
-from tunefleet.runtime.keys import has_fields
 
 
 @dataclass(frozen=True)
@@ -36,11 +34,16 @@ class WinnerRecord(Record):
     created_at: str
 
 
-def _matching(found: Sequence[StoredWinner], key: Key, arch: str | None) -> list[StoredWinner]:
-    """The winners whose keys have these fields, on the targets that ``arch`` names."""
-    if found:
-        check_fields(found[0].kernel, [stored.key for stored in found], key)
-    return [stored for stored in found if has_fields(stored.key, key) and (arch is None or stored.target.matches(arch))]
+def _tuned_keys(connection: Any, tag: str, kernel: str, wanted: Key) -> list[Key]:
+    """The keys that have these fields and have had a winner. Raises ``BadInput`` for fields that no key could have."""
+    keys = history_rows.keys_with_finals(connection, tag, kernel, wanted)
+    if not keys:
+        check_fields(kernel, history_rows.keys_with_finals(connection, tag, kernel, Key()), wanted)
+    return keys
+
+
+def _on_arch(found: Sequence[StoredWinner], arch: str | None) -> list[StoredWinner]:
+    return [stored for stored in found if arch is None or stored.target.matches(arch)]
 
 
 def history(
@@ -54,7 +57,13 @@ def history(
     """Every final of the keys that match, on all versions, oldest first."""
     with Database(store) as database:
         name = resolve_kernel(database, kernel)
-        found = database.read(lambda connection: winners.find_winners(connection, tag, name, current=False), empty=[])
+        wanted = normal_fields(key)
+
+        def finals(connection: Any) -> list[StoredWinner]:
+            keys = _tuned_keys(connection, tag, name, wanted)
+            return winners.find_winners(connection, tag, name, keys=keys, current=False)
+
+        found = database.read(finals, empty=[])
         heads = database.read(lambda connection: winners.heads(connection, tag, name), empty=[])
     current_versions = {head.version for head in heads}
     records = [
@@ -71,7 +80,7 @@ def history(
             job=stored.job,
             created_at=shown_time(stored.created_at),
         )
-        for stored in _matching(found, normal_fields(key), arch)
+        for stored in _on_arch(found, arch)
     ]
     if not records:
         raise NoAnswer(f"no key of {name} that matches has had a winner under the tag {tag}")
@@ -84,7 +93,7 @@ def _place(stored: StoredWinner) -> tuple[str, Key]:
 
 def _put_in_place_by(job: int, config: Config, key_history: Sequence[StoredWinner]) -> bool:
     """Whether a job made a config the key's winner, and did not merely keep it."""
-    return any(past.job == job and past.winner.config == config and past.reason != "kept" for past in key_history)
+    return any(each.job == job and each.winner.config == config and each.reason != "kept" for each in key_history)
 
 
 def rollback(
@@ -106,23 +115,32 @@ def rollback(
         NoAnswer: no key that matches has an earlier winner that is valid for the current version.
     """
 
+    wanted = normal_fields(key)
+
     def edit(editor: WinnerEditor) -> None:
-        histories = defaultdict(list)  # by device model and key, newest first
-        for past in reversed(winners.find_winners(editor.connection, tag, editor.kernel, current=False)):
-            histories[_place(past)].append(past)
-        present = editor.current_winners()
+        connection = editor.connection
+        keys = _tuned_keys(connection, tag, editor.kernel, wanted)
+        if job is not None:
+            if horizon := past.pruned_past(connection, job):
+                raise NoAnswer(
+                    f"what job {job} changed can't be told any more: the store was pruned up to {shown_time(horizon)}. "
+                    "Name the keys instead."
+                )
+            keys = list(history_rows.keys_changed_by(connection, job, editor.kernel).intersection(keys))
+        present = editor.current_winners(keys)
         configs = {_place(stored): stored.winner.config for stored in present}
-        for stored in editor.swept_winners():
+        for stored in editor.swept_winners(keys):
             # Where an experiment has another winner, that is the one meant, unless the job says otherwise.
             is_hidden = configs.get(_place(stored), stored.winner.config) != stored.winner.config
             if job is not None or not is_hidden:
                 present.append(stored)
-        for stored in _matching(present, normal_fields(key), arch):
-            key_history = histories[_place(stored)]
+        for stored in _on_arch(present, arch):
+            finals = winners.find_winners(connection, tag, editor.kernel, keys=[stored.key], current=False)
+            key_history = [final for final in reversed(finals) if _place(final) == _place(stored)]
             if job is not None and not _put_in_place_by(job, stored.winner.config, key_history):
                 continue
             alternatives = editor.alternatives(stored)
-            earlier = (past.winner.config for past in _experiments_last(key_history, stored))
+            earlier = (final.winner.config for final in _experiments_last(key_history, stored))
             previous = next((config for config in earlier if config in alternatives), None)
             if previous is not None:
                 editor.replace(stored, previous, alternatives[previous], held=True)
@@ -133,15 +151,15 @@ def rollback(
                 "see `tunefleet history`, or use `tunefleet ban`"
             )
 
-    return edit_winners(edit, command="rollback", kernel=kernel, tag=tag, store=store)
+    return edit_winners(edit, command="rollback", kernel=kernel, wanted=wanted, tag=tag, store=store)
 
 
 def _experiments_last(key_history: Sequence[StoredWinner], present: StoredWinner) -> list[StoredWinner]:
     """Where sweeps keep a key, other code that was only tuned by hand is unlikely to have been in production."""
-    swept = {past.fingerprint for past in key_history if past.command == "sweep"}
+    swept = {final.fingerprint for final in key_history if final.command == "sweep"}
     if not swept:
         return list(key_history)
-    return sorted(key_history, key=lambda past: past.fingerprint not in {*swept, present.fingerprint})
+    return sorted(key_history, key=lambda final: final.fingerprint not in {*swept, present.fingerprint})
 
 
 def ban(
@@ -163,19 +181,20 @@ def ban(
         raise BadInput(f"config must be a dict such as dict(BM=256), not {config!r}")
 
     def edit(editor: WinnerEditor) -> None:
-        finals = winners.find_winners(editor.connection, tag, editor.kernel, current=False, latest=1)
-        if not (known := _matching(finals, wanted, arch)):
+        keys = _tuned_keys(editor.connection, tag, editor.kernel, wanted)
+        finals = history_rows.latest_finals(editor.connection, tag, editor.kernel, keys, count=1)
+        if not (known := _on_arch(finals, arch)):
             raise NoAnswer(f"no tuned key of {editor.kernel} matches under the tag {tag}")
         if config is not None:
             pattern = Config(plain(config))
             check_fields(editor.kernel, [stored.winner.config for stored in known], pattern, what="config")
             editor.add_ban(arch=arch, key=wanted, config=pattern, reason=reason)
         else:
-            present = editor.current_winners()
+            present = editor.current_winners(keys)
             if wanted:
                 places = set(map(_place, present))
-                present += [stored for stored in editor.swept_winners() if _place(stored) not in places]
-            current = _matching(present, wanted, arch)
+                present += [stored for stored in editor.swept_winners(keys) if _place(stored) not in places]
+            current = _on_arch(present, arch)
             if not current:
                 raise NoAnswer(f"no key of {editor.kernel} that matches has a winner to ban")
             if len(current) > 1 and not wanted:
@@ -183,7 +202,7 @@ def ban(
             for stored in current:
                 editor.ban_winner(stored, reason)
 
-    return edit_winners(edit, command="ban", kernel=kernel, tag=tag, store=store)
+    return edit_winners(edit, command="ban", kernel=kernel, wanted=wanted, tag=tag, store=store)
 
 
 def list_bans(kernel: Any = None, *, tag: str = "default", store: Store = None) -> list[Ban]:
@@ -201,14 +220,10 @@ def lift(id: int, *, tag: str = "default", store: Store = None) -> Ban:
 
     def write(connection: Any) -> None:
         bans.lift(connection, id)
-        covered = [
-            stored.id
-            for stored in winners.find_winners(connection, tag)
-            if lifted.kernel in (stored.kernel, plain_name(stored.kernel))
-            and lifted.holds_on(stored.target)
-            and has_fields(stored.key, lifted.key)
-        ]
-        winners.clear_signatures(connection, covered)
+        for kernel in bans.kernels_covered(connection, lifted.kernel):
+            keys = history_rows.keys_with_finals(connection, tag, kernel, lifted.key)
+            current = winners.find_winners(connection, tag, kernel, keys=keys)
+            winners.clear_signatures(connection, [stored.id for stored in current if lifted.holds_on(stored.target)])
 
     with Database(store, writing=True) as database:
         database.write(write)

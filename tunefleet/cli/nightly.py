@@ -98,10 +98,12 @@ def history(
     as_json: a.Json = False,
 ) -> None:
     """List each key's winners over time."""
-    from tunefleet.api import winners
+    from tunefleet.api import queries, winners
 
     with output.empty_without_answer(as_json):
         found = winners.history(kernel, a.one_combination(key), arch=arch, tag=tag, store=store)
+    if note := queries.note_on_pruning(store):
+        output.say(note)
     if as_json:
         output.show_json(found)
         return

@@ -58,6 +58,8 @@ def trials(
 
     with output.empty_without_answer(as_json):
         found = queries.trials(kernel, a.one_combination(key), arch=arch, status=status, job=job, store=store)
+        if note := queries.note_on_pruning(store):
+            output.say(note)
         if not found and kernel is not None and status is None:
             raise NoAnswer(f"no trial of {kernel} matches")
     if as_json:

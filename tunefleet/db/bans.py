@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import datetime
-from collections import defaultdict
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
+from tunefleet.db import history, winners
 from tunefleet.db import tables as t
-from tunefleet.db import winners
 from tunefleet.db.database import clean, find_or_add, now, shown_time
-from tunefleet.model import Config, Key, Record, Target, digest, is_size
+from tunefleet.model import Config, Key, Record, Target, digest
 from tunefleet.naming.kernels import plain_name
+from tunefleet.runtime.bans import BanIndex
 from tunefleet.runtime.keys import has_fields
 
 
@@ -114,40 +115,42 @@ def log(connection: sa.Connection, tag: str) -> list[LoggedBan]:
 
 
 class Banned:
-    """A test of whether a config is banned. It holds one kernel's bans, and never changes.
-
-    Rollbacks can leave a ban for every key, so the bans are indexed by their keys' sizes and not scanned.
-    """
+    """A test of whether a config is banned. It holds one kernel's bans, and never changes."""
 
     def __init__(self, bans: Iterable[Ban]) -> None:
-        # By the names of the sizes that a ban gives, and then by their values.
-        self._index: dict[tuple[str, ...], dict[tuple[Any, ...], list[Ban]]] = defaultdict(lambda: defaultdict(list))
-        for ban in bans:
-            sizes = _sizes(ban.key)
-            self._index[tuple(sizes)][tuple(sizes.values())].append(ban)
+        self._bans = list(bans)
+        self._indexes: dict[Target, BanIndex] = {}
 
     def __call__(self, target: Target, key: Key, config: Config) -> bool:
-        if not self._index:
+        if not self._bans:
             return False
-        sizes = _sizes(key)
-        for names, by_values in self._index.items():
-            for ban in by_values.get(tuple(map(sizes.get, names)), ()):
-                if ban.forbids(key, config) and ban.holds_on(target):
-                    return True
-        return False
+        if target not in self._indexes:
+            self._indexes[target] = BanIndex(on_target(self._bans, target))
+        return self._indexes[target].forbids(key, config)
 
 
-def _sizes(key: Key) -> dict[str, Any]:
-    return {name: value for name, value in key.items() if is_size(value)}
+def on_target(bans: Sequence[Ban], target: Target) -> list[tuple[Key, Config]]:
+    """The key's and the config's fields of each ban that holds there."""
+    matches = functools.cache(target.matches)
+    return [(ban.key, ban.config) for ban in bans if ban.arch is None or matches(ban.arch)]
+
+
+def kernels_covered(connection: sa.Connection, name: str) -> list[str]:
+    """The kernels for which a ban on this name holds."""
+    return [kernel for kernel in winners.kernel_names(connection) if name in (kernel, plain_name(kernel))]
 
 
 def revoke_banned(connection: sa.Connection) -> None:
     """Withdraws every winner whose config is banned, under all tags and in all versions of its kernel."""
-    kernels = winners.kernel_names(connection)
-    named = connection.execute(sa.select(t.bans.c.tag, t.bans.c.kernel).distinct()).all()
-    covered = {(tag, kernel) for tag, name in named for kernel in kernels if name in (kernel, plain_name(kernel))}
-    for tag, kernel in sorted(covered):
+    for tag, name in sorted(map(tuple, connection.execute(sa.select(t.bans.c.tag, t.bans.c.kernel).distinct()))):
+        revoke_banned_on(connection, tag, name, Key())
+
+
+def revoke_banned_on(connection: sa.Connection, tag: str, name: str, wanted: Key) -> None:
+    """As ``revoke_banned``, for the bans on one kernel's name and the keys that have the wanted fields."""
+    for kernel in kernels_covered(connection, name):
         banned = Banned(in_force(connection, tag, kernel))
-        for stored in winners.find_winners(connection, tag, kernel):
+        keys = history.keys_with_finals(connection, tag, kernel, wanted)
+        for stored in winners.find_winners(connection, tag, kernel, keys=keys):
             if banned(stored.target, stored.key, stored.winner.config):
                 winners.withdraw(connection, tag, version=stored.version, key=stored.key)

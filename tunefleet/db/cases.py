@@ -12,6 +12,7 @@ import sqlalchemy as sa
 
 from tunefleet.db import jobs
 from tunefleet.db import tables as t
+from tunefleet.db.conditions import may_have
 from tunefleet.model import Case, Fields
 
 RETIRE = "retire"
@@ -50,11 +51,24 @@ def retired(connection: sa.Connection) -> set[Case]:
     return {case for case, standing in standings(connection).items() if standing.retired}
 
 
-def stored(connection: sa.Connection) -> list[tuple[Case, Fields]]:
-    """Every case with a search that is not a gate's, and its parameters as the workload's defaults completed them."""
+def workloads(connection: sa.Connection) -> list[str]:
+    """The addresses of those that have a search which is not a gate's."""
+    query = sa.select(t.searches.c.workload).join_from(t.searches, t.versions).where(~t.is_gates_version)
+    return list(connection.scalars(query.distinct()))
+
+
+def stored(
+    connection: sa.Connection, workload: str | None = None, wanted: Fields | None = None
+) -> list[tuple[Case, Fields]]:
+    """Every case with a search that is not a gate's, and its parameters as the workload's defaults completed them.
+
+    They may be limited to one workload, and to those that ``may_have`` the wanted parameters.
+    """
     search = t.searches.c
-    query = sa.select(search.workload, search.given, search.params).distinct()
-    query = query.join_from(t.searches, t.versions).where(~t.is_gates_version)
+    query = sa.select(search.workload, search.given, search.params).distinct().join_from(t.searches, t.versions)
+    query = query.where(~t.is_gates_version, may_have(wanted or {}, search.given, search.params))
+    if workload is not None:
+        query = query.where(search.workload == workload)
     rows = connection.execute(query.order_by(search.workload, search.given, search.params))
     return [(Case(workload, Fields.parse(given)), Fields.parse(params)) for workload, given, params in rows]
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 import sqlalchemy as sa
 
 from tunefleet.db import tables as t
+from tunefleet.db.conditions import is_among
 from tunefleet.db.database import clean, insert
 from tunefleet.findings import Finding
 from tunefleet.model import Key, canonical, digest
@@ -33,7 +34,9 @@ def save(connection: sa.Connection, uid: str, job: int, findings: Iterable[Findi
 
 
 def of_jobs(connection: sa.Connection, jobs: Sequence[int]) -> list[Finding]:
-    rows = connection.execute(sa.select(t.findings).where(t.findings.c.job_id.in_(jobs)).order_by(t.findings.c.id))
+    rows = connection.execute(
+        sa.select(t.findings).where(is_among(t.findings.c.job_id, jobs)).order_by(t.findings.c.id)
+    )
     return list(map(finding_of, rows))
 
 

@@ -14,9 +14,10 @@ import sqlalchemy as sa
 
 from tunefleet.db import jobs, trials, winners
 from tunefleet.db import tables as t
+from tunefleet.db.conditions import is_of_kernel, is_of_keys
 from tunefleet.db.database import clean
 from tunefleet.errors import BadInput
-from tunefleet.model import Config, Search
+from tunefleet.model import Config, Key, Search
 
 COMMAND = "gate"  # of a gate's job
 _TAG_PREFIX = "against "
@@ -38,12 +39,13 @@ def refuse_own_tag(connection: sa.Connection, tag: str) -> None:
         raise BadInput(f"the tag {tag!r} is where gates keep their verdicts. Did you mean {tag_judged(tag)}?")
 
 
-def search_ids(connection: sa.Connection, kernel: str, of_gate: bool) -> dict[str, int]:
-    """By digest, the ids of a kernel's searches: those of gates that have trials, or all those of other jobs."""
+def search_ids(connection: sa.Connection, kernel: str, keys: Collection[Key]) -> dict[str, int]:
+    """By digest, the ids of these keys' searches: those of gates that have trials, and all those of other jobs."""
+    has_trials = sa.exists().where(t.trials.c.search_id == t.searches.c.id)
     query = sa.select(t.searches.c.digest, t.searches.c.id).join_from(t.searches, t.versions)
-    query = query.where(t.versions.c.kernel == kernel, t.is_gates_version if of_gate else ~t.is_gates_version)
-    if of_gate:
-        query = query.where(sa.exists().where(t.trials.c.search_id == t.searches.c.id))
+    query = query.where(
+        is_of_kernel(t.searches, kernel), is_of_keys(t.searches, keys), ~t.is_gates_version | has_trials
+    )
     return {row.digest: row.id for row in connection.execute(query)}
 
 

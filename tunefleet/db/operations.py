@@ -14,12 +14,13 @@ from typing import Any
 import sqlalchemy as sa
 
 from tunefleet.db import tables as t
+from tunefleet.db.conditions import is_among, is_of_kernel, is_of_keys, text_digest
 from tunefleet.db.database import clean, find_or_add, insert, now
-from tunefleet.db.trials import TARGET_COLUMNS, target_of, text_digest, version_digest
+from tunefleet.db.trials import TARGET_COLUMNS, target_of, version_digest
 from tunefleet.model import Case, Config, Fields, Key, Target, Timing, canonical
 from tunefleet.operations import OperationTime, Part
 
-_MOST_KEYS_IN_A_QUERY = 500  # Databases limit the number of values in a statement.
+_MOST_CASES_IN_A_QUERY = 500  # Databases limit the number of values in a statement.
 
 
 @dataclass(frozen=True)
@@ -95,19 +96,33 @@ def save(
     connection.execute(insert(connection, t.operation_parts).on_conflict_do_nothing(), rows)
 
 
-def history(connection: sa.Connection, tag: str, *, latest: int, workload: str | None = None) -> list[StoredOperation]:
-    """The newest ``latest`` times of each case on each device model, the oldest first."""
-    conditions = [] if workload is None else [t.operations.c.workload == clean(workload)]
+def history(
+    connection: sa.Connection, tag: str, *, latest: int, workload: str | None = None, params: Collection[Fields] = ()
+) -> list[StoredOperation]:
+    """The newest ``latest`` times of each case on each device model, the oldest first.
+
+    Given a ``workload``, and perhaps the ``params`` of some of its cases, it may leave out the others.
+    """
+    if not have_tables(connection):
+        return []
+    operation = t.operations.c
+    conditions = [operation.tag == clean(tag)]
+    if workload is not None:
+        conditions.append(operation.workload == clean(workload))
+    if 0 < len(params) <= _MOST_CASES_IN_A_QUERY:
+        conditions.append(operation.params.in_([each.text for each in params]))
     return _find(connection, tag, conditions, latest=latest)
 
 
 def current_with(connection: sa.Connection, tag: str, kernel: str, keys: Collection[Key]) -> list[StoredOperation]:
-    """For each case that calls a kernel, its newest time with the present winners. It may add those of other keys."""
-    part = t.operation_parts.alias()
-    calling = sa.select(part.c.operation_id).join_from(part, t.versions).where(t.versions.c.kernel == kernel)
-    if len(keys) <= _MOST_KEYS_IN_A_QUERY:
-        calling = calling.where(part.c.key_digest.in_([text_digest(key.text) for key in keys]))
-    return _find(connection, tag, [t.operations.c.id.in_(calling), _is_current(tag)], latest=1)
+    """For each case that calls a kernel with one of these keys, its newest time with the present winners."""
+    if not have_tables(connection):
+        return []
+    part = t.operation_parts
+    calling = sa.select(part.c.operation_id, t.operations.c.tag).join_from(part, t.operations)
+    rows = connection.execute(calling.where(is_of_kernel(part, kernel), is_of_keys(part, keys)))
+    ids = {id for id, its_tag in rows if its_tag == clean(tag)}
+    return _find(connection, tag, [is_among(t.operations.c.id, ids), _is_current(tag)], latest=1) if ids else []
 
 
 def _is_current(tag: str) -> sa.ColumnElement[bool]:
@@ -126,15 +141,13 @@ def _is_current(tag: str) -> sa.ColumnElement[bool]:
 
 
 def _find(connection: sa.Connection, tag: str, conditions: Sequence[Any], *, latest: int) -> list[StoredOperation]:
-    if not have_tables(connection):
-        return []
     operation, part = t.operations.c, t.operation_parts.c
     age = sa.func.row_number().over(
         partition_by=(operation.workload, operation.params, t.targets.c.device),
         order_by=(operation.created_at.desc(), operation.id.desc()),
     )
     matching = sa.select(operation.id, age.label("age")).join_from(t.operations, t.targets)
-    ages = matching.where(operation.tag == clean(tag), *conditions).subquery()
+    ages = matching.where(*conditions).subquery()
     query = sa.select(
         t.operations,
         *TARGET_COLUMNS,

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import datetime
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
-from tunefleet.db import bans
+from tunefleet.db import bans, prunes
 from tunefleet.db import tables as t
+from tunefleet.db.conditions import is_among
 from tunefleet.db.database import clean
 from tunefleet.db.trials import TARGET_COLUMNS, target_of
 from tunefleet.model import Config, Key, Status
@@ -25,17 +26,20 @@ class Past:
     winner_ids: Mapping[Key, int]
 
 
-def is_among(column: Any, ids: Iterable[int]) -> sa.ColumnElement[bool]:
-    """The ids are written into the statement, since databases limit the number of its parameters."""
-    return column.in_(sa.bindparam(None, list(ids), expanding=True, literal_execute=True))
-
-
 def end_of(connection: sa.Connection, job: int) -> datetime.datetime:
     """When a job last wrote anything. A ban or a rollback closes its row before it makes its changes."""
     moments = [connection.scalar(sa.select(t.jobs.c.updated_at).where(t.jobs.c.id == job))]
     for table in (t.winners, t.bans):
         moments.append(connection.scalar(sa.select(sa.func.max(table.c.created_at)).where(table.c.job_id == job)))
     return max(moment for moment in moments if moment is not None)
+
+
+def pruned_past(connection: sa.Connection, job: int) -> datetime.datetime | None:
+    """The store's horizon, if a job ended before it, so that what it did can't be worked out any more."""
+    horizon = prunes.horizon(connection)
+    if horizon is None or connection.scalar(sa.select(t.jobs.c.id).where(t.jobs.c.id == job)) is None:
+        return None
+    return horizon if end_of(connection, job) < horizon else None
 
 
 def failures_of(connection: sa.Connection, which: sa.ColumnElement[bool]) -> dict[int, datetime.datetime]:

@@ -18,19 +18,18 @@ from typing import Any
 import sqlalchemy as sa
 
 from tunefleet import nights
-from tunefleet.db import cases, findings, jobs, operations
+from tunefleet.db import cases, findings, jobs, operations, trials
 from tunefleet.db import tables as t
+from tunefleet.db.conditions import is_of_kernel, is_of_keys
 from tunefleet.db.database import clean, shown_time
-from tunefleet.db.trials import text_digest
 from tunefleet.findings import Finding
 from tunefleet.model import Case, CaseTime, Fields, Key, Record, Timing, canonical
 from tunefleet.wording import shown_name
 
 ACCEPT = "accept"  # the command of an acceptance's job
 _CLOSED = "closed"  # the option
-_KEYS_PER_QUERY = 500
 
-_Subject = tuple[str, Key, str]  # a kernel and a key, or a workload and a case; then a device model
+Subject = tuple[str, Key, str]  # a kernel and a key, or a workload and a case; then a device model
 _Measure = tuple[str, str, str, str]  # Times compare if these are the same: workload, parameters, inputs and timer.
 
 
@@ -83,9 +82,14 @@ class _Assessed:
     gone_at: datetime.datetime | None
 
 
-def still_open(connection: sa.Connection, tag: str) -> list[Regression]:
-    """The oldest first."""
-    return [each.regression for each in _not_closed(connection, tag) if each.gone_at is None]
+def still_open(connection: sa.Connection, tag: str, only: Collection[Subject] | None = None) -> list[Regression]:
+    """The oldest first. ``only`` limits them to some of the ``unclosed_subjects``, and no other history is read."""
+    return [each.regression for each in _not_closed(connection, tag, only) if each.gone_at is None]
+
+
+def unclosed_subjects(connection: sa.Connection, tag: str) -> set[Subject]:
+    """What the regressions that no job has closed are about. Some may be gone, which only their histories show."""
+    return {_subject_of(found) for _, found in _unclosed_reports(connection, tag)}
 
 
 def close_gone(connection: sa.Connection, job: int, regressions: Sequence[Regression]) -> None:
@@ -118,7 +122,12 @@ def _digests(regressions: Sequence[Regression]) -> list[str]:
     return [digest for each in regressions for digest in each.reports]
 
 
-def _not_closed(connection: sa.Connection, tag: str) -> list[_Assessed]:
+def _subject_of(found: Finding) -> Subject:
+    return found.kernel, found.key, found.device
+
+
+def _unclosed_reports(connection: sa.Connection, tag: str) -> list[tuple[Any, Finding]]:
+    """Each with its row, which has its job's start too. The oldest comes first."""
     job = t.jobs.c
     query = sa.select(t.findings, job.started_at).join(t.jobs)
     query = query.where(job.tag == clean(tag), job.command == "sweep", t.findings.c.kind == "regression")
@@ -126,21 +135,27 @@ def _not_closed(connection: sa.Connection, tag: str) -> list[_Assessed]:
     rows = connection.execute(query.order_by(job.started_at, t.findings.c.id)).all()
     if not rows:
         return []
-    thresholds = {}
-    closed = set()
-    for id, text in connection.execute(sa.select(job.id, job.options).where(job.tag == clean(tag))):
-        options = json.loads(text)
-        thresholds[id] = options.get("threshold", 0.0)
-        closed.update(options.get(_CLOSED, ()))
-    reported = [(row, findings.finding_of(row)) for row in rows if row.digest not in closed]
-    subjects = {(found.kernel, found.key, found.device) for _, found in reported}
+    closing = sa.select(job.options).where(job.tag == clean(tag), job.options.contains(f'"{_CLOSED}":'))
+    closed = {digest for text in connection.scalars(closing) for digest in json.loads(text).get(_CLOSED, ())}
+    return [(row, findings.finding_of(row)) for row in rows if row.digest not in closed]
+
+
+def _not_closed(connection: sa.Connection, tag: str, only: Collection[Subject] | None = None) -> list[_Assessed]:
+    reported = _unclosed_reports(connection, tag)
+    if only is not None:
+        reported = [(row, found) for row, found in reported if _subject_of(found) in only]
+    if not reported:
+        return []
+    reporting = {row.job_id for row, _ in reported}
+    thresholds = {job: trials.job_options(connection, job).get("threshold", 0.0) for job in reporting}
+    subjects = {_subject_of(found) for _, found in reported}
     finals = _finals(connection, tag, subjects)
     finals |= _times_of_operations(connection, tag, subjects - finals.keys())
 
     assessed = []
-    of_subject: dict[_Subject, list[_Assessed]] = defaultdict(list)
+    of_subject: dict[Subject, list[_Assessed]] = defaultdict(list)
     for row, found in reported:
-        subject = (found.kernel, found.key, found.device)
+        subject = _subject_of(found)
         own = [final for final in finals[subject] if final.job == row.job_id]
         first = next((each for each in of_subject[subject] if _is_repeated(each, found, row.started_at, own)), None)
         if first is not None:
@@ -220,7 +235,7 @@ def _time_of(row: Any) -> CaseTime:
     return CaseTime(search=0, timing=timing, controls_us=tuple(json.loads(row.controls_us)))
 
 
-def _finals(connection: sa.Connection, tag: str, subjects: Collection[_Subject]) -> dict[_Subject, list[_Final]]:
+def _finals(connection: sa.Connection, tag: str, subjects: Collection[Subject]) -> dict[Subject, list[_Final]]:
     """The whole history of each subject, the oldest first."""
     times = t.winner_times.c
     winner, search, version, job = t.winners.c, t.searches.c, t.versions.c, t.jobs.c
@@ -232,12 +247,11 @@ def _finals(connection: sa.Connection, tag: str, subjects: Collection[_Subject])
     )
     joined = t.winners.join(t.versions).join(t.targets).join(t.winner_times).join(t.jobs, job.id == winner.job_id)
     query = query.select_from(joined.join(t.searches, search.id == times.search_id))
-    query = query.where(winner.tag == clean(tag), version.kernel.in_({kernel for kernel, _, _ in subjects}))
-    keys = sorted({text_digest(key.text) for _, key, _ in subjects})
     retired = cases.retired(connection)
-    found: dict[_Subject, list[_Final]] = defaultdict(list)
-    for start in range(0, len(keys), _KEYS_PER_QUERY):
-        of_keys = query.where(winner.key_digest.in_(keys[start : start + _KEYS_PER_QUERY]))
+    found: dict[Subject, list[_Final]] = defaultdict(list)
+    for kernel in {kernel for kernel, _, _ in subjects}:
+        keys = [key for name, key, _ in subjects if name == kernel]
+        of_keys = query.where(winner.tag == clean(tag), is_of_kernel(t.winners, kernel), is_of_keys(t.winners, keys))
         rows = connection.execute(of_keys.order_by(job.started_at, winner.id))
         for _, group in itertools.groupby(rows, key=lambda row: row.id):
             first, *others = group
@@ -253,8 +267,8 @@ def _finals(connection: sa.Connection, tag: str, subjects: Collection[_Subject])
 
 
 def _times_of_operations(
-    connection: sa.Connection, tag: str, subjects: Collection[_Subject]
-) -> dict[_Subject, list[_Final]]:
+    connection: sa.Connection, tag: str, subjects: Collection[Subject]
+) -> dict[Subject, list[_Final]]:
     """As ``_finals``, for the subjects that are whole operations."""
     if not subjects or not operations.have_tables(connection):
         return {}

@@ -7,20 +7,38 @@ import functools
 import json
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import sqlalchemy as sa
 
-from tunefleet.db import bans, winners
+from tunefleet.db import bans, shape_failures, winners
 from tunefleet.db import tables as t
+from tunefleet.db.conditions import is_among, text_digest
 from tunefleet.db.database import clean
-from tunefleet.db.past import Past, is_among
-from tunefleet.model import OUTSIDE_SPACE, Answer, CaseTime, Config, Key, canonical, geomean, key_family
+from tunefleet.db.past import Past
+from tunefleet.model import OUTSIDE_SPACE, Answer, CaseTime, Key, canonical, geomean
 from tunefleet.runtime.keys import has_fields
 from tunefleet.runtime.lookup import FAILED, Entry, Rule, Section
 
-_MAX_KEYS_IN_QUERY = 500  # For more keys than this, all the version's winners are read instead.
+
+class _CurrentKeys(Collection[Key]):
+    """Holds the keys of a version that have winners. They are read when first asked for."""
+
+    def __init__(self, read: Callable[[], Sequence[Key]]) -> None:
+        self._read = read
+
+    @functools.cached_property
+    def _keys(self) -> dict[Key, None]:
+        return dict.fromkeys(self._read())
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
 
 
 class StoredSection(Section):
@@ -36,16 +54,17 @@ class StoredSection(Section):
         self.head = head
         self._loaded: dict[Key, Entry] = {}
         rules = {name: Rule.from_json(rule) for name, rule in json.loads(head.rules or "{}").items()}
+        self._keys_with: dict[Key, list[Key]] = {}
+        self._past = past
         # The conditions that pick out its winners and its trials.
         self._holds: sa.ColumnElement[bool]
         self._has_run: sa.ColumnElement[bool]
         if past is None:
-            keys = winners.current_keys(connection, tag, head.version)
             in_force = bans.in_force(connection, tag, head.kernel)
-            self._holds = t.winners.c.current
+            winner = t.winners.c
+            self._holds = sa.and_(winner.version_id == head.version, winner.tag == clean(tag), winner.current)
             self._has_run = sa.true()
         else:
-            keys = list(past.winner_ids)
             in_force = bans.made_by(connection, tag, head.kernel, past.at, not_lifted_by=past.at)
             self._holds = is_among(t.winners.c.id, past.winner_ids.values())
             self._has_run = t.trials.c.created_at <= past.at
@@ -54,18 +73,30 @@ class StoredSection(Section):
             fingerprint=head.fingerprint,
             target=head.target,
             default=head.default,
-            keys=keys,
+            keys=(),
             entries=self._entries,
             rules=rules,
         )
-        self.bans = [(ban.key, ban.config) for ban in in_force if ban.holds_on(head.target)]
+        self.keys = _CurrentKeys(lambda: self.keys_with(Key()))
+        self.bans = bans.on_target(in_force, head.target)
+
+    def keys_with(self, wanted: Key) -> list[Key]:
+        """Those of its keys that have these fields."""
+        if self._past is not None:
+            return [key for key in self._past.winner_ids if has_fields(key, wanted)]
+        if wanted not in self._keys_with:
+            self._keys_with[wanted] = winners.current_keys(self._connection, self._tag, self.head.version, wanted)
+        return self._keys_with[wanted]
 
     def winners_of(self, keys: Sequence[Key]) -> list[winners.StoredWinner]:
-        """The current winners of these keys, in their order. Keys that have none are left out."""
-        wanted = None if len(keys) > _MAX_KEYS_IN_QUERY else keys
-        found = winners.find_winners(
-            self._connection, self._tag, version=self.head.version, keys=wanted, current=False, where=self._holds
-        )
+        """The winners of these keys, in their order. Keys that have none are left out."""
+        if not keys:
+            return []
+        if self._past is None:
+            found = winners.find_winners(self._connection, self._tag, version=self.head.version, keys=keys)
+        else:
+            ids = self._past.winner_ids
+            found = winners.with_ids(self._connection, (ids[key] for key in keys if key in ids))
         by_key = {stored.key: stored for stored in found}
         return [by_key[key] for key in keys if key in by_key]
 
@@ -81,14 +112,12 @@ class StoredSection(Section):
     def failures(self) -> Mapping[Key, Collection[str]]:
         """The texts of the configs that have failed, for each key that has no winner."""
         search, trial, winner = t.searches.c, t.trials.c, t.winners.c
-        keys_with_winner = sa.select(winner.key_digest).where(
-            winner.version_id == self.head.version, winner.tag == clean(self._tag), self._holds
-        )
+        keys_with_winner = sa.select(winner.key_digest).where(self._holds)
         searches_without_winner = sa.select(search.id).where(
             search.version_id == self.head.version, search.key_digest.not_in(keys_with_winner)
         )
         query = sa.select(search.key, trial.config).join_from(t.searches, t.trials)
-        query = query.where(trial.search_id.in_(searches_without_winner), trial.status != "ok", self._has_run)
+        query = query.where(trial.search_id.in_(searches_without_winner), t.has_failed, self._has_run)
         failures = defaultdict(set)
         for key, config in self._connection.execute(query):
             failures[Key.parse(key)].add(config)
@@ -101,7 +130,8 @@ class StoredSection(Section):
         query = sa.select(t.trials.c.id).join_from(t.searches, t.trials)
         query = query.where(
             t.searches.c.version_id == self.head.version,
-            t.trials.c.config_digest == winners.text_digest(self.default.text),
+            t.trials.c.config_digest == text_digest(self.default.text),
+            t.has_failed,
             t.trials.c.status.in_(["wrong", "crashed"]),
             self._has_run,
         )
@@ -110,34 +140,22 @@ class StoredSection(Section):
     @functools.cached_property
     def shape_failures(self) -> Mapping[str, Key]:
         """From the trials, which unlike a table's entries have every config, and tell a timeout from other failures."""
-        search, trial, winner = t.searches.c, t.trials.c, t.winners.c
-        is_current = (winner.version_id == self.head.version, winner.tag == clean(self._tag), self._holds)
-        of_winners = sa.select(t.winner_times.c.search_id).join_from(t.winners, t.winner_times).where(*is_current)
-        has_no_winner = search.key_digest.not_in(sa.select(winner.key_digest).where(*is_current))
-        trials = sa.select(search.key, trial.config).join_from(t.searches, t.trials).distinct()
-        trials = trials.where(search.version_id == self.head.version, self._has_run)
-        failing = trials.where(search.id.in_(of_winners) | has_no_winner, trial.status.not_in(["ok", "timeout"]))
-        failed: dict[tuple[str, Any], list[Key]] = defaultdict(list)  # by config and family
-        family_of = functools.cache(lambda text: key_family(Key.parse(text)))
-        for key, config in sorted(map(tuple, self._connection.execute(failing))):
-            if not self.forbids(Key.parse(key), Config.parse(config)):
-                failed[config, family_of(key)].append(Key.parse(key))
-        if not failed:
-            return {}
-        has_failed = trial.config_digest.in_(failing.with_only_columns(trial.config_digest).correlate(None))
-        passing = trials.where(search.id.in_(of_winners), trial.status == "ok", has_failed)
-        found: dict[str, Key] = {}
-        for key, config in sorted(map(tuple, self._connection.execute(passing))):
-            other_keys = (other for other in failed.get((config, family_of(key)), ()) if other.text != key)
-            if config not in found and (other := next(other_keys, None)) is not None:
-                found[config] = other
-        return dict(sorted(found.items()))
+        return dict(self._find_shape_failures())
+
+    @functools.cached_property
+    def first_shape_failure(self) -> tuple[str, Key] | None:
+        """The first item of ``shape_failures``, which takes far less reading than all of them."""
+        return next(self._find_shape_failures(), None)
+
+    def _find_shape_failures(self) -> Iterator[tuple[str, Key]]:
+        return shape_failures.find(
+            self._connection, self.head.version, holds=self._holds, has_run=self._has_run, forbids=self.forbids
+        )
 
     @functools.cached_property
     def outside_space(self) -> Collection[str]:
-        winner = t.winners.c
-        query = sa.select(winner.config).where(winner.version_id == self.head.version, winner.tag == clean(self._tag))
-        return set(self._connection.scalars(query.where(self._holds, winner.flags.contains(OUTSIDE_SPACE))))
+        query = sa.select(t.winners.c.config).where(self._holds, t.winners.c.flags.contains(OUTSIDE_SPACE))
+        return set(self._connection.scalars(query))
 
     @functools.cached_property
     def is_librarys(self) -> bool:
@@ -165,11 +183,9 @@ class StoredSection(Section):
     def _slowdowns(self, stored: winners.StoredWinner) -> dict[str, float]:
         """Each config's time over the fastest config's, as a geometric mean over the cases of a winner's key."""
         by_config: dict[str, list[float]] = defaultdict(list)
-        key_has_bans = any(has_fields(stored.key, fields) for fields, _ in self.bans)
         for case in stored.winner.times:
             times = self._comparable_times(case, stored.winner.config.text)
-            if key_has_bans:
-                times.update({text: FAILED for text in times if self.forbids(stored.key, Config.parse(text))})
+            times |= dict.fromkeys(self.ban_index.forbidden(stored.key, times), FAILED)
             best_us = min(filter(math.isfinite, times.values()), default=1.0)
             for text, time_us in times.items():
                 by_config[text].append(time_us / best_us)

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from tunefleet.db import gates
 from tunefleet.db import tables as t
+from tunefleet.db.conditions import is_among
 from tunefleet.db.database import clean
 from tunefleet.db.trials import ROWS_PER_FETCH, TARGET_COLUMNS, Trial, select_trials, target_of
 from tunefleet.model import Target
@@ -58,7 +59,7 @@ def newly_wrong(connection: sa.Connection, jobs: Sequence[int]) -> Iterator[Tria
     first_final = sa.select(sa.func.min(t.winners.c.job_id)).join_from(t.winners, t.winner_times)
     first_final = first_final.where(t.winner_times.c.search_id == t.trials.c.search_id)
     by_gate = t.trials.c.job_id.in_(sa.select(t.jobs.c.id).where(t.jobs.c.command == gates.COMMAND))
-    is_theirs = t.trials.c.job_id.in_(jobs) | (by_gate & first_final.scalar_subquery().in_(jobs))
+    is_theirs = is_among(t.trials.c.job_id, jobs) | (by_gate & is_among(first_final.scalar_subquery(), jobs))
     return select_trials(connection, is_theirs, t.trials.c.status == "wrong", had_passed)
 
 
@@ -79,9 +80,11 @@ def device_seconds(connection: sa.Connection, tag: str) -> list[tuple[int, int, 
 def targets_of_jobs(connection: sa.Connection, tag: str) -> list[tuple[int, datetime.datetime, Target]]:
     """Each target on which a job has held a final, with the job's id and start. The oldest comes first."""
     job = t.jobs.c
-    query = sa.select(job.id, job.started_at, *TARGET_COLUMNS).distinct()
-    query = query.select_from(t.winners.join(t.versions).join(t.targets).join(t.jobs))
-    query = query.where(t.winners.c.tag == clean(tag), job.command.in_(["tune", "sweep"]))
+    tuning = sa.select(job.id).where(job.tag == clean(tag), job.command.in_(["tune", "sweep"]))
+    visits = sa.select(t.winners.c.job_id, t.winners.c.version_id).where(t.winners.c.job_id.in_(tuning))
+    visit = visits.distinct().subquery()
+    joined = t.jobs.join(visit, visit.c.job_id == job.id).join(t.versions, t.versions.c.id == visit.c.version_id)
+    query = sa.select(job.id, job.started_at, *TARGET_COLUMNS).distinct().select_from(joined.join(t.targets))
     rows = connection.execute(query.order_by(job.started_at, job.id, t.targets.c.toolchain))
     return [(row.id, row.started_at, target_of(row)) for row in rows]
 

@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from tunefleet.db import tables as t
+from tunefleet.db.conditions import is_among
 from tunefleet.db.database import clean
 from tunefleet.model import Case, Fields, Key
 
@@ -40,7 +41,7 @@ def with_current_winners(connection: sa.Connection, tag: str) -> list[TunedCase]
 
 
 def tuned_by(connection: sa.Connection, jobs: Collection[int]) -> list[TunedCase]:
-    return _tuned_cases(connection, t.winners.c.job_id.in_(list(jobs)))
+    return _tuned_cases(connection, is_among(t.winners.c.job_id, jobs))
 
 
 def _tuned_cases(connection: sa.Connection, winners: sa.ColumnElement[bool]) -> list[TunedCase]:

@@ -18,10 +18,13 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    literal_column,
+    true,
 )
 
-# A store of any of these can be read and written as it is, since 0002 only adds the tables of `db.operations`.
-REVISIONS = ("0001", "0002")
+# A store of any of these can be read and written as it is, since 0002 only adds the tables of `db.operations`,
+# and 0003 only indexes.
+REVISIONS = ("0001", "0002", "0003")
 VERSION_TABLE = "tunefleet_version"
 
 metadata = MetaData()
@@ -117,6 +120,18 @@ trials = Table(
     *_required(Boolean, "overturned"),  # This failure replaced a pass of the same config.
     *_required(DateTime, "created_at"),
     UniqueConstraint("search_id", "config_digest", name="one_trial_per_config"),
+    Index("trials_by_job", "job_id"),
+)
+
+# SQLite uses a partial index only for a query that has its very condition, with no parameter in it.
+has_failed = trials.c.status != literal_column("'ok'")
+Index(
+    "failed_trials",
+    trials.c.search_id,
+    trials.c.status,
+    trials.c.config_digest,
+    sqlite_where=has_failed,
+    postgresql_where=has_failed,
 )
 
 # One row for every final, so a key's rows are its history. `current` is true for at most one of them. For the rest
@@ -135,6 +150,17 @@ winners = Table(
     *_optional(Text, "signature"),
     *_required(DateTime, "created_at"),
     UniqueConstraint("version_id", "tag", "key_digest", "current", name="one_winner_per_key"),
+    Index("winners_by_job", "job_id", "version_id"),
+    Index("winners_by_key", "key_digest", "tag", "created_at"),
+    Index("winners_by_time", "version_id", "tag", "created_at"),
+)
+Index(
+    "current_winners",
+    winners.c.tag,
+    winners.c.version_id,
+    winners.c.current,
+    sqlite_where=winners.c.current == true(),
+    postgresql_where=winners.c.current == true(),
 )
 
 # A winner's time on each case of its key.

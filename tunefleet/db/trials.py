@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
 from tunefleet.db import tables as t
+from tunefleet.db.conditions import is_among, is_of_kernel, is_of_keys, may_have, text_digest
 from tunefleet.db.database import clean, find_or_add, insert, now
 from tunefleet.model import (
     Basis,
@@ -31,6 +32,7 @@ from tunefleet.model import (
 
 ROWS_PER_FETCH = 2000
 TARGET_COLUMNS = (t.targets.c.device, t.targets.c.arch, t.targets.c.toolchain)  # what `target_of` reads
+_SEARCHES_FOR_COSTS = 2000
 _RESOURCE_COLUMNS = ("registers", "spills", "shared_bytes", "compile_s")
 
 
@@ -59,12 +61,6 @@ class Trial(Record):
     verified: bool
     job: int
     search: int
-
-
-@functools.lru_cache(maxsize=65536)
-def text_digest(text: str) -> str:
-    """A short hash of a key's or config's text, which the store indexes in place of the text."""
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -153,10 +149,25 @@ class SearchRow:
     timer: str
 
 
-def searches_of(connection: sa.Connection, kernel: str) -> list[SearchRow]:
-    """Every search of a kernel, on every version and target, oldest first. Those of gates are left out."""
-    query = sa.select(t.searches, t.versions.c.fingerprint, *TARGET_COLUMNS).where(t.versions.c.kernel == kernel)
-    query = query.where(~t.is_gates_version)
+def newest_search(connection: sa.Connection) -> int:
+    """The highest id, or 0."""
+    return connection.scalar(sa.select(sa.func.max(t.searches.c.id))) or 0
+
+
+def searched_keys(connection: sa.Connection, kernel: str, *, up_to: int) -> list[Key]:
+    """The keys of a kernel's searches, as far as the one with the id ``up_to``, in the order that they first came."""
+    search = t.searches.c
+    query = sa.select(search.key).join_from(t.searches, t.versions).group_by(search.key)
+    query = query.where(is_of_kernel(t.searches, kernel), ~t.is_gates_version, search.id <= up_to)
+    return list(map(Key.parse, connection.scalars(query.order_by(sa.func.min(search.id)))))
+
+
+def searches_of(connection: sa.Connection, kernel: str, keys: Collection[Key] | None = None) -> list[SearchRow]:
+    """A kernel's searches, of these keys or of all, on every version and target, oldest first. Gates' are left out."""
+    query = sa.select(t.searches, t.versions.c.fingerprint, *TARGET_COLUMNS)
+    query = query.where(is_of_kernel(t.searches, kernel), ~t.is_gates_version)
+    if keys is not None:
+        query = query.where(is_of_keys(t.searches, keys))
     rows = connection.execute(query.select_from(t.searches.join(t.versions).join(t.targets)).order_by(t.searches.c.id))
     return [
         SearchRow(
@@ -198,10 +209,13 @@ def first_failure(connection: sa.Connection, search: int) -> tuple[Status, str] 
 
 
 def mean_costs(connection: sa.Connection, kernel: str) -> tuple[float, float] | None:
-    """The mean seconds that a kernel's trials took on the device, and to compile."""
-    query = sa.select(sa.func.avg(t.trials.c.device_s), sa.func.avg(t.trials.c.compile_s))
-    query = query.where(t.versions.c.kernel == kernel)
-    device_s, compile_s = connection.execute(query.select_from(t.trials.join(t.searches).join(t.versions))).one()
+    """The mean seconds that the trials of a kernel's latest searches took on the device, and to compile."""
+    search, trial = t.searches.c, t.trials.c
+    has_trials = sa.exists().where(trial.search_id == search.id)
+    latest = sa.select(search.id).where(is_of_kernel(t.searches, kernel), has_trials).order_by(search.id.desc())
+    ids = connection.scalars(latest.limit(_SEARCHES_FOR_COSTS)).all()
+    query = sa.select(sa.func.avg(trial.device_s), sa.func.avg(trial.compile_s)).where(is_among(trial.search_id, ids))
+    device_s, compile_s = connection.execute(query).one()
     return None if device_s is None else (device_s, compile_s or 0.0)
 
 
@@ -277,9 +291,9 @@ def revoke_failed(connection: sa.Connection, searches: set[int] | None = None, t
     disproved = chosen_on_this_case | (wrong_under_tag & case_is_sound)
     query = sa.select(winner.id).select_from(joined).where(trial.status != "ok", disproved)
     if searches:
-        query = query.where(search.id.in_(searches))
+        query = query.where(is_among(search.id, searches))
     if failed_ids := connection.scalars(query).all():
-        connection.execute(sa.update(t.winners).where(winner.id.in_(failed_ids)).values(current=None))
+        connection.execute(sa.update(t.winners).where(is_among(winner.id, failed_ids)).values(current=None))
 
 
 def select_trials(connection: sa.Connection, *conditions: Any) -> Iterator[Trial]:
@@ -296,7 +310,7 @@ def select_trials(connection: sa.Connection, *conditions: Any) -> Iterator[Trial
         *TARGET_COLUMNS,
     )
     query = query.select_from(t.trials.join(t.searches).join(t.versions).join(t.targets))
-    query = query.where(*conditions).order_by(t.trials.c.id)
+    query = query.where(*conditions).order_by(t.trials.c.id + 0)  # The sum keeps the database from walking all ids.
     for row in connection.execute(query.execution_options(yield_per=ROWS_PER_FETCH)):
         yield Trial(
             id=row.id,
@@ -337,10 +351,28 @@ def find_trials(
     wanted = [(t.versions.c.kernel, kernel), (trial.job_id, job), (trial.status, status), (trial.id, id)]
     conditions = [column == value for column, value in wanted if value is not None]
     if failed:
-        conditions.append(trial.status != "ok")
+        conditions.append(t.has_failed)
     if searches is not None:
-        conditions.append(trial.search_id.in_(list(searches)))
+        conditions.append(is_among(trial.search_id, searches))
     return list(select_trials(connection, *conditions))
+
+
+def searches_with_trials(
+    connection: sa.Connection, kernel: str | None, wanted: Key, *, job: int | None, status: str | None
+) -> dict[tuple[Key, Fields], list[int]]:
+    """By key and case, the ids of the searches that have such trials, and that ``may_have`` the wanted fields."""
+    search, trial = t.searches.c, t.trials.c
+    query = sa.select(search.id, search.key, search.given).where(may_have(wanted, search.key, search.given))
+    if kernel is not None:
+        query = query.where(is_of_kernel(t.searches, kernel))
+    # The sum keeps the database from reading all the job's trials for each search.
+    filters = [
+        column == value for column, value in ((trial.job_id + 0, job), (trial.status, status)) if value is not None
+    ]
+    found = defaultdict(list)
+    for id, key, given in connection.execute(query.where(sa.exists().where(trial.search_id == search.id, *filters))):
+        found[Key.parse(key), Fields.parse(given)].append(id)
+    return found
 
 
 def job_options(connection: sa.Connection, job: int) -> dict[str, Any]:

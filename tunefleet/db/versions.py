@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
 import json
 from collections import defaultdict
@@ -10,8 +11,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tunefleet.db import bans, cases, past, winners
+from tunefleet.db import bans, cases, past, prunes, winners
 from tunefleet.db import tables as t
+from tunefleet.db.conditions import is_among
 from tunefleet.db.database import clean, shown_time
 from tunefleet.db.sections import StoredSection
 from tunefleet.db.trials import TARGET_COLUMNS, target_of
@@ -55,6 +57,8 @@ class Version:
     visits: dict[int, datetime.datetime] = field(default_factory=dict)  # by job, when it last had a result
     jobs: list[Stamp] = field(default_factory=list)  # those that tuned it, oldest first
     changed_by: Stamp | None = None  # the last of them to change a winner
+    # If it had winners then that a prune has since taken, all the keys that these may have been for.
+    pruned_keys: set[Key] = field(default_factory=set)
 
     @property
     def first_at(self) -> datetime.datetime:
@@ -135,7 +139,7 @@ class Shelf:
             query = sa.select(winner.id, winner.version_id, winner.key)
             rows = self._connection.execute(query.where(winner.tag == clean(self._tag), winner.current)).all()
         else:
-            rows = past.winners_at(self._connection, self._tag, self._until)
+            rows = self._without_pruned(past.winners_at(self._connection, self._tag, self._until), self._until)
         for row in rows:
             self._versions[row.version_id].winner_ids[Key.parse(row.key)] = row.id
         if retired := cases.retired(self._connection):
@@ -146,6 +150,35 @@ class Shelf:
             for (version, key), live in is_live.items():
                 if not live:
                     self._versions[version].retired_keys.add(Key.parse(key))
+
+    def _without_pruned(self, rows: list[Any], until: datetime.datetime) -> list[Any]:
+        """What is left of a pruned version is only some of its history. Sets ``pruned_keys`` in its place."""
+        winner = t.winners.c
+        by_digest = {version.digest: version for version in self._versions.values()}
+        for prune in prunes.log(self._connection):
+            for digest, heir in prune.heirs.get(clean(self._tag), {}).items():
+                version = by_digest[digest]
+                rows = [row for row in rows if row.version_id != version.id or row.current or row.created_at > prune.at]
+                if until < prune.at:
+                    keys = sa.select(winner.key).where(winner.version_id == by_digest[heir].id).distinct()
+                    keys = keys.where(winner.tag == clean(self._tag), winner.created_at <= prune.horizon)
+                    version.pruned_keys.update(map(Key.parse, self._connection.scalars(keys)))
+        return rows
+
+    def versions(self) -> list[Version]:
+        """All those in the store, even if the tag has nothing of them."""
+        return list(self._versions.values())
+
+    def with_pruned(self, lineage: list[Version]) -> list[Version]:
+        """A lineage with stand-ins for the versions that a prune has since taken from it. They can't be exported."""
+        newest, *earlier = lineage
+        for version in self._versions.values():
+            is_related = (version.kernel, version.target.device) == (newest.kernel, newest.target.device)
+            if is_related and version.pruned_keys and not version.winner_ids and version is not newest:
+                retired = {key for each in lineage for key in each.retired_keys}
+                winner_ids = dict.fromkeys(version.pruned_keys, 0)
+                earlier.append(dataclasses.replace(version, winner_ids=winner_ids, retired_keys=retired))
+        return [newest, *sorted(earlier, key=lambda each: each.last_at, reverse=True)]
 
     def _head_is(self, version: Version) -> bool:
         """Whether ``heads`` names this version, and did so at the time."""
@@ -192,7 +225,7 @@ class Shelf:
         """
         winner, times = t.winners.c, t.winner_times.c
         released = [stamp.job for stamp in version.jobs if stamp.versions is None]
-        counts = (winner.reason != "kept") | past.is_among(winner.job_id, released)
+        counts = (winner.reason != "kept") | is_among(winner.job_id, released)
         # A winner may have been kept from another version or case, and then the first final on this one counts.
         chosen = sa.func.coalesce(sa.func.max(sa.case((counts, winner.id))), sa.func.min(winner.id))
         finals = sa.select(chosen).join_from(t.winners, t.winner_times).group_by(times.search_id, winner.config)
@@ -206,21 +239,19 @@ class Shelf:
         query = query.join_from(t.winners, t.winner_times)
         won_in = self._connection.execute(query.where(winner.id.in_(finals.correlate(None))))
         time_of = {(search, config): time_us for _, search, config, time_us in won_in}
-        current = self._connection.execute(query.where(past.is_among(winner.id, version.winner_ids.values())))
+        current = self._connection.execute(query.where(is_among(winner.id, version.winner_ids.values())))
         return {Key.parse(key): time_of[search, config] for key, search, config, _ in current}
 
     def workloads(self, version: Version) -> list[str]:
         """The addresses of those that its winners were chosen on."""
         query = sa.select(t.searches.c.workload).join_from(t.searches, t.winner_times).distinct()
-        query = query.where(past.is_among(t.winner_times.c.winner_id, version.winner_ids.values()))
+        query = query.where(is_among(t.winner_times.c.winner_id, version.winner_ids.values()))
         return sorted(self._connection.scalars(query))
 
     def disowned(self, version: Version) -> list[Key]:
         """The keys whose winners of that time have since failed, or are banned now."""
         ids = version.winner_ids.values()
-        failed = past.failures_of(self._connection, past.is_among(t.winners.c.id, ids))
+        failed = past.failures_of(self._connection, is_among(t.winners.c.id, ids))
         banned = bans.Banned(bans.in_force(self._connection, self._tag, version.kernel))
-        then = winners.find_winners(
-            self._connection, self._tag, current=False, where=past.is_among(t.winners.c.id, ids)
-        )
+        then = winners.with_ids(self._connection, ids)
         return [each.key for each in then if each.id in failed or banned(each.target, each.key, each.winner.config)]

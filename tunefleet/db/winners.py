@@ -5,15 +5,17 @@ from __future__ import annotations
 import datetime
 import itertools
 import json
-from collections.abc import Sequence
+import operator
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
 from tunefleet.db import tables as t
+from tunefleet.db.conditions import is_among, is_of_kernel, is_of_keys, may_have, text_digest
 from tunefleet.db.database import clean, find_or_add, insert, now
-from tunefleet.db.trials import TARGET_COLUMNS, add_version, target_of, text_digest
+from tunefleet.db.trials import TARGET_COLUMNS, add_version, target_of
 from tunefleet.model import (
     OUTSIDE_SPACE,
     Answer,
@@ -28,6 +30,7 @@ from tunefleet.model import (
     Winner,
     canonical,
 )
+from tunefleet.runtime.keys import has_fields
 
 
 @dataclass(frozen=True)
@@ -171,17 +174,6 @@ def _is_current(tag: str, version: int) -> sa.ColumnElement[bool]:
     return sa.and_(t.winners.c.version_id == version, t.winners.c.tag == clean(tag), t.winners.c.current)
 
 
-def last_swept_versions(connection: sa.Connection, tag: str, kernel: str) -> set[int]:
-    """For each device model, the version of a kernel on which a sweep last held a final."""
-    winner = t.winners.c
-    joined = t.winners.join(t.versions).join(t.targets).join(t.jobs, t.jobs.c.id == winner.job_id)
-    query = sa.select(t.targets.c.device, winner.version_id).select_from(joined)
-    query = query.where(winner.tag == clean(tag), t.versions.c.kernel == kernel, t.jobs.c.command == "sweep")
-    query = query.group_by(t.targets.c.device, winner.version_id).order_by(sa.func.max(winner.created_at))
-    last_by_device = {row.device: row.version_id for row in connection.execute(query)}
-    return set(last_by_device.values())
-
-
 def unverify_outdated(connection: sa.Connection, tag: str, version: int, search: Search) -> None:
     """Marks as unverified the winners that ``search``'s workload checked with other inputs, code or tolerances.
 
@@ -191,13 +183,16 @@ def unverify_outdated(connection: sa.Connection, tag: str, version: int, search:
     basis = search.basis
     present_check = (basis.inputs, basis.function, basis.reference or "", basis.tolerance.text)
     stored_check = sa.tuple_(stored.inputs, stored.function, sa.func.coalesce(stored.reference, ""), stored.tolerance)
-    outdated = sa.select(t.winner_times.c.winner_id).join_from(t.searches, t.winner_times)
-    outdated = outdated.where(
+    outdated = sa.select(stored.id).where(
         stored.version_id == version, stored.workload == search.case.workload, stored_check != present_check
     )
-    statement = sa.update(t.winners).where(
-        _is_current(tag, version), t.winners.c.verified, t.winners.c.id.in_(outdated)
-    )
+    outdated_ids = connection.scalars(outdated).all()
+    if not outdated_ids:
+        return
+    times = t.winner_times.c
+    # The sum keeps the database from starting at the searches, each of which has a time for every night.
+    is_outdated = sa.exists().where(times.winner_id == t.winners.c.id, is_among(times.search_id + 0, outdated_ids))
+    statement = sa.update(t.winners).where(_is_current(tag, version), t.winners.c.verified, is_outdated)
     flag = "its workload's inputs or check have changed since"
     flags = sa.case(
         (t.winners.c.flags.contains(OUTSIDE_SPACE), canonical([flag, OUTSIDE_SPACE])), else_=canonical([flag])
@@ -234,10 +229,12 @@ def heads(connection: sa.Connection, tag: str, kernel: str | None = None) -> lis
     ]
 
 
-def current_keys(connection: sa.Connection, tag: str, version: int) -> list[Key]:
-    """The keys of a version that have a winner."""
-    texts = connection.scalars(sa.select(t.winners.c.key).where(_is_current(tag, version)))
-    return list(map(Key.parse, texts))
+def current_keys(connection: sa.Connection, tag: str, version: int, wanted: Key) -> list[Key]:
+    """The keys of a version that have a winner and the wanted fields, in the order of their digests."""
+    winner = t.winners.c
+    query = sa.select(winner.key_digest, winner.key).where(_is_current(tag, version), may_have(wanted, winner.key))
+    keys = (Key.parse(text) for _, text in sorted(connection.execute(query), key=operator.itemgetter(0)))
+    return [key for key in keys if has_fields(key, wanted)] if wanted else list(keys)
 
 
 def find_winners(
@@ -245,29 +242,30 @@ def find_winners(
     tag: str,
     kernel: str | None = None,
     version: int | None = None,
-    keys: Sequence[Key] | None = None,
+    keys: Collection[Key] | None = None,
     current: bool = True,
-    latest: int | None = None,
-    where: sa.ColumnElement[bool] | None = None,
 ) -> list[StoredWinner]:
-    """The winners that match every filter that is given, oldest first.
-
-    ``current=False`` includes past winners. ``latest`` keeps only that many for each key and device model.
-    """
-    winner, times, search = t.winners.c, t.winner_times.c, t.searches.c
+    """The winners that match every filter that is given, oldest first. ``current=False`` includes past winners."""
+    winner = t.winners.c
     conditions = [winner.tag == clean(tag)]
     if kernel is not None:
-        conditions.append(t.versions.c.kernel == kernel)
+        conditions.append(is_of_kernel(t.winners, kernel))
     if version is not None:
         conditions.append(winner.version_id == version)
     if keys is not None:
-        conditions.append(winner.key_digest.in_([text_digest(key.text) for key in keys]))
-    if where is not None:
-        conditions.append(where)
+        conditions.append(is_of_keys(t.winners, keys))
     if current:
         conditions.append(winner.current)
-    if latest is not None:
-        conditions.append(winner.id.in_(_latest_ids(conditions, latest)))
+    return _select(connection, conditions)
+
+
+def with_ids(connection: sa.Connection, ids: Iterable[int]) -> list[StoredWinner]:
+    """The oldest comes first."""
+    return _select(connection, [is_among(t.winners.c.id, ids)])
+
+
+def _select(connection: sa.Connection, conditions: Sequence[Any]) -> list[StoredWinner]:
+    winner, times, search = t.winners.c, t.winner_times.c, t.searches.c
     query = sa.select(
         t.winners,
         t.winner_times,
@@ -280,19 +278,10 @@ def find_winners(
     )
     joined = t.winners.join(t.versions).join(t.targets).join(t.winner_times).join(t.jobs, t.jobs.c.id == winner.job_id)
     query = query.select_from(joined.join(t.searches, search.id == times.search_id))
-    rows = connection.execute(query.where(*conditions).order_by(winner.created_at, winner.id, times.position))
-    return [_stored_winner(list(group)) for _, group in itertools.groupby(rows, key=lambda row: row.id)]
-
-
-def _latest_ids(conditions: Sequence[Any], count: int) -> sa.Select[Any]:
-    """Selects the newest ``count`` winners of each kernel, device model and key, of those that meet the conditions."""
-    age = sa.func.row_number().over(
-        partition_by=(t.versions.c.kernel, t.targets.c.device, t.winners.c.key_digest),
-        order_by=(t.winners.c.created_at.desc(), t.winners.c.id.desc()),
-    )
-    query = sa.select(t.winners.c.id, age.label("age")).select_from(t.winners.join(t.versions).join(t.targets))
-    ages = query.where(*conditions).subquery()
-    return sa.select(ages.c.id).where(ages.c.age <= count)
+    # Were the database to sort them by time, it might walk an index of all the finals to save itself the sorting.
+    rows = connection.execute(query.where(*conditions).order_by(winner.id + 0, times.position))
+    found = [_stored_winner(list(group)) for _, group in itertools.groupby(rows, key=lambda row: row.id)]
+    return sorted(found, key=lambda stored: stored.created_at)
 
 
 def _json_tuple(text: str) -> tuple[Any, ...]:
@@ -345,8 +334,7 @@ def _stored_winner(rows: list[Any]) -> StoredWinner:
 
 def clear_signatures(connection: sa.Connection, ids: Sequence[int]) -> None:
     """Makes the next job search these winners' keys again."""
-    for winner_id in ids:
-        connection.execute(sa.update(t.winners).where(t.winners.c.id == winner_id).values(signature=None))
+    connection.execute(sa.update(t.winners).where(is_among(t.winners.c.id, ids)).values(signature=None))
 
 
 def last_answered(connection: sa.Connection, tag: str) -> dict[tuple[str, Case], datetime.datetime]:
@@ -369,7 +357,9 @@ def kernel_names(connection: sa.Connection) -> list[str]:
 def kernel_totals(connection: sa.Connection) -> dict[str, tuple[int, int]]:
     """How many versions and trials each kernel has."""
     version = t.versions.c
-    query = sa.select(version.kernel, sa.func.count(version.fingerprint.distinct()), sa.func.count(t.trials.c.id))
-    query = query.select_from(t.versions.outerjoin(t.searches).outerjoin(t.trials)).group_by(version.kernel)
-    query = query.where(~t.is_gates_version)
-    return {kernel: (versions, trials) for kernel, versions, trials in connection.execute(query)}
+    trials = sa.select(sa.func.count()).join_from(t.searches, t.trials).where(t.searches.c.version_id == version.id)
+    query = sa.select(
+        version.kernel, sa.func.count(version.fingerprint.distinct()), sa.func.sum(trials.scalar_subquery())
+    )
+    rows = connection.execute(query.where(~t.is_gates_version).group_by(version.kernel))
+    return {kernel: (versions, int(trial_count)) for kernel, versions, trial_count in rows}

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunefleet.db import cases, jobs, operations, regressions, summaries, winners
+from tunefleet.db import cases, jobs, operations, prunes, regressions, summaries, winners
+from tunefleet.db import history as history_rows
 from tunefleet.db.database import now, shown_time
 from tunefleet.db.versions import Shelf
 from tunefleet.findings import Finding, by_urgency
-from tunefleet.model import Answer, Config, geomean, key_family, key_position
+from tunefleet.model import Answer, Config, Key, geomean, key_family, key_position
 from tunefleet.reports import attention, retention
 from tunefleet.reports.events import Event, recent
 from tunefleet.wording import cause_of, short_key
@@ -220,7 +221,8 @@ def gather(connection: Any, tag: str, arch: str | None) -> Overview:
 
     heads = [head for head in winners.heads(connection, tag) if head.target.device in devices]
     for kernel in dict.fromkeys(head.kernel for head in heads):
-        finals = winners.find_winners(connection, tag, kernel, current=False, latest=_HISTORY_LENGTH)
+        keys = history_rows.keys_with_finals(connection, tag, kernel, Key())
+        finals = history_rows.latest_finals(connection, tag, kernel, keys, count=_HISTORY_LENGTH)
         for head in heads:
             if head.kernel == kernel:
                 _add_group(overview, connection, head=head, finals=finals)
@@ -228,10 +230,12 @@ def gather(connection: Any, tag: str, arch: str | None) -> Overview:
     overview.operations = _operation_rows(connection, tag, devices)
 
     seconds: dict[tuple[str, str], float] = collections.defaultdict(float)
+    horizon = prunes.horizon(connection)
+    last_pruned_day = "" if horizon is None else horizon.date().isoformat()
     for job, version, spent_s in summaries.device_seconds(connection, tag):
         device = targets[version].device
-        if device in devices:
-            day = overview.nights[job].partition("T")[0]
+        day = overview.nights[job].partition("T")[0]
+        if device in devices and day > last_pruned_day:
             seconds[day, device] += spent_s
     overview.hours = [
         dict(day=day, device=device, hours=total_s / 3600) for (day, device), total_s in sorted(seconds.items())

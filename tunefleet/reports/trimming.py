@@ -99,6 +99,7 @@ def _costs(section: Section, families: Sequence[Sequence[Entry]], texts: Sequenc
     """A NumPy matrix of log slowdowns, with a row for each key and a column for each config."""
     import numpy as np
 
+    columns = {text: column for column, text in enumerate(texts)}
     rows = []
     for family in families:
         # A config is never used for a family, such as a dtype or a layout, on which it has not passed at all.
@@ -107,10 +108,8 @@ def _costs(section: Section, families: Sequence[Sequence[Entry]], texts: Sequenc
         for entry in family:
             untried = _UNTRIED_PENALTY * entry.untried
             row = [entry.slowdowns.get(text, untried if text in passed else FAILED) for text in texts]
-            if section.bans:
-                for column, text in enumerate(texts):
-                    if section.forbids(entry.key, Config.parse(text)):
-                        row[column] = FAILED
+            for text in section.ban_index.forbidden(entry.key, texts):
+                row[columns[text]] = FAILED
             rows.append(row)
     return np.minimum(np.log(np.array(rows)), _UNUSABLE_COST)
 

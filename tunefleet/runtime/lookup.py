@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from tunefleet.caching import cached_property
 from tunefleet.model import Config, Key, Target, is_size, key_family, key_position
+from tunefleet.runtime.bans import BanIndex
 from tunefleet.runtime.families import sorted_families
-from tunefleet.runtime.keys import has_fields
 from tunefleet.runtime.nearest import PointIndex
 
 FAILED = math.inf  # the slowdown of a config that failed
@@ -145,7 +145,7 @@ class Section:
     """The tuned keys of one version of a kernel on one target.
 
     Whoever builds it, from a table or a store, may then set ``rules``, ``bans`` and its cached properties.
-    Lookups change nothing but the index, which is built on first use.
+    Lookups change nothing but the indexes, which are built on first use.
     """
 
     def __init__(
@@ -166,7 +166,7 @@ class Section:
         self.keys: Collection[Key] = dict.fromkeys(keys)  # an ordered set
         self.entries = entries
         self.rules = rules  # by `family_name`
-        self.bans: Sequence[tuple[Key, Config]] = ()  # the fields that a key and a config must have to be ruled out
+        self.bans = ()
         self._indexes: dict[Any, _FamilyIndex] | None = None
 
     @staticmethod
@@ -189,6 +189,22 @@ class Section:
             entries=lambda keys: [by_key[key] for key in keys],
             rules=rules,
         )
+
+    @property
+    def bans(self) -> Sequence[tuple[Key, Config]]:
+        """For each ban, the fields that a key and a config must have to be ruled out."""
+        return self._bans
+
+    @bans.setter
+    def bans(self, bans: Sequence[tuple[Key, Config]]) -> None:
+        self._bans = bans
+        self._ban_index: BanIndex | None = None
+
+    @property
+    def ban_index(self) -> BanIndex:
+        if self._ban_index is None:
+            self._ban_index = BanIndex(self._bans)
+        return self._ban_index
 
     # These are cached properties so that a store's section can read them on first use, and a table's can set them.
 
@@ -241,7 +257,7 @@ class Section:
 
     def forbids(self, key: Key, config: Config) -> bool:
         """Whether a ban covers the config on this key."""
-        return any(has_fields(key, fields) and has_fields(config, values) for fields, values in self.bans)
+        return self.ban_index.forbids(key, config)
 
     def refuses(self, key: Key, config: Config) -> bool:
         """Whether the config is banned on this key, or is among its ``failures``."""

@@ -46,7 +46,7 @@ def finished_winner(
     finals = [incumbent]
     if winner.signature not in (None, *own_signatures):
         # Jobs that bring different cases to a key take turns at its winner, so this one's final may lie further back.
-        of_key = reversed(store.recent_finals(search.kernel).get(search.key, []))
+        of_key = reversed(store.recent_finals(search))
         finals = [final for final in of_key if final.version == incumbent.version]
     searched_alike_since = True
     for final in finals:

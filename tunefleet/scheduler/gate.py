@@ -82,7 +82,7 @@ class GatePlanner(Planner):
         """The tag's last final on any of these cases. One that was held by hand counts only if no sweep held any."""
         search = searches[0]
         own = {row.id for row in self._store.searches_at(search) if live_cases.is_own(row, searches)}
-        finals = self._store.recent_finals(search.kernel).get(search.key, ())
+        finals = self._store.recent_finals(search)
         finals = [final for final in finals if any(time.search in own for time in final.winner.times)]
         finals = history.last_finals(finals, search)
         if any(final.command == "sweep" for final in finals):

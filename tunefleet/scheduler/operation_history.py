@@ -17,6 +17,7 @@ from tunefleet.scheduler.store_view import StoreView
 
 def reference_times(store: StoreView, searches: Sequence[Search], threshold: float) -> dict[Case, ReferenceTime]:
     """The time to beat for each of the searches' cases that has one. The searches are all on one target."""
+    store.read_operations(searches)
     by_case = defaultdict(list)
     for search in searches:
         by_case[search.case].append(search)
@@ -27,7 +28,7 @@ def reference_times(store: StoreView, searches: Sequence[Search], threshold: flo
 def _reference_time(store: StoreView, searches: Sequence[Search], threshold: float) -> ReferenceTime | None:
     """``searches`` are one case's, one for each kernel and key that it calls."""
     now = searches[0]
-    stored = history.finals_before(store.recent_operations(now.case.workload).get(now.basis.params, ()), now.target)
+    stored = history.finals_before(store.recent_operations(now), now.target)
     # To ban a winner or roll it back is to accept a slower operation.
     since_ban = itertools.takewhile(lambda each: not _has_banned_config(store, each), reversed(stored))
     comparable = [

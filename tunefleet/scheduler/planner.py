@@ -126,13 +126,11 @@ class Planner:
     def _uses_by_key(self, target: Target, discovered: Sequence[p.Discovered]) -> list[list[KernelUse]]:
         timer = "wall" if target.arch == "cpu" else self._options.timer
         uses_by_key = _uses_by_kernel_key(target, discovered, timer, self.of_gate)
-        for kernel in {kernel_key.kernel for kernel_key in uses_by_key}:
-            # Searches are read before this job's own are added, and after the winners, which refer to them.
-            if self._spec.kind is JobKind.SWEEP:
-                self._store.recent_finals(kernel)
-            else:
-                self._store.current_winners(kernel)
-            self._store.searches(kernel)
+        keys_by_kernel = defaultdict(list)
+        for kernel_key in uses_by_key:
+            keys_by_kernel[kernel_key.kernel].append(kernel_key.key)
+        for kernel, keys in keys_by_kernel.items():
+            self._store.read_keys(kernel, keys, with_finals=self._spec.kind is JobKind.SWEEP)
         return list(uses_by_key.values())
 
     def _search_ids(self, searches: list[Search], dry_run: bool) -> Sequence[int]:
@@ -160,7 +158,7 @@ class Planner:
         search, info = uses[0].search, uses[0].info
         settings = self._settings(searches)
         is_banned = functools.partial(store.bans(search.kernel), search.target, search.key)
-        incumbent = _incumbent(store.current_winners(search.kernel).get(search.key, []), search, is_banned)
+        incumbent = _incumbent(store.current_winners(search.kernel, search.key), search, is_banned)
         plan = StudyPlan(
             kernel_key=info.kernel_key,
             space=_common_space(uses),
@@ -295,7 +293,7 @@ class Planner:
 
     def _hints(self, use: KernelUse, live: Sequence[LiveCase]) -> list[Config]:
         """What to try after the last winner and the default: other versions' and cases' best, then the kernel's own."""
-        stored = self._store.current_winners(use.search.kernel).get(use.search.key, [])
+        stored = self._store.current_winners(use.search.kernel, use.search.key)
         hints = [each.winner.config for each in reversed(stored)]
         if live:
             hints += self._store.passes(live[0].last_passed.id)[:1]
@@ -360,7 +358,7 @@ class Planner:
         if self._spec.kind is not JobKind.SWEEP:
             return None
         search = searches[0]
-        finals = history.last_finals(self._store.recent_finals(search.kernel).get(search.key, ()), search)
+        finals = history.last_finals(self._store.recent_finals(search), search)
         if not finals:
             return None
         last_winner = finals[-1].winner.config

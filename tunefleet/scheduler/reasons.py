@@ -24,7 +24,7 @@ _PARTS_OF_BASIS = {
 def why_searched(store: StoreView, plan: StudyPlan, searches: Sequence[Search], *, retries_timeouts: bool) -> str:
     """Every cause that the store shows. Empty for a key that has had no winner on this device model."""
     search = searches[0]
-    finals = history.last_finals(store.recent_finals(search.kernel).get(search.key, ()), search)
+    finals = history.last_finals(store.recent_finals(search), search)
     if not finals:
         return ""
     if search.of_gate:
@@ -63,6 +63,9 @@ def _changes_of_code(last: StoredWinner, rows: Sequence[SearchRow], searches: Se
 
 def _faults_of_winner(store: StoreView, plan: StudyPlan, last: StoredWinner, search: Search) -> Iterator[str]:
     config = last.winner.config
+    if store.was_pruned(last):
+        yield "its results were pruned"
+        return
     if last.reason == "ban" or plan.is_banned(config):
         yield "its winner was banned"
     elif not plan.admits(config):

@@ -37,7 +37,7 @@ def _skipped(start: Start, reason: str) -> Start:
 def _earlier_winners(plan: StudyPlan, store: StoreView, target: Target) -> list[Config]:
     """They go on competing with no ``--start-from``, and after an edit, for as long as the kernel can take them."""
     kernel, key = plan.kernel_key.kernel, plan.kernel_key.key
-    stored = (each for each in store.current_winners(kernel).get(key, []) if each.target.device == target.device)
+    stored = (each for each in store.current_winners(kernel, key) if each.target.device == target.device)
     configs = (each.winner.config for each in stored if OUTSIDE_SPACE in each.winner.flags)
     return [config for config in configs if _fits_unchanged(config, plan.space)]
 

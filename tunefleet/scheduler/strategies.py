@@ -69,9 +69,7 @@ class Strategies:
                 penalty += _OTHER_DEVICE_DISTANCE
             return math.dist(position, key_position(row.key)) + penalty, -row.id
 
-        rows_of_keys, index = self._store.key_index(search.kernel, key_family(search.key))
-        near_keys = index.nearest(position, 2 * _RELATED_SEARCHES)
-        rows = (row for _, at in near_keys for row in rows_of_keys[at] if row.id not in own_ids)
+        rows = (row for row in self._store.searches_near(search, 2 * _RELATED_SEARCHES) if row.id not in own_ids)
         return sorted(rows, key=nearest_then_newest)[:_RELATED_SEARCHES]
 
 

@@ -1,0 +1,1 @@
+"""Works out which old rows a store can do without, and deletes them."""
