@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tunefleet.api.changes import Change
 from tunefleet.api.plans import Planned
 from tunefleet.api.queries import trials_of_searches
 from tunefleet.api.starts import StartingPoint
@@ -28,18 +29,6 @@ from tunefleet.workers.replay.shipping import is_recorded, split_address
 
 # A job's exit code is that of the first kind of finding here that it has.
 _EXIT_CODES = {"regression": 4, "unavailable": 3, "broken": 1, "failed": 1, "suspect": 1, "unanswered": 1}
-
-
-@dataclass(frozen=True)
-class Change(Record):
-    """A key's winner has been replaced."""
-
-    kernel: str
-    key: Key
-    target: Target
-    before: Config
-    config: Config | None
-    gain: float | None = None  # how much faster than the old one it was in the same round, as a fraction
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tunefleet.api.changes import Change
 from tunefleet.api.queries import Store, resolve_kernel
-from tunefleet.api.results import Change
 from tunefleet.db import bans, cases, history, jobs, trials, winners
 from tunefleet.db.bans import Ban
 from tunefleet.db.database import Database
