@@ -92,16 +92,16 @@ def test_a_prune_changes_no_answer_and_the_next_night_measures_nothing(nights, s
     tunefleet.ban("edited", dict(N=2), config=dict(x=4))
     before, counts = all_answers(["default", "stable"]), row_counts()
 
-    planned = stores.prune("90d", dry_run=True)
+    planned = tunefleet.prune("90d", dry_run=True)
     assert row_counts() == counts
-    done = stores.prune("90d")
+    done = tunefleet.prune("90d")
     after = row_counts()
     assert done.deleted == planned.deleted == {name: counts[name] - after[name] for name in done.deleted}
     assert all(done.deleted[name] for name in ("winners", "winner_times", "trials", "searches")) and not done.notes
     # The wide one has a key that the newest lacks, so exports keep it.
     assert fingerprints() == ["elsewhere", "released", "second", "wide"]
     assert all_answers(["default", "stable"]) == before
-    assert not any(stores.prune("90d").deleted.values()) and row_counts() == after
+    assert not any(tunefleet.prune("90d").deleted.values()) and row_counts() == after
 
     assert sweep(edit="second").measured == sweep(edit="released", tag="stable").measured == 0
     (regression,) = sweep(edit="fourth", slowdown=1.3).findings
@@ -113,7 +113,7 @@ def test_a_version_that_was_replaced_lately_stays_in_exports(nights):
     nights(350, 300, edit="second")
     nights(280, edit="third")
     before = all_answers()
-    stores.prune("1h")
+    tunefleet.prune("1h")
     assert fingerprints() == ["second", "third"] and all_answers() == before
 
 
@@ -128,11 +128,13 @@ def test_the_past_is_told_as_it_was_or_not_at_all(nights, sweep, write, cli):
     tables_then = {result.job: tunefleet.export(job=result.job).text for result in (at_horizon, whole)}
     newest_alone = tunefleet.export(job=partial.job, max_versions=1).text
     trial = queries.trials("edited")[0].id
-    stores.prune("90d")
+    tunefleet.prune("90d")
 
     assert {job: tunefleet.export(job=job).text for job in tables_then} == tables_then
-    with pytest.raises(tunefleet.NoAnswer, match="pruned up to"):
-        tunefleet.export(job=old.job)
+    stores.copy("store.db", "copy.db")
+    for store in ("store.db", "copy.db"):
+        with pytest.raises(tunefleet.NoAnswer, match="pruned up to"):
+            tunefleet.export(job=old.job, store=store)
     with pytest.raises(tunefleet.NoAnswer, match="pruned up to"):
         tunefleet.rollback("edited", job=old.job)
     # That job left a key out, so its table had every earlier version.
@@ -146,7 +148,7 @@ def test_the_past_is_told_as_it_was_or_not_at_all(nights, sweep, write, cli):
 def test_old_code_that_comes_back_is_searched_again_but_not_for_what_was_wrong(nights, sweep):
     nights(300, edit="first", wrong=(2,))
     nights(250, 150, edit="second")
-    stores.prune("90d")
+    tunefleet.prune("90d")
     assert fingerprints(status="wrong") == ["first"]
     # The config is right this time, as one with a race may be.
     result = sweep(edit="first")
@@ -165,11 +167,11 @@ def test_a_case_that_cannot_be_run_any_more_still_rules_out_what_it_never_passed
 
     monkeypatch.setattr(CodePool, "discover", without_that_case)
     nights(250, 150, edit="second")
-    assert stores.prune("90d").deleted["trials"] and "oldest" in fingerprints()
+    assert tunefleet.prune("90d").deleted["trials"] and "oldest" in fingerprints()
     sweep(edit="third")
     assert tunefleet.best("edited")[0].config == dict(x=3)
     tunefleet.retire("work:work", dict(N=5))
-    stores.prune("90d")
+    tunefleet.prune("90d")
     sweep(edit="third")
     assert tunefleet.best("edited")[0].config == dict(x=2)
 
@@ -182,13 +184,13 @@ def test_rollbacks_and_regressions_keep_their_meaning(nights, sweep, days_ago):
     tunefleet.accept(job=accepted.job)
     still_open = nights(240, edit="slowest", slowdown=2)
     nights(200, 199, 150, edit="slowest", slowdown=2)
-    assert stores.prune("90d").deleted["winners"]
+    assert tunefleet.prune("90d").deleted["winners"]
     assert open_now() == [(2, still_open.job)]
     assert [job.regressions for job in queries.jobs() if job.id == accepted.job] == [1]
 
     (change,) = tunefleet.rollback("edited").changes
     assert change.config == dict(x=3)
-    stores.prune("1ms")
+    tunefleet.prune("1ms")
     assert sweep(edit="slowest", slowdown=2).measured == 0 and tunefleet.best("edited")[0].config == dict(x=3)
     sweep(edit="mended", slowdown=0.5)
     assert open_now() == []
@@ -197,7 +199,7 @@ def test_rollbacks_and_regressions_keep_their_meaning(nights, sweep, days_ago):
 def test_a_rollback_still_finds_a_winner_of_long_ago(nights):
     nights(300, edit="first", space=(4,))
     nights(250, 249, 248, 200, 150, edit="second")
-    assert stores.prune("90d").deleted["winners"]
+    assert tunefleet.prune("90d").deleted["winners"]
     assert [change.config for change in tunefleet.rollback("edited").changes] == [dict(x=4)]
 
 
@@ -213,7 +215,7 @@ def test_an_operations_times_go_but_for_the_latest_and_the_one_that_best_shows(s
             time = OperationTime(case, answer.target, Fields(), "", "", "events", (part,), timing, None, None, (), "")
             database.write(functools.partial(operations.save, uid=str(day), job=1, tag="default", time=time))
         days_ago(0)
-        deleted = stores.prune("90d").deleted
+        deleted = tunefleet.prune("90d").deleted
         left = database.read(lambda connection: operations.history(connection, "default", latest=99), [])
     assert deleted["operations"] == deleted["operation_parts"] == 6
     assert [each.time.timing.time_us for each in left] == [199, 193, 192, 191]
@@ -223,14 +225,14 @@ def test_an_operations_times_go_but_for_the_latest_and_the_one_that_best_shows(s
 def test_old_findings_go_unless_a_report_shows_them(nights):
     nights(300, 200, wrong=(2, 3, 4))
     attention = tunefleet.report().attention
-    assert stores.prune("90d").deleted["findings"] and tunefleet.report().attention == attention != []
+    assert tunefleet.prune("90d").deleted["findings"] and tunefleet.report().attention == attention != []
 
 
 def test_old_gates_go_and_a_recent_verdict_is_repeated(nights, gate):
     nights(300)
     nights(299, against="default", edit="abandoned", slowdown=1.3)
     nights(10, against="default", edit="open", slowdown=1.3)
-    assert stores.prune("90d").deleted["trials"] and fingerprints() == ["main", "open"]
+    assert tunefleet.prune("90d").deleted["trials"] and fingerprints() == ["main", "open"]
     for edit, measured in (("open", 0), ("abandoned", 3)):
         result = gate(edit=edit, slowdown=1.3)
         assert (result.measured, result.exit_code) == (measured, 4) and verdicts(result)
@@ -258,20 +260,21 @@ def test_a_running_job_keeps_the_trials_that_it_may_reuse(store, monkeypatch, be
         else:
             name = "begin" if begins == "after the plan" else "delete_reusable"
             patched.setattr(deleting.Deletion, name, after_a_job_begins(getattr(deleting.Deletion, name)))
-        done = stores.prune("5d")
+        done = tunefleet.prune("5d")
     assert done.deleted["winners"] and not done.deleted["trials"] and "Prune again" in done.notes[0]
+    assert (done.freed_bytes is None) == store.startswith("postgresql")
     assert all_answers() == before
     with Database(None, writing=True) as database:
         job = begin_job()
         database.write(lambda connection: jobs.update(connection, job, status="done"))
-    assert stores.prune("5d").deleted["trials"] and all_answers() == before
+    assert tunefleet.prune("5d").deleted["trials"] and all_answers() == before
 
 
 def test_a_prune_that_is_killed_after_any_transaction_changes_no_answer(nights, monkeypatch):
     old = three_versions(nights)
     before = all_answers()
     shutil.copy("store.db", "whole.db")
-    stores.prune("90d", store="whole.db")
+    tunefleet.prune("90d", store="whole.db")
     write = Database.write
 
     def write_and_look(database, work):
@@ -287,37 +290,34 @@ def test_a_prune_that_is_killed_after_any_transaction_changes_no_answer(nights, 
     copies = []
     with monkeypatch.context() as patched:
         patched.setattr(Database, "write", write_and_look)
-        stores.prune("90d")
+        tunefleet.prune("90d")
     assert len(copies) == 4
     for copy in copies:
-        stores.prune("90d", store=copy)
+        tunefleet.prune("90d", store=copy)
         assert queries.trials(store=copy) == queries.trials(store="whole.db")
         assert tunefleet.history("edited", store=copy) == tunefleet.history("edited", store="whole.db")
 
 
-def test_the_command_gives_the_space_back(cli, store):
-    old_store.build(store, old_store.Size(keys=10, nights=120, trials=800, bans=4, versions=4))
-    size, before = os.path.exists(store) and os.path.getsize(store), all_answers()
+def test_the_command_gives_the_space_back(cli):
+    old_store.build("store.db", old_store.Size(keys=10, nights=120, trials=800, bans=4, versions=4))
+    size, before = os.path.getsize("store.db"), all_answers()
     assert "Would delete" in cli("db prune --older-than 20d --dry-run").out
     done = cli.json("db prune --older-than 20d")
     assert done["deleted"]["winners"] > 700 and done["deleted"]["trials"] and all_answers() == before
-    if size:
-        assert done["freed_bytes"] == size - os.path.getsize(store) > size / 3
-    else:
-        assert done["freed_bytes"] is None
+    assert done["freed_bytes"] == size - os.path.getsize("store.db") > size / 3
 
 
 @pytest.mark.parametrize("duration", ["90", "0d", "-3d", "ninety days", "3mo", "", None, True])
 def test_a_bad_duration_is_refused(duration):
     with pytest.raises(tunefleet.BadInput, match="such as 90d"):
-        stores.prune(duration)
+        tunefleet.prune(duration)
 
 
 def test_a_missing_store_is_not_made_and_any_age_will_do(sweep):
     with pytest.raises(tunefleet.BadInput, match="no store"):
-        stores.prune("90d")
+        tunefleet.prune("90d")
     assert not os.path.exists("store.db")
     sweep()
     for age in ("99999999999d", "1d12h", 3600, datetime.timedelta(weeks=1)):
-        assert not any(stores.prune(age).deleted.values())
+        assert not any(tunefleet.prune(age).deleted.values())
     assert [job.command for job in queries.jobs()] == ["sweep"]

@@ -74,8 +74,8 @@ def test_no_query_about_one_key_reads_the_finals_or_trials_of_others(simulated, 
     assert {name: more for name, more in growth.items() if more > allowed} == {}
 
 
-def test_queries_work_with_more_keys_than_a_statement_may_have_parameters(simulated, on_connect, write):
-    old_store.build("store.db", old_store.Size(keys=130, nights=3, trials=130 * 20, bans=3, versions=1))
+def test_queries_work_with_more_keys_than_a_statement_may_have_parameters(on_connect):
+    old_store.build("store.db", old_store.Size(keys=130, nights=3, trials=130 * 6, bans=3, versions=1))
     on_connect(lambda connection: connection.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 120))
     assert len(tunefleet.best("kernel")) == tunefleet.export().entries == tunefleet.report().winners == 130
     assert len(tunefleet.history("kernel")) == 3 * 130
@@ -96,8 +96,9 @@ def test_a_key_is_found_among_those_that_start_like_it(store):
     assert [(each.job, each.key["N"]) for each in latest] == list(itertools.product([2, 3, 4], [16, 32]))
 
 
-def test_the_first_shape_failure_is_that_of_the_whole_list(store):
-    old_store.build(store, old_store.Size(keys=110, nights=1, trials=1100, bans=0, versions=1))
+def test_the_first_shape_failure_is_that_of_the_whole_list(store, monkeypatch):
+    monkeypatch.setattr("tunefleet.db.shape_failures._SEARCHES_PER_QUERY", 3)
+    old_store.build(store, old_store.Size(keys=20, nights=1, trials=200, bans=0, versions=1))
     found = queries.trials("kernel")
     expected = {}
     for trial in sorted(found, key=lambda trial: (trial.config.text, trial.key.text)):

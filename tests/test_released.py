@@ -94,6 +94,16 @@ def test_an_old_store_is_read_as_it_is_and_upgraded_whole(old_store):
     assert tunefleet.best("first")[0].operations
 
 
+def test_an_old_store_is_pruned_with_no_change_to_its_answers(old_store):
+    def answers():
+        return tunefleet.export().text, tunefleet.best("total"), winners.list_bans(), tunefleet.report().attention
+
+    before = answers()
+    planned = tunefleet.prune("1s", dry_run=True)
+    assert revision() == "0001"
+    assert tunefleet.prune("1s").deleted == planned.deleted and answers() == before
+
+
 def test_a_read_only_file_is_read(release, monkeypatch):
     monkeypatch.setenv("TUNEFLEET_STORE", "store.db")
     Path("store.db").chmod(0o444)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tunefleet.api.recordings import show
     from tunefleet.api.reporting import report
     from tunefleet.api.retiring import retire
+    from tunefleet.api.stores import prune
     from tunefleet.api.sweeping import sweep
     from tunefleet.api.tables import diff
     from tunefleet.api.tuning import tune
@@ -49,6 +50,7 @@ __all__ = [
     "grid",
     "history",
     "override",
+    "prune",
     "report",
     "retire",
     "rollback",
@@ -72,6 +74,7 @@ _ON_FIRST_USE = {
     "diff": "tables",
     "export": "exporting",
     "history": "winners",
+    "prune": "stores",
     "report": "reporting",
     "retire": "retiring",
     "rollback": "winners",

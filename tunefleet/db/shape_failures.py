@@ -43,12 +43,14 @@ def find(
     suspects = defaultdict(list)  # by config, the families in which it has both failed and passed
     for family in _families(connection, version, holds):
         first_ids = sa.select(sa.func.min(trial.id)).where(is_among(trial.search_id, family.with_say), failing)
+        # One that has failed in every search, as for lack of shared memory, need not be looked for among the passes.
+        first_ids = first_ids.group_by(trial.config_digest).having(sa.func.count() < len(family.with_say))
         failure = t.trials.alias()
         has_passed = sa.exists().where(
             is_among(trial.search_id, family.of_winners), trial.config_digest == failure.c.config_digest, passing
         )
         query = sa.select(failure.c.config, failure.c.config_digest)
-        query = query.where(failure.c.id.in_(first_ids.group_by(trial.config_digest)), has_passed)
+        query = query.where(failure.c.id.in_(first_ids), has_passed)
         for text, config_digest in connection.execute(query):
             suspects[text, config_digest].append(family)
 

@@ -159,6 +159,7 @@ Index(
     winners.c.tag,
     winners.c.version_id,
     winners.c.current,
+    winners.c.key_digest,
     sqlite_where=winners.c.current == true(),
     postgresql_where=winners.c.current == true(),
 )

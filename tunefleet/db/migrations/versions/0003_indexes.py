@@ -24,7 +24,7 @@ def upgrade() -> None:
     op.create_index(
         "current_winners",
         "winners",
-        ["tag", "version_id", "current"],
+        ["tag", "version_id", "current", "key_digest"],
         sqlite_where=is_current,
         postgresql_where=is_current,
     )
