@@ -1,4 +1,4 @@
-"""How the driver and the store scale, with simulated workers. Needs no GPU."""
+"""How the driver and the store scale: one large job on simulated workers, and a year of nights. Needs no GPU."""
 
 import argparse
 import resource
@@ -10,6 +10,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+import year
+from old_store import Size
 from simulation import simulate
 
 from tunefleet.api.queries import best_in
@@ -54,10 +56,8 @@ def time_lookups(store: str, shapes: int) -> None:
             print(f"best on an open store, {match}: median {1e3 * statistics.median(times_s):.1f} ms")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=1_000_000)
-    shapes = parser.parse_args().trials // CONFIGS
+def time_large_job(trials: int) -> None:
+    shapes = trials // CONFIGS
     with tempfile.TemporaryDirectory() as folder:
         time_more_devices(folder)
         store = f"{folder}/large.db"
@@ -68,6 +68,19 @@ def main() -> None:
         peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         print(f"peak memory {peak_mb:.0f} MB, simulated workers included")
         time_lookups(store, shapes)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["job", "year"])
+    parser.add_argument("--trials", type=int, default=Size.trials)
+    parser.add_argument("--versions", type=int, default=Size.versions, help="of the kernel, over the year")
+    parser.add_argument("--postgres", nargs=2, metavar="URL", help="two empty databases, for the year and its tenth")
+    given = parser.parse_args()
+    if given.only != "year":
+        time_large_job(given.trials)
+    if given.only != "job":
+        year.measure(Size(trials=given.trials, versions=given.versions), given.postgres)
 
 
 if __name__ == "__main__":
