@@ -256,7 +256,9 @@ def test_a_running_job_keeps_the_trials_that_it_may_reuse(store, monkeypatch, be
 
     with monkeypatch.context() as patched:
         if begins == "before":
-            begin_job()
+            job = begin_job()
+            with Database(None, writing=True) as database:  # It has yet to notice that it was cancelled.
+                database.write(lambda connection: jobs.ask_to_stop(connection, job))
         else:
             name = "begin" if begins == "after the plan" else "delete_reusable"
             patched.setattr(deleting.Deletion, name, after_a_job_begins(getattr(deleting.Deletion, name)))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
+from tunefleet.db import jobs
 from tunefleet.db import tables as t
 
 # A job that has shown no life for this long is taken for dead. One that waits for its store to return is quiet too.
@@ -59,7 +60,7 @@ def job_count(connection: sa.Connection) -> int:
 
 def running_jobs(connection: sa.Connection, now: datetime.datetime) -> list[int]:
     job = t.jobs.c
-    query = sa.select(job.id).where(job.status == "running", job.updated_at > now - _DEAD_AFTER)
+    query = sa.select(job.id).where(job.status.in_(jobs.UNENDED), job.updated_at > now - _DEAD_AFTER)
     return list(connection.scalars(query.order_by(job.id)))
 
 
