@@ -5,6 +5,7 @@ interleaved round, by a timer that is not tunefleet's.
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import os
@@ -13,7 +14,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
@@ -70,17 +73,39 @@ def run_side(job: str, side: str, root: Path) -> dict:
     options = dict(strategy="auto" if side == "auto" else "exhaustive")
     if side != "ray":
         return whole_process(["-c", TUNE, workload, cases, json.dumps(options)], folder)
+    with running_cluster(folder) as address:
+        return whole_process(["-c", TUNE, workload, cases, json.dumps(dict(options, ray=address))], folder)
+
+
+@contextlib.contextmanager
+def running_cluster(folder: Path) -> Iterator[str]:
     from tunefleet.scheduler.pools.ray_connection import connected
 
-    before = dict(os.environ)
-    os.environ.update(environment(folder))
-    try:
-        with connected("local", verbose=False):
-            options["ray"] = sys.modules["ray"].get_runtime_context().gcs_address
-            return whole_process(["-c", TUNE, workload, cases, json.dumps(options)], folder)
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
+    with mock.patch.dict(os.environ, environment(folder)), connected("local", verbose=False):
+        yield sys.modules["ray"].get_runtime_context().gcs_address
+
+
+def share(root: Path) -> None:
+    """Job A, started when the wide job has had the cluster's only GPU for a while. That one is then cancelled."""
+    import tunefleet
+    from tunefleet.api.queries import jobs
+
+    folder, store = root / "share", root / "share/store.db"
+    with running_cluster(folder) as address:
+        options = json.dumps(dict(strategy="exhaustive", ray=address))
+        long, short = (
+            ["-c", TUNE, str(HERE / WORKLOADS[job]), json.dumps(CASES[job]), options] for job in ("wide", "A")
+        )
+        with subprocess.Popen([sys.executable, *long], cwd=folder, stderr=subprocess.DEVNULL) as first:
+            time.sleep(25)
+            before = jobs(store=store)[0].measured
+            second = whole_process(short, folder)
+            at_end = jobs(store=store)[0]
+            while first.poll() is None and jobs(store=store)[0].measured == at_end.measured:
+                time.sleep(0.2)
+            print(f"share: A took {second['wall_s']:.1f} s for {second['measured']} trials. The wide job had {before}")
+            print(f"trials when A began, and was {at_end.status} when it ended: {at_end.message}")
+            print(f"It went on, and is now {tunefleet.cancel(at_end.id, store=store).status}", flush=True)
 
 
 def judge(job: str, cases: list[dict], sides: list[list[dict]]) -> list[list[float]]:
@@ -219,7 +244,7 @@ def main() -> None:
         nargs="*",
         default=list(SIDES),
         metavar="JOB[:SIDE,...]",
-        help=f"C, C:warm, M with any of run,warm,peer,steps, or of {SIDES}",
+        help=f"share, C, C:warm, M with any of run,warm,peer,steps, or of {SIDES}",
     )
     # So that the side that runs first doesn't pay for reading the libraries from disk.
     warm_up = "import torch, triton, tilelang; x = torch.randn(64, 64, device='cuda'); print((x @ x).sum().item())"
@@ -229,6 +254,8 @@ def main() -> None:
             job, _, sides = wanted.partition(":")
             if job == "C":
                 race_library(Path(root), warm=sides == "warm")
+            elif job == "share":
+                share(Path(root))
             elif job == "M":
                 race_model(Path(root), sides.split(",") if sides else ["warm", "peer"])
             else:

@@ -1,7 +1,6 @@
 """Jobs on real Ray clusters on loopback, beside each other and beside other work. The devices are simulated."""
 
 import json
-import os
 import re
 import subprocess
 import sys

@@ -161,7 +161,7 @@ def _tag_of(database: Database, job: int) -> str:
     found = next((each for each in database.read(jobs.list_jobs, empty=[]) if each.id == job), None)
     if found is None:
         raise BadInput(f"{database.address} has no job {job}: see `tunefleet jobs`")
-    if found.status == "running":
+    if found.status in jobs.UNENDED:
         raise BadInput(f"job {job} is still running: export without --job for its winners so far")
     if found.command == prunes.COMMAND:
         return "default"

@@ -40,7 +40,7 @@ def gather(connection: Any, runs: Sequence[jobs.Job], still_open: Sequence[Regre
     for job in runs:
         if job.status in jobs.RAN_TO_COMPLETION:
             continue
-        state = "is still running" if job.status == "running" else f"did not finish: it was {job.status}"
+        state = "is still running" if job.status in jobs.UNENDED else f"did not finish: it was {job.status}"
         message = f"job {job.id}, {job.command} {job.subject} of {job.started_at}, {state}. {job.message}".strip()
         found.append(Finding("cut_off", kernel="", key=Key(), device="", message=message))
     return by_urgency(found)
