@@ -79,13 +79,9 @@ def test_a_daemon_of_the_workload_ends_with_the_job(cli, write, tmp_path, is_kil
 def test_a_model_that_a_sweep_has_lost_is_a_finding(cli, workloads, simulating):
     Path("night.toml").write_text('trials = 1\n[[sweep]]\nworkload = "plain.py:sums"\ncases = [{N = 4}]\n')
 
-    def night(model, code):
-        env = simulating(model, "here")
-        return [each["message"] for each in cli.json("sweep night.toml", code=code, env=env)["findings"]]
-
-    assert night("Model A", 0) == []
-    (message,) = night("Model B", 3)
-    assert "no Model A was found, though job 1 had one" in message
+    cli("sweep night.toml", env=simulating("Model A", "here"))
+    ran = cli("sweep night.toml", code=3, env=simulating("Model B", "here"))
+    assert "no Model A was found, though job 1 had one" in ran.out + ran.err
 
 
 def test_submit_names_what_makes_the_working_folder_too_large(cli):

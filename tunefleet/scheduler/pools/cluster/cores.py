@@ -29,7 +29,7 @@ class _Site:
     used_at: float
     coming: set[str] = field(default_factory=set)  # workers that have been asked for and have not said hello
     busy: Recent = field(default_factory=Recent)
-    share: Recent = field(default_factory=Recent)
+    last_share: int = 0  # at the look before
     leases: list[Lease] = field(default_factory=list)
     free: int = 0  # cores that could be leased at once
     retired: int = 0  # workers that have failed, and are not replaced
@@ -92,24 +92,26 @@ class Cores:
                 if self._has_started and not is_needed and self.backlog.steady(now) <= self._workers():
                     continue
                 site = self.sites[node.id] = _Site(self._launcher.start(node, CORES), used_at=now)
-                site.share.latest = most
+                site.last_share = most
             is_last = bool(devices) and len(self.sites) == 1
             if not is_needed and not is_last and not site.busy.latest and now - site.used_at > _IDLE_S:
                 most = 0
-            site.share.add(most, now)
-            self._staff(site, max(0, site.share.steady(now) - site.retired), leave_by)
+            # Workers come or go only when two looks agree, since a look may catch a lease half granted.
+            fewer, more = sorted([most, site.last_share])
+            site.last_share = most
+            self._staff(site, least=fewer - site.retired, most=max(0, more - site.retired), leave_by=leave_by)
             self._lease(site, node, min(most, site.busy.peak(now)))
             if not most and not site.actor.workers and now - site.used_at > _IDLE_S:
                 self.close_site(site.actor)
         self._has_started = True
 
-    def _staff(self, site: _Site, count: int, leave_by: float) -> None:
+    def _staff(self, site: _Site, *, least: int, most: int, leave_by: float) -> None:
         workers = sorted(site.actor.workers.values(), key=lambda worker: not worker.is_busy)
-        for worker in workers[:count]:
+        for worker in workers[:most]:
             worker.leave_by = None
-        for worker in workers[count:]:
+        for worker in workers[most:]:
             worker.dismiss(leave_by)
-        names = [f"compile{next(self._numbers)}" for _ in range(count - len(workers) - len(site.coming))]
+        names = [f"compile{next(self._numbers)}" for _ in range(least - len(workers) - len(site.coming))]
         if names:
             site.coming.update(names)
             site.actor.handle.call.remote("add_compilers", names)

@@ -27,17 +27,18 @@ class HostActor:
         if version != VERSION:
             raise RuntimeError(f"this node has tunefleet {VERSION}, and the driver has {version}")
         os.environ.update(environment)
-        # Ray limits an actor to one thread, which would time a CPU's kernels unlike a job without Ray does.
-        if "OMP_NUM_THREADS" not in psutil.Process().environ():  # as it was when the process started
-            os.environ.pop("OMP_NUM_THREADS", None)
         is_accelerator = resource in ACCELERATORS
+        is_cpu = not is_accelerator and resource != CORES
+        # Ray limits an actor to one thread, which would time a CPU's kernels unlike a job without Ray does.
+        if is_cpu and "OMP_NUM_THREADS" not in psutil.Process().environ():  # as it was when the process started
+            os.environ.pop("OMP_NUM_THREADS", None)
         if is_accelerator:
             (self._index,) = ray.get_runtime_context().get_accelerator_ids()[resource]
         else:
             self._index = ""
             # An actor that asks for no device would see them all.
             os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="", ASCEND_RT_VISIBLE_DEVICES="")
-        self._host = Host(setup, int(is_accelerator), cpu=not is_accelerator and resource != CORES, compilers=0)
+        self._host = Host(setup, int(is_accelerator), cpu=is_cpu, compilers=0)
         self._polled_at = time.monotonic()
         threading.Thread(target=self._end_if_abandoned, daemon=True).start()
 
