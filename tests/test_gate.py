@@ -126,7 +126,7 @@ def test_a_gate_that_runs_out_of_time_does_not_pass(sweep, gate, monkeypatch):
         return Driver(pool, *arguments, clock=lambda: pool.now_s, **options)
 
     sweep()
-    monkeypatch.setattr("tunefleet.api.running.Driver", on_the_pools_clock)
+    monkeypatch.setattr("tunefleet.api.conducting.Driver", on_the_pools_clock)
     monkeypatch.setattr("simulation.FINAL_S", 1000)
     result = gate(space=(1, 2), budget=20)
     assert (result.exit_code, verdicts(result)[0]) == (1, ("edited", "not judged"))

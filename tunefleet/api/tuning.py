@@ -7,21 +7,23 @@ import os
 import pkgutil
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tunefleet.api import running
 from tunefleet.api.recordings import RecordedCases, is_recording
-from tunefleet.api.results import JobResult
 from tunefleet.api.workloads import add_workload, make_case
 from tunefleet.errors import BadInput
 from tunefleet.model import MAX_CASES
-from tunefleet.scheduler.driver import Watcher
-from tunefleet.scheduler.head_start import HeadStart
 from tunefleet.scheduler.job_spec import JobSpec, SearchSettings
 from tunefleet.scheduler.options import Options
+from tunefleet.scheduler.progress import Watcher
 from tunefleet.wording import shown_name
 from tunefleet.workers import script_guard
 from tunefleet.workers.sources import Sources
+
+if TYPE_CHECKING:
+    from tunefleet.api.results import JobResult
+    from tunefleet.scheduler.head_start import HeadStart
 
 
 def tune(
@@ -93,6 +95,8 @@ def tune_recording(
     recorded = RecordedCases()
     recorded.add(sources, path, most=checked.max_shapes, ray=checked.ray is not None)
     if not recorded.calls:
+        from tunefleet.api.results import JobResult
+
         return JobResult(job=None, measured=0, reused=0, winners=[], findings=recorded.skipped)
     settings = {case: SearchSettings(checked.strategy, checked.trials, calls) for case, calls in recorded.calls.items()}
     # The program's own order finds what it has compiled, since a compiler's cache key can depend on that order.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tunefleet.cli.output import printable, say
-from tunefleet.scheduler.driver import Cancelled, Progress, Watcher
+from tunefleet.scheduler.progress import Cancelled, Progress, Watcher
 from tunefleet.wording import duration, micros, short_key
 
 # Piped output gets a line every few seconds at first, and fewer later on.

@@ -37,7 +37,7 @@ def tune(
 ) -> None:
     """Tune the kernels of a recording or a workload, and store every trial and the winners."""
     from tunefleet.api import tuning
-    from tunefleet.cli import job_summary, progress
+    from tunefleet.cli import progress
 
     with progress.watching(verbose) as watcher:
         result = tuning.tune(
@@ -63,6 +63,8 @@ def tune(
             tag=tag,
             verbose=verbose,
         )
+    from tunefleet.cli import job_summary  # It loads the store's code, for which the workers' start need not wait.
+
     job_summary.finish(result, as_json)
 
 

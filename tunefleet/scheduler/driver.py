@@ -21,6 +21,8 @@ from tunefleet.scheduler.job_spec import JobKind, JobSpec
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.planner import Answers, Planner
 from tunefleet.scheduler.pools.base import Needs, Pool
+from tunefleet.scheduler.progress import Cancelled
+from tunefleet.scheduler.progress import Interrupted as Interrupted
 from tunefleet.scheduler.progress import Progress as Progress
 from tunefleet.scheduler.progress import Watcher as Watcher
 from tunefleet.scheduler.recorder import FLUSH_S, Recorder
@@ -37,20 +39,6 @@ _ROW_AFTER_S = 15.0
 _PACE_SAMPLES = 100
 _LEADERS_SHOWN = 8
 _LARGEST_PREFETCHED_SPACE = 256
-
-
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM ended the job. Everything measured is in the store."""
-
-    def __init__(self, signal_number: int) -> None:
-        self.exit_code = 128 + signal_number
-
-
-class Cancelled(Interrupted):
-    """``tunefleet cancel`` ended the job, which exits as it does on SIGTERM."""
-
-    def __init__(self) -> None:
-        super().__init__(signal.SIGTERM)
 
 
 @dataclass

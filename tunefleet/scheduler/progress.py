@@ -1,7 +1,8 @@
-"""How far a job has come, and who hears of it."""
+"""How far a job has come, who hears of it, and how it may be cut short."""
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -58,3 +59,17 @@ class Watcher:
     def progress(self, progress: Progress) -> None: ...
 
     def note(self, message: str) -> None: ...
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM ended the job. Everything measured is in the store."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.exit_code = 128 + signal_number
+
+
+class Cancelled(Interrupted):
+    """``tunefleet cancel`` ended the job, which exits as it does on SIGTERM."""
+
+    def __init__(self) -> None:
+        super().__init__(signal.SIGTERM)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from tunefleet.findings import Finding
 from tunefleet.model import Case, Config, Outcome, Target
 from tunefleet.operations import OperationTime
-from tunefleet.scheduler.state.study import Study
 from tunefleet.workers import protocol as p
+
+if TYPE_CHECKING:
+    from tunefleet.scheduler.state.study import Study
 
 # Events, from the driver to the machine
 
