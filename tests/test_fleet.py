@@ -120,7 +120,7 @@ def test_choosing_devices_and_moving_work_off_a_frozen_node(cli, workloads, ray_
     assert [item["to_measure"] for item in cli.json(f"{tune} --dry-run")["plan"]] == [30] and not Path(
         "store.db"
     ).exists()
-    assert "no device that matches h100; it has Model A" in cli(f"{tune} --arch h100 --wait 8", code=3).err
+    assert "no device that matches h100; it has Model A" in cli(f"{tune} --arch h100 --wait 15", code=3).err
     assert cli.json(f"{tune} --max-devices 1 --trials 8")["measured"] == 8
     (used,) = os.listdir("log")
     Path("log", used).unlink()

@@ -1,10 +1,14 @@
 """How a cluster is divided, with no cluster."""
 
 import collections
+from types import SimpleNamespace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tunefleet.model import Key, Target
+from tunefleet.scheduler.pools.cluster import board
+from tunefleet.scheduler.pools.cluster.inventory import Inventory
 from tunefleet.scheduler.pools.cluster.sharing import Shares
 from tunefleet.scheduler.pools.cluster.view import MODEL, Bundle, Claim, Node, Place, Posting, Request, Rule
 
@@ -64,6 +68,35 @@ def test_cores_go_to_other_workloads_then_by_rank_and_then_evenly():
     jobs = {"night": Posting(SWEEP, ["night"], cores={"a": 16}), "x": Posting(TUNE, cores={"a": 3}), "y": Posting(TUNE)}
     shares = Shares(node, {Request((Bundle((("CPU", 2),)),)): 2}, jobs)
     assert [shares.cores(name, "a") for name in jobs] == [9, 12, 9]
+
+
+def test_a_killed_jobs_posting_holds_up_no_other_and_is_cleared_away(monkeypatch):
+    stored, clock = {}, SimpleNamespace(monotonic=lambda: 0)
+    head = SimpleNamespace(
+        _internal_kv_put=lambda key, text, namespace: stored.update({key: text}),
+        _internal_kv_get=lambda key, namespace: stored.get(key),
+        _internal_kv_del=lambda key, namespace: stored.pop(key),
+        _internal_kv_list=lambda prefix, namespace: list(stored),
+    )
+    monkeypatch.setattr(board, "internal_kv", head)
+    monkeypatch.setattr(board, "time", clock)
+    killed, live, new = map(board.Board, ("killed", "live", "new"))
+    killed.post(Posting(TUNE))
+    live.post(Posting(SWEEP))
+    new.others()
+    for now, left in ((1, {b"killed", b"live"}), (11, {b"live"})):
+        clock.monotonic = lambda now=now: now
+        live.post(Posting(SWEEP))
+        assert list(new.others()) == ["live"] and stored.keys() == left
+
+
+def test_a_label_keeps_its_meaning_when_the_node_that_showed_it_has_gone():
+    first, second = ({name: Node(name, name, {"GPU": 1}, {"GPU": 1}, {MODEL: "A"})} for name in ("first", "second"))
+    target, inventory = Target("Model A", "sim", Key()), Inventory(lambda target: True)
+    inventory.survey(first, ("GPU",))
+    inventory.add(Place("first", "GPU"), "0", target)
+    inventory.survey(second, ("GPU",))
+    assert inventory.limits == {target: {Place("second", "GPU"): 1}}
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)

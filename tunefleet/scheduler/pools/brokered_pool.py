@@ -40,6 +40,7 @@ class BrokeredPool(Pool):
         super().__init__(options)
         assert options.ray is not None
         self._status = e.PoolStatus(settled=False)
+        self._needs: Needs | None = None
         self._looks = 0
         self._silent_s = 0.0
         self._polled_at = time.monotonic()
@@ -116,7 +117,9 @@ class BrokeredPool(Pool):
         return events
 
     def want(self, needs: Needs) -> None:
-        self._send(("want", needs))
+        if needs != self._needs:  # Repeats would fill the pipe while the broker is connecting, and block the job.
+            self._needs = needs
+            self._send(("want", needs))
 
     def send(self, worker: str, number: int, task: p.Task) -> None:
         self._send(("send", worker, number, task))

@@ -179,7 +179,8 @@ class RayPool(Pool):
         nodes = _with_cpus_as_devices(view.nodes)
         self._devices.drop_unplaced(nodes)
         self._devices.inventory.survey(nodes, self._prospects.resources_to_use(view))
-        self._claims = self._devices.claims(nodes, may_queue=self._needs is not None)
+        to_queue_for = () if self._needs is None else self._prospects.worth_queueing_for()
+        self._claims = self._devices.claims(nodes, to_queue_for)
 
         posting = self._posting()
         shares = Shares(nodes, view.requests, {**view.others, self._name: posting})
@@ -193,6 +194,9 @@ class RayPool(Pool):
         if self._needs is not None:
             self._growth.ask(self._prospects.wishes(view, self._claims, due), nodes)
             self.notes.update(self._prospects.notes(self._claims, due))
+        # Until they hear of a new lease, other jobs take it for another workload's, and divide what is left.
+        if (latest := self._posting()).leases != posting.leases:
+            self._looker.submit(self._lookout.post, latest)
 
     def _end_dismissed_workers(self) -> None:
         """One that has just finished a task leaves before the driver can send it another."""
@@ -211,12 +215,15 @@ class RayPool(Pool):
             lines = [line.strip() for line in str(error).splitlines() if line.strip()]
             exception_lines = [line for line in lines if "Error:" in line]
             is_hopeless = actor.heard_at is None and bool(exception_lines)  # Its constructor raised.
-            self._lose(actor, (exception_lines or lines)[-1][:_MAX_REASON_LENGTH], is_hopeless=is_hopeless)
+            reason = (exception_lines or lines or [repr(error)])[-1]
+            self._lose(actor, reason[:_MAX_REASON_LENGTH], is_hopeless=is_hopeless)
             return
         actor.heard_at = time.monotonic()
         actor.poll()
         actor.index, replies = poll.result()
         for name_in_host, number, reply in replies:
+            if not actor.is_alive:  # An earlier reply has ended it.
+                break
             if number == 0 and isinstance(reply, p.Hello | p.WorkerError) and name_in_host not in actor.workers:
                 self._add_worker(actor, name_in_host, reply)
             if worker := actor.workers.get(name_in_host):
@@ -231,6 +238,8 @@ class RayPool(Pool):
             name += f"-{name_in_host.removeprefix('compile')}"
         elif isinstance(greeting, p.Hello):
             self._devices.note_hello(actor, greeting.target)
+            if not actor.is_alive:
+                return
         self._name_uses[name] += 1
         if self._name_uses[name] > 1:  # A task for a worker that has gone must not reach its successor.
             name += f".{self._name_uses[name]}"

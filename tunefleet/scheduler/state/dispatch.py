@@ -74,7 +74,8 @@ class Dispatcher:
                     but_for=state.compilers[worker.name],
                 )
                 if builds:
-                    ship = any(cache != worker.hello.cache for cache in state.devices.values())
+                    # A job that has yielded its devices can't tell on which host the next will be.
+                    ship = not state.devices or any(cache != worker.hello.cache for cache in state.devices.values())
                     self._send(worker, state, p.Compile(builds, ship))
                     break
 

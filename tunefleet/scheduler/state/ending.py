@@ -40,6 +40,7 @@ class Ending:
         for state in states:
             if state.devices:
                 self._no_device_since_s.pop(state.target, None)
+                self._given_up.pop(state.target, None)  # It came while another target kept the job going.
         unfinished = [state for state in states if not state.finished and state.target not in self._given_up]
         if unfinished and all(state.devices for state in unfinished):
             return []

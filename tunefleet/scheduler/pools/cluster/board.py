@@ -10,8 +10,9 @@ from ray.experimental import internal_kv
 from tunefleet.scheduler.pools.cluster.view import Claim, Place, Posting
 
 _NAMESPACE = b"tunefleet-board-1"  # A change of format takes a new number.
-_SILENT_S = 10.0  # A posting that has not changed for this long is ignored, and its leases count as another workload's.
-_DEAD_S = 120.0  # It is then deleted.
+# A posting that has not changed for this long is deleted, and its leases count as another workload's. A job that was
+# only held up posts again.
+_SILENT_S = 10.0
 
 
 class Board:
@@ -21,6 +22,7 @@ class Board:
         self._key = job.encode()
         self._beat = 0
         self._last_change: dict[bytes, tuple[bytes, float]] = {}
+        self._alive: set[bytes] = set()  # those that have been seen to change
 
     def post(self, posting: Posting) -> None:
         self._beat += 1
@@ -35,6 +37,7 @@ class Board:
         internal_kv._internal_kv_del(self._key, namespace=_NAMESPACE)
 
     def others(self) -> dict[str, Posting]:
+        """A posting counts once it has changed, so that one which a killed job has left holds up no other."""
         now = time.monotonic()
         before, self._last_change = self._last_change, {}
         postings = {}
@@ -42,14 +45,16 @@ class Board:
             text = None if key == self._key else internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
             if text is None:
                 continue
-            old_text, changed_at = before.get(key, (None, now))
+            old_text, changed_at = before.get(key, (text, now))
             if text != old_text:
                 changed_at = now
+                self._alive.add(key)
             self._last_change[key] = (text, changed_at)
-            if now - changed_at < _SILENT_S:
-                postings[key.decode()] = _posting_of(text)
-            elif now - changed_at > _DEAD_S:
+            if now - changed_at > _SILENT_S:
                 internal_kv._internal_kv_del(key, namespace=_NAMESPACE)
+            elif key in self._alive:
+                postings[key.decode()] = _posting_of(text)
+        self._alive.intersection_update(self._last_change)
         return postings
 
 

@@ -67,8 +67,11 @@ class Cores:
     def note_work(self, actor: Actor) -> None:
         """To be called whenever one of its workers starts or ends a task. The task does not wait for the lease."""
         site = self.sites[actor.place.node]
-        site.used_at = time.monotonic()
-        site.busy.add(sum(worker.is_busy for worker in actor.workers.values()), site.used_at)
+        now = time.monotonic()
+        busy = sum(worker.is_busy for worker in actor.workers.values())
+        if busy or site.busy.latest:  # An idle worker that leaves is no reason to keep the actor.
+            site.used_at = now
+        site.busy.add(busy, now)
         # Compiles come in bursts, so the first takes a core for every worker. The next look corrects that.
         more = min(len(actor.workers) - site.leased, site.free)
         if site.busy.latest > site.leased and more > 0:
@@ -80,6 +83,8 @@ class Cores:
     ) -> None:
         """``devices`` is how many the job holds on each node. A compile may run on until ``leave_by``."""
         now = time.monotonic()
+        for name in self.sites.keys() - nodes.keys():  # The node has gone, or is being drained.
+            self._vacate(self.sites[name], leave_by)
         for node in nodes.values():
             # One core is left to drive each device.
             most = min(share(node.id), max(1, int(node.total.get(CORES, 0)) - devices.get(node.id, 0)))
@@ -104,6 +109,11 @@ class Cores:
             if not most and not site.actor.workers and now - site.used_at > _IDLE_S:
                 self.close_site(site.actor)
         self._has_started = True
+
+    def _vacate(self, site: _Site, leave_by: float) -> None:
+        self._staff(site, least=0, most=0, leave_by=leave_by)
+        if not site.actor.workers:
+            self.close_site(site.actor)
 
     def _staff(self, site: _Site, *, least: int, most: int, leave_by: float) -> None:
         workers = sorted(site.actor.workers.values(), key=lambda worker: not worker.is_busy)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from tunefleet.model import Target
@@ -64,13 +64,19 @@ class Devices:
         self._most = max_devices or math.inf
         self._waiting_since: dict[Kind, float] = {}
         self._avoided_until: dict[Place, float] = {}
+        self._last_shares: Mapping[Kind, Mapping[Place, int]] = {}  # at the look before
 
     @property
     def leases(self) -> list[str]:
         return [each.lease.id for each in self.holdings.values() if each.lease is not None]
 
     def note_hello(self, actor: Actor, target: Target | None) -> None:
+        """Ends the actor if Ray has handed it a device that has failed in this job."""
         holding = self.holdings[actor]
+        if self.inventory.has_failed(actor.place, actor.index):
+            holding.is_of_no_use = True
+            actor.kill()
+            return
         holding.target, holding.hello_at = target, time.monotonic()
         self.inventory.add(actor.place, actor.index, target)
         if target is not None and self._accepts(target):
@@ -84,7 +90,7 @@ class Devices:
                 found[each.target or self.inventory.guesses.get(each.place)].append(each)
         return found
 
-    def claims(self, nodes: Mapping[str, Node], *, may_queue: bool) -> dict[Kind, Claim]:
+    def claims(self, nodes: Mapping[str, Node], to_queue_for: Collection[Unseen]) -> dict[Kind, Claim]:
         """One for each kind of device that the job wants, even if the cluster has none of it just now."""
         now = time.monotonic()
         holdings = self.by_kind()
@@ -100,7 +106,7 @@ class Devices:
                 # All that are free are taken at once, so that a job that has the cluster to itself starts in full.
                 limits = {place: int(min(limit, self._most)) for place, limit in limits.items()}
                 within_reach = (min(limit, held[place] + _free(nodes, place)) for place, limit in limits.items())
-                count = max(sum(within_reach), int(may_queue))
+                count = max(sum(within_reach), int(kind in to_queue_for))
             else:
                 count = int(min(self._useful(kind, holdings[kind], now), self._most))
             if held:
@@ -132,14 +138,19 @@ class Devices:
             if each.lease and each.place.node in nodes and not each.lease.is_granted_on(nodes[each.place.node])
         )
         for kind in dict.fromkeys([*shares, *holdings]):
-            left = collections.Counter({} if kind is None else shares.get(kind, {}))
+            share, last_share = (
+                collections.Counter({} if kind is None else each.get(kind, {})) for each in (shares, self._last_shares)
+            )
+            # A device goes only when two looks agree, since a look may catch a lease as it changes hands.
+            left = share | last_share
             for each in sorted(holdings[kind], key=lambda each: (not each.is_busy, each.hello_at)):
                 left[each.place] -= 1
                 self._keep_or_dismiss(each, keep=left[each.place] >= 0, leave_by=leave_by)
-            for place, missing in (+left).items():
+            for place, missing in (share - collections.Counter(each.place for each in holdings[kind])).items():
                 for _ in range(min(missing, _free(nodes, place) - taken[place])):
                     self._take(nodes[place.node], place)
                     taken[place] += 1
+        self._last_shares = shares
         trying = {each.place for each in self.holdings.values() if each.is_starting}
         for each in list(self.holdings.values()):
             if each.is_of_no_use and each.place not in trying:

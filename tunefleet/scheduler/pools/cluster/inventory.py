@@ -34,6 +34,7 @@ class Inventory:
         self._accepts = accepts
         self._found: dict[Place, dict[str, Target | None]] = {}  # by the device's index. None: it does not work.
         self._failures: collections.Counter[Place] = collections.Counter()
+        self._groups: dict[Place, Unseen] = {}  # even of nodes that have gone, which still tell what a label means
         self.limits: dict[Kind, collections.Counter[Place]] = {}  # how many devices of each usable kind a place has
         self.guesses: dict[Place, Kind] = {}  # at the devices that have not been seen
         self._counts: dict[Place, int] = {}
@@ -41,6 +42,10 @@ class Inventory:
 
     def add(self, place: Place, index: str, target: Target | None) -> None:
         self._found.setdefault(place, {})[index] = target
+
+    def has_failed(self, place: Place, index: str) -> bool:
+        found = self._found.get(place, {})
+        return index in found and found[index] is None
 
     def add_failures(self, place: Place, count: int) -> None:
         self._failures[place] += count
@@ -55,7 +60,8 @@ class Inventory:
         """Brings the public attributes up to date with these nodes."""
         places = list(_places(nodes, resources))
         by_group: dict[Unseen, list[Target]] = collections.defaultdict(list)
-        for place, _, group in places:
+        self._groups.update((place, group) for place, _, group in places)
+        for place, group in self._groups.items():
             by_group[group] += filter(None, self._found.get(place, {}).values())
         self.limits, self.guesses, self._counts = {}, {}, {}
         for place, count, group in places:

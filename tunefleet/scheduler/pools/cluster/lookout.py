@@ -39,8 +39,11 @@ class Lookout:
         self._seen_with_room: collections.Counter[Request] = collections.Counter()
         self._ignored: collections.Counter[Request] = collections.Counter()  # for how many more looks
 
-    def look(self, posting: Posting) -> View:
+    def post(self, posting: Posting) -> None:
         self._board.post(posting)
+
+    def look(self, posting: Posting) -> View:
+        self.post(posting)
         status = autoscaler_pb2.GetClusterStatusReply.FromString(
             internal_kv.internal_kv_get_gcs_client().get_cluster_status()
         )
@@ -76,6 +79,9 @@ class _RemoteLookout:
 
     def __init__(self, job: str) -> None:
         self._actor = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})(Lookout).remote(job)
+
+    def post(self, posting: Posting) -> None:
+        ray.get(self._actor.post.remote(posting))
 
     def look(self, posting: Posting) -> View:
         view: View = ray.get(self._actor.look.remote(posting))

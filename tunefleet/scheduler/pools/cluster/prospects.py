@@ -109,6 +109,14 @@ class Prospects:
         held = self._devices.by_kind()
         return [kind for kind in self._inventory.limits if isinstance(kind, Unseen) and not held[kind]]
 
+    def worth_queueing_for(self) -> list[Unseen]:
+        """No other job is made to yield a device whose label shows that this one would not use it."""
+        unseen = [kind for kind in self._inventory.limits if isinstance(kind, Unseen)]
+        fits_no_label = any(not any(_may_be(kind, name) for kind in unseen) for name in self._missing_archs())
+        if fits_no_label or not self._archs:
+            return unseen
+        return [kind for kind in unseen if any(_may_be(kind, name) for name in self._archs)]
+
     def added_to(self, status: e.PoolStatus) -> e.PoolStatus:
         missing = self._missing_archs()
         busy: list[str] = []
