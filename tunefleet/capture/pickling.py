@@ -29,7 +29,8 @@ from tunefleet.naming.summaries import layers
 from tunefleet.recording import rebuild
 from tunefleet.runtime.fingerprint import is_installed
 from tunefleet.runtime.tunable import Tunable
-from tunefleet.search_spaces.space import Grid, Listed
+from tunefleet.search_spaces.space import Grid, Joined, Listed
+from tunefleet.search_spaces.sums import Sum
 from tunefleet.workers.accuracy import pytree
 
 _MAX_PICKLE_BYTES = 16 << 20
@@ -152,6 +153,8 @@ class Pickler(cloudpickle.Pickler):
             return dict, (dict(value),)
         elif isinstance(value, Grid):
             return rebuild.grid, (value.values,)
+        elif isinstance(value, Joined | Sum):
+            return rebuild.added, (value.parts,)
         elif isinstance(value, Listed):
             return list, (list(value),)
         return self._reduce_kernel(value)

@@ -22,6 +22,7 @@ from tunefleet.model import digest
 from tunefleet.naming.summaries import layers
 from tunefleet.runtime.tunable import Tunable
 from tunefleet.search_spaces.space import Grid
+from tunefleet.search_spaces.sums import Sum
 
 _FILE_SUFFIX_DIGITS = 8
 
@@ -45,6 +46,11 @@ def tunable(function: Any, options: Mapping[str, Any]) -> Tunable:
 
 def grid(axes: Mapping[str, Sequence[Any]]) -> Grid:
     return Grid(axes)
+
+
+def added(parts: Sequence[Any]) -> Sum:
+    """Grids and lists that were joined with ``+``."""
+    return Sum(parts)
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -49,6 +49,9 @@ class KeyFunction:
         self._wants_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
 
+    def wants(self, field: str) -> bool:
+        return self._wants_all or any(parameter.name == field for parameter in self._named)
+
     def bind(self, key: Mapping[str, Any], target: Target | None) -> Callable[..., Any]:
         """The function, with the fields that it asks for filled in."""
         known = {"target": target, **key}
@@ -205,6 +208,11 @@ class Tunable:
 
     def space_for(self, key: Key, target: Target | None) -> Space:
         return as_space(self._space.bind(key, target)()) if isinstance(self._space, KeyFunction) else self._space
+
+    def fields_that_shape_space(self, key: Key) -> Key:
+        """Those that its space function or ``where`` is given. Keys that agree in them allow the same configs."""
+        functions = [each for each in (self._space, self._where) if isinstance(each, KeyFunction)]
+        return Key({name: value for name, value in key.items() if any(each.wants(name) for each in functions)})
 
     def filter_for(self, key: Key, target: Target | None) -> Callable[[Config], Any]:
         return (lambda config: True) if self._where is None else self._where.bind(key, target)

@@ -3,23 +3,41 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tunefleet.db import trials
 from tunefleet.db.winners import StoredWinner
 from tunefleet.model import HELD, CaseTime, Search, Timing, Winner, digest
 from tunefleet.scheduler.job_spec import SearchSettings
 from tunefleet.scheduler.state.case_search import CaseSearch, mean_time_us
-from tunefleet.scheduler.state.study_plan import StudyPlan
+from tunefleet.scheduler.state.study_plan import StudyPlan, admits
 from tunefleet.scheduler.store_view import StoreView
+from tunefleet.search_spaces.released import released_digest
+from tunefleet.search_spaces.space import Space
 
 
 def signatures(plan: StudyPlan, searches: Sequence[Search], settings: SearchSettings, *, seed: int) -> tuple[str, str]:
     """The plan's ``search_signature`` and ``space_signature``, were these its searches."""
-    space = [plan.space.digest]
-    if plan.default is not None and plan.admits(plan.default) and plan.space.find(plan.default) is None:
-        space.append(plan.default.text)
-    of_space = digest(sorted(map(trials.search_digest, searches)), *space)
+    return _signatures(plan, searches, settings, seed=seed, space=plan.space, space_digest=plan.space.digest)
+
+
+def accepted_signatures(
+    plan: StudyPlan, searches: Sequence[Search], settings: SearchSettings, *, seed: int
+) -> Iterator[str]:
+    """Today's, and then those of release 0.1.0, which signed a large space as it was before ``where``."""
+    yield from signatures(plan, searches, settings, seed=seed)
+    if plan.declared is not None:
+        space_digest = released_digest(plan.declared)
+        yield from _signatures(plan, searches, settings, seed=seed, space=plan.declared, space_digest=space_digest)
+
+
+def _signatures(
+    plan: StudyPlan, searches: Sequence[Search], settings: SearchSettings, *, seed: int, space: Space, space_digest: str
+) -> tuple[str, str]:
+    parts = [space_digest]
+    if plan.default is not None and admits(space, plan.default, plan.default) and space.find(plan.default) is None:
+        parts.append(plan.default.text)
+    of_space = digest(sorted(map(trials.search_digest, searches)), *parts)
     # A search that stops short of the whole space must still try a new default.
     default = [] if plan.default is None else [plan.default]
     return digest(of_space, settings.strategy, settings.trials, seed, *default), of_space
@@ -42,9 +60,16 @@ def finished_winner(
     if winner.signature == HELD:
         return winner  # A rollback holds for as long as its config is known to be right on every case.
     search = sound[0].search
-    own_signatures = (plan.search_signature, plan.space_signature)
+
+    def is_own(signature: str) -> bool:
+        if signature in (plan.search_signature, plan.space_signature):
+            return True
+        if plan.declared is None or _has_left_some_out(plan, sound, settings):
+            return False
+        return signature in accepted_signatures(plan, [each.search for each in case_searches], settings, seed=seed)
+
     finals = [incumbent]
-    if winner.signature not in (None, *own_signatures):
+    if winner.signature is not None and not is_own(winner.signature):
         # Jobs that bring different cases to a key take turns at its winner, so this one's final may lie further back.
         of_key = reversed(store.recent_finals(search))
         finals = [final for final in of_key if final.version == incumbent.version]
@@ -52,14 +77,22 @@ def finished_winner(
     for final in finals:
         if final.winner.signature is None or store.has_retirement_since(search, final.created_at):
             return None
-        if final.winner.signature in own_signatures:
+        if is_own(final.winner.signature):
             if final.winner.config == winner.config:
                 return final.winner
             return _with_trial_times(winner, sound) if searched_alike_since else None
         theirs = searches_of(store, final, like=search)
-        if final.winner.signature not in signatures(plan, theirs, settings, seed=seed):
+        if final.winner.signature not in accepted_signatures(plan, theirs, settings, seed=seed):
             searched_alike_since = False
     return None
+
+
+def _has_left_some_out(plan: StudyPlan, case_searches: Sequence[CaseSearch], settings: SearchSettings) -> bool:
+    """Release 0.1.0 signed a search that was to try every config, even if it gave up at a long run of refused ones."""
+    if not settings.tries_every_config:
+        return False
+    results = case_searches[0].results
+    return any(config not in results and not plan.is_banned(config) for config in plan.space)
 
 
 def searches_of(store: StoreView, final: StoredWinner, like: Search) -> list[Search]:

@@ -96,13 +96,15 @@ class GatePlanner(Planner):
             return False
         searches = [self._without_others_edits(search, base) for search in searches]
         like_a_nights = [dataclasses.replace(search, of_gate=False) for search in searches]
-        sign = functools.partial(finished.signatures, plan, settings=draft.settings, seed=self._options.seed)
+        sign = functools.partial(finished.accepted_signatures, plan, settings=draft.settings, seed=self._options.seed)
         if winner.signature in sign(like_a_nights):
             return True
         # It may have had more cases than these, or a search that left no signature.
         if not {self._store.twin(search) for search in searches} <= {time.search for time in winner.times}:
             return False
-        return winner.signature in (None, HELD, *sign(finished.searches_of(self._store, base, like_a_nights[0])))
+        if winner.signature in (None, HELD):
+            return True
+        return winner.signature in sign(finished.searches_of(self._store, base, like_a_nights[0]))
 
     def _without_others_edits(self, search: Search, base: StoredWinner) -> Search:
         """The search as it would be if the operation's other kernels had not been edited.

@@ -27,6 +27,11 @@ class SearchSettings:
     weight: float = 1.0
     start_from: tuple[str, ...] = ()  # beside the job's own
 
+    @property
+    def tries_every_config(self) -> bool:
+        """Whether nothing but a budget ends the search before the space does."""
+        return self.strategy in ("exhaustive", "random") and self.trials is None
+
 
 class JobSpec:
     """The cases of a ``tune`` job, which are the same on every target. A sweep has a subclass."""

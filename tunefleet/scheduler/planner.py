@@ -168,6 +168,8 @@ class Planner:
             margin=self._options.margin,
             weight=settings.weight,
             is_banned=is_banned,
+            declared=info.declared,
+            is_drawn=info.is_drawn,
         )
         paths = list(dict.fromkeys([*self._options.start_from, *settings.start_from]))
         starts = self._find_starts(info, search.target, plan.space, paths) if self._find_starts and paths else []
@@ -288,7 +290,7 @@ class Planner:
             former_passes=former_passes,
             # If none of them can be run, nothing can show that the case has broken since.
             passed_before=case_search.passed_before or not former_passes,
-            listed=space if isinstance(space, Listed) else None,
+            listed=space if isinstance(space, Listed) and not use.info.is_drawn else None,
         )
 
     def _hints(self, use: KernelUse, live: Sequence[LiveCase]) -> list[Config]:

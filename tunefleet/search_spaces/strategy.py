@@ -11,8 +11,9 @@ from tunefleet.model import Config
 from tunefleet.search_spaces.space import Space
 
 STRATEGIES = ("auto", "exhaustive", "random", "guided")
-# A search ends after this many configs in a row are dropped, as when `where` refuses nearly all of a huge grid.
-_MAX_DROPS_IN_A_ROW = 20_000
+# A search gives up after this many configs in a row are dropped, unless it is to try them all. That can happen on a
+# grid too large to sift, of which `where` refuses a long stretch.
+MAX_DROPS_IN_A_ROW = 20_000
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,12 @@ class Strategy:
         """Whether every config of the space has a result."""
         return len(self.times) == self.space.size
 
+    @property
+    def gave_up(self) -> bool:
+        """Whether it has stopped short, because so many configs in a row were dropped."""
+        tries_all = self.patient and self.limit == self.space.size
+        return self._drops_in_a_row >= MAX_DROPS_IN_A_ROW and not tries_all
+
     def is_new(self, config: Config) -> bool:
         return config not in self.times and config not in self.pending and config not in self._dropped
 
@@ -93,7 +100,7 @@ class Strategy:
     def ask(self, count: int, capacity: Capacity) -> list[Config]:
         """Up to ``count`` new configs, which become pending. After an empty list, ask again only when a trial ends."""
         count = min(count, self.limit - len(self.times) - len(self.pending))
-        if count <= 0 or self._drops_in_a_row >= _MAX_DROPS_IN_A_ROW:
+        if count <= 0 or self.gave_up:
             return []
         picked = []
         for config in self._propose(count, capacity):

@@ -318,7 +318,7 @@ class KernelInfo:
 
     kernel_key: KernelKey
     fingerprint: str
-    space: Space
+    space: Space  # less what `where` refuses, as far as that is known
     default: Config | None
     hints: tuple[Config, ...] = ()
     scope: Scope = Scope.DIRECT
@@ -327,6 +327,8 @@ class KernelInfo:
     is_tunable: bool = False
     function_names: tuple[str, ...] = ()  # its function's, and for a tunable the global names that its code uses
     call_key: tuple[str, ...] = ()  # the key as Triton's autotuner would list it
+    declared: Space | None = None  # the space before `where`, if that is too large to list
+    is_drawn: bool = False  # `space` has only a random few of the allowed configs.
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,10 @@ class Discovery:
     def is_first_of_its_workload(self, case: Case) -> bool:
         return self._first_cases.get(case.workload) == case
 
+    def is_to_be_searched(self, case: Case) -> bool:
+        """False for an earlier job's case, and for a probe."""
+        return not self.earlier_cases and case not in self._open_probes
+
     def take(self) -> p.Inspect | p.Discover:
         self.running += 1
         return self.queue.popleft()

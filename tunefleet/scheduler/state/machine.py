@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 from tunefleet.errors import Unavailable
 from tunefleet.model import Case, Fields, Outcome, Status, Target
-from tunefleet.scheduler.job_spec import JobSpec
+from tunefleet.scheduler.job_spec import JobSpec, SearchSettings
 from tunefleet.scheduler.options import Options
+from tunefleet.scheduler.state import endless, invariants
 from tunefleet.scheduler.state import events as e
-from tunefleet.scheduler.state import invariants
 from tunefleet.scheduler.state.budget import Budget
 from tunefleet.scheduler.state.compile_queue import BuildState
 from tunefleet.scheduler.state.dispatch import Dispatcher
@@ -39,6 +39,7 @@ class Machine:
         self._spec = spec
         self._budget_s = None if dry_run else options.budget
         self._wait_s = options.wait
+        self._options = options
         self._budgets: dict[TargetState, Budget] = {}
         self._dispatcher = Dispatcher(self.workers, prefetch)
         self._ending = Ending(options, elastic=elastic, dry_run=dry_run)
@@ -197,8 +198,12 @@ class Machine:
     def _answer_discovery(self, assignment: Assignment, reply: p.Signature | p.Discovered | p.WorkloadError) -> None:
         assert isinstance(assignment.task, p.Inspect | p.Discover)
         assignment.mark_answered()
-        assignment.state.compiles.clear_announced()
-        assignment.state.discovery.answer(assignment.task, reply)
+        state, case, options = assignment.state, assignment.task.case, self._options
+        if isinstance(reply, p.Discovered) and state.discovery.is_to_be_searched(case):
+            settings = self._spec.settings(state.target, case) or SearchSettings(options.strategy, options.trials)
+            reply = endless.refusal(reply, settings, has_budget=options.budget is not None) or reply
+        state.compiles.clear_announced()
+        state.discovery.answer(assignment.task, reply)
 
     # Trials and their compiles
 

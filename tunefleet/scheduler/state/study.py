@@ -22,11 +22,13 @@ from tunefleet.scheduler.state.earlier_cases import EarlierCases
 from tunefleet.scheduler.state.pending_trial import PendingTrial
 from tunefleet.scheduler.state.starts import StartLog
 from tunefleet.scheduler.state.study_plan import StudyMode, StudyPlan
-from tunefleet.search_spaces.strategy import Capacity, Strategy
+from tunefleet.search_spaces.strategy import MAX_DROPS_IN_A_ROW, Capacity, Strategy
 from tunefleet.workers import blame
 from tunefleet.workers import protocol as p
 
 _PARTIAL = "partial: the budget ended the search"
+_GAVE_UP = f"its search gave up after `where` or a ban had refused {MAX_DROPS_IN_A_ROW:,} configs in a row"
+_DRAWN = "its grid is too large to find all that `where` allows, so it is searched among {:,} random allowed configs"
 _BACK_TO_DEFAULT = "the default, because the whole operation was slower with the configs that are fastest alone"
 
 
@@ -96,6 +98,8 @@ class Study:
         self._provisional = False  # Some config could not be judged, so the next job is to look again.
         self._notes: list[Finding] = []  # on cases and configs that were left out
 
+        if plan.is_drawn:
+            self._note("skipped", _DRAWN.format(plan.space.size))
         if strategy is None:
             self.set_aside_broken_cases()
         else:
@@ -353,6 +357,9 @@ class Study:
 
     def end_search(self) -> None:
         self.phase = Phase.FINAL
+        if self._strategy is not None and self._strategy.gave_up:
+            self._provisional = True
+            self._note("unfinished", _GAVE_UP)
 
     # The final
 
@@ -433,7 +440,8 @@ class Study:
         if self.cut_short or self._provisional:
             return None
         assert self._strategy is not None
-        return self.plan.space_signature if self._strategy.complete else self.plan.search_signature
+        is_whole = self._strategy.complete and not self.plan.is_drawn
+        return self.plan.space_signature if is_whole else self.plan.search_signature
 
     def end_final(self) -> None:
         """It has no winner if no config was left for a final."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from tunefleet.model import Case, Config, Winner
 from tunefleet.scheduler.state.regressions import History, ReferenceTime
 from tunefleet.scheduler.state.starts import Start
-from tunefleet.search_spaces.space import Grid, Space
+from tunefleet.search_spaces.space import Listed, Space
 from tunefleet.workers import protocol as p
 
 
@@ -20,7 +20,7 @@ class StudyMode(enum.Enum):
 
 def admits(space: Space, default: Config | None, config: Config) -> bool:
     """Whether a config competes. A listed space has the default unless ``where`` refuses it, but a grid may lack it."""
-    return space.find(config) is not None or (isinstance(space, Grid) and config == default)
+    return space.find(config) is not None or (not isinstance(space, Listed) and config == default)
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,12 @@ class StudyPlan:
     verdict_signature: str = ""
     starts: tuple[Start, ...] = ()  # from `--start-from`
     outside_space: tuple[Config, ...] = ()  # starting points that compete though the space lacks them, or once won so
+    declared: Space | None = None  # as in `KernelInfo`, as is the next
+    is_drawn: bool = False
 
     def admits(self, config: Config) -> bool:
+        if self.is_drawn and self.declared is not None and self.declared.find(config) is not None:
+            return True  # Its trial will ask `where`.
         return admits(self.space, self.default, config) or config in self.outside_space
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +14,13 @@ from tunefleet.errors import BadInput
 from tunefleet.model import Config, Target
 from tunefleet.runtime.keys import make_key
 from tunefleet.runtime.tunable import Tunable, TunableCall
+from tunefleet.search_spaces.sifting import Allowed
 from tunefleet.search_spaces.space import Space, as_space, with_own_values
+from tunefleet.workers.execution.allowed import AllowedSpaces
 from tunefleet.workers.execution.backward_pins import call_and_intercept_backward
 from tunefleet.workers.protocol import KernelKey
+
+_ASKED_ONE_BY_ONE = 1000  # of a space's first configs, before `where` is applied to all of it
 
 Pins = Mapping[KernelKey, Config]
 # Is given each kernel call that a function makes. It runs the call, and returns the result.
@@ -75,14 +80,19 @@ class Spaces:
     Configs from the driver have only names where the user's have dtypes and functions. These spaces map them back.
     """
 
-    def __init__(self, target: Target | None) -> None:
+    def __init__(self, target: Target | None, keep_alive: Callable[[], None] = lambda: None) -> None:
         self._target = target
+        self._allowed = AllowedSpaces(target, keep_alive)
         self._spaces: dict[KernelKey, Space] = {}
 
     def of(self, call: KernelCall, kernel_key: KernelKey) -> Space:
         if kernel_key not in self._spaces:
             self._spaces[kernel_key] = as_space(call.space(self._target))
         return self._spaces[kernel_key]
+
+    def allowed(self, call: KernelCall, kernel_key: KernelKey) -> Allowed:
+        """The space, less what ``where`` is known to refuse."""
+        return self._allowed.of(call, self.of(call, kernel_key))
 
     def live(self, call: KernelCall, kernel_key: KernelKey, config: Config) -> Config:
         """The user's own config that a stored one stands for. It may be one that they don't list."""
@@ -99,9 +109,20 @@ class Spaces:
         default = call.default()
         if default is not None and call.allows(default, self._target):
             yield default
-        for config in self.of(call, kernel_key):
+        for config in self._candidates(call, kernel_key):
             if config != default and call.allows(config, self._target):
                 yield config
+
+    def _candidates(self, call: KernelCall, kernel_key: KernelKey) -> Iterator[Config]:
+        """The space in its order, but without the long stretches that ``where`` refuses."""
+        space = self.of(call, kernel_key)
+        first = []
+        for config in itertools.islice(space, _ASKED_ONE_BY_ONE):
+            first.append(config)
+            yield config
+        if space.size > len(first):
+            seen = set(first)
+            yield from (config for config in self.allowed(call, kernel_key).space if config not in seen)
 
     def pinned(self, pins: Pins) -> Visit:
         """Runs each call with its pinned config."""

@@ -59,7 +59,7 @@ class TrialRunner:
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.spaces = Spaces(context.hello.target)
+        self.spaces = Spaces(context.hello.target, context.keep_alive)
         self._prepared: collections.OrderedDict[Case, PreparedCase] = collections.OrderedDict()
         self.untouched: Snapshot | None = None  # the workload's modules, from before any config ran
         self._on_device: dict[Case, bool] = {}  # whether each case was seen to use the accelerator

@@ -59,7 +59,7 @@ def _compile_only(runner: TrialRunner, task: p.Check, arch: str) -> Iterator[p.C
             when_imported(name, functools.partial(backend.compile_only, arch, compiled.append))
 
     def visit(call: KernelCall, kernel_key: p.KernelKey) -> Any:
-        size = allowed_configs(runner, call, kernel_key).size
+        size = allowed_configs(runner, call, kernel_key).space.size
         config = next(runner.spaces.first_configs(call, kernel_key))
         checked = functools.partial(p.Checked, kernel_key, configs=size, config=config, verified=True)
         compiled.clear()

@@ -17,7 +17,9 @@ from tunefleet.runtime.factories import factory_fingerprint
 from tunefleet.runtime.fingerprint import fingerprint, first_fingerprint
 from tunefleet.runtime.keys import is_tensor
 from tunefleet.runtime.tunable import TunableCall
-from tunefleet.search_spaces.space import Listed, Space, as_space, compile_effort
+from tunefleet.search_spaces.sifting import Allowed
+from tunefleet.search_spaces.space import Joined, Listed, Space, as_space, compile_effort
+from tunefleet.search_spaces.sums import LISTED_UP_TO
 from tunefleet.workers import blame
 from tunefleet.workers import protocol as p
 from tunefleet.workers.execution import loading
@@ -26,48 +28,55 @@ from tunefleet.workers.execution.pinning import Operation
 from tunefleet.workers.execution.prepared_case import PreparedCase
 from tunefleet.workers.execution.runner import USER_ERRORS, TrialRunner
 
-LISTED_UP_TO = 50_000  # A larger grid stays a grid, and `where` is applied as its configs are drawn.
 _MAX_RUNS = 24
 # A library's author has chosen its configs one by one, so all are likely to be tried. Its space is compiled ahead of
 # time up to this many times the size that a tunable's is.
 _LIBRARY_PREFETCH_FACTOR = 4
 
 
-def allowed_configs(runner: TrialRunner, call: KernelCall, kernel_key: p.KernelKey) -> Space:
-    """The kernel's space for this key, less what ``where`` refuses."""
-    target = runner.context.hello.target
+def allowed_configs(runner: TrialRunner, call: KernelCall, kernel_key: p.KernelKey) -> Allowed:
+    """The kernel's space for this key, less what ``where`` is known to refuse."""
     with loading.blaming(f"listing the space of {kernel_key.kernel} failed"):
-        space = runner.spaces.of(call, kernel_key)
-        if not space.size:
+        size = runner.spaces.of(call, kernel_key).size
+        if not size:
             raise BadInput(f"its space is empty for {kernel_key.key}")
-        if space.size > LISTED_UP_TO:
-            call.allows(space[0], target)  # A mistake in `where` should show now, and not in every trial.
-            return space
-        allowed = Listed(config for config in space if call.allows(config, target))
-        if not allowed.size:
-            raise BadInput(f"its space is empty for {kernel_key.key}: `where` refuses all {space.size} configs")
+        allowed = runner.spaces.allowed(call, kernel_key)
+        if allowed.is_drawn and not allowed.space.size:
+            raise BadInput(
+                f"its {size:,} configs are too many to put to `where`, which refuses all that were drawn at random for "
+                f"{kernel_key.key}: make the grid smaller, or list the configs"
+            )
+        if not allowed.space.size:
+            raise BadInput(f"its space is empty for {kernel_key.key}: `where` refuses all {size} configs")
         return allowed
+
+
+def _with_extras(space: Space, extras: list[Config]) -> Space:
+    """Hints and a default join any space but a large grid."""
+    if not isinstance(space, Listed | Joined) or all(space.find(config) is not None for config in extras):
+        return space
+    return Listed([*space, *extras]) if isinstance(space, Listed) else Joined([*space.parts, Listed(extras)])
 
 
 def kernel_info(runner: TrialRunner, call: KernelCall, kernel_key: p.KernelKey) -> p.KernelInfo:
     target = runner.context.hello.target
-    space = allowed_configs(runner, call, kernel_key)
+    allowed = allowed_configs(runner, call, kernel_key)
+    declared = runner.spaces.of(call, kernel_key)
     with loading.blaming(f"listing the hints of {kernel_key.kernel} failed"):
         hints = tuple(config for config in call.hints(target) if call.allows(config, target))
     default = call.default()
-    if isinstance(space, Listed):
-        extras = list(hints)
-        if default is not None and _competes(runner, call, default):
-            extras.append(default)
-        if any(space.find(config) is None for config in extras):
-            space = Listed([*space, *extras])
+    extras = list(hints)
+    if default is not None and _competes(runner, call, default):
+        extras.append(default)
     is_tunable = isinstance(call, TunableCall)
     code = getattr(call.function, "__code__", None) if is_tunable else None
     return p.KernelInfo(
         kernel_key,
         first_fingerprint(*call.code),
-        space,
+        _with_extras(allowed.space, extras),
         default=default,
+        declared=_with_extras(declared, extras) if declared.size > LISTED_UP_TO else None,
+        is_drawn=allowed.is_drawn,
         hints=hints,
         factory=factory_fingerprint(call),
         is_tunable=is_tunable,
