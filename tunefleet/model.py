@@ -55,6 +55,8 @@ _MODELS_BY_ARCH = {
 _SHARED_KB = dict(sm_70=96, sm_75=64, sm_80=163, sm_86=99, sm_87=163, sm_89=99, sm_90=227)
 _SHARED_KB |= dict(sm_100=227, sm_103=227, sm_110=227, sm_120=99, sm_121=99, gfx90a=64, gfx942=64, gfx950=160)
 
+_CANONICAL_JSON = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
+
 # The standard error of a median is 1.253 sigma / sqrt(n), and sigma is 1.483 times half the interquartile range.
 _MEDIAN_ERROR_PER_SPREAD = 1.86
 
@@ -74,6 +76,8 @@ def plain(value: Any) -> Any:
     """The strict JSON form of a value. Dtypes, enums and functions become their names."""
     if value is None or type(value) in (bool, int, str):
         return value
+    if type(value) in (list, tuple):  # Planning a large job spends much of its time here, so these skip the slow tests.
+        return list(map(plain, value))
     if isinstance(value, enum.Enum):
         return plain(value.value)
     if isinstance(value, float):
@@ -142,7 +146,7 @@ def parse_value(text: str) -> Any:
 
 def canonical(value: Any) -> str:
     """One ASCII text for all equal values, whatever the order of their keys."""
-    return json.dumps(plain(value), sort_keys=True, separators=(",", ":"))
+    return _CANONICAL_JSON.encode(plain(value))
 
 
 def digest(*parts: Any) -> str:

@@ -16,6 +16,7 @@ from tunefleet.db import tables as t
 from tunefleet.db.conditions import is_among, is_of_kernel, is_of_keys, may_have, text_digest
 from tunefleet.db.database import clean, find_or_add, insert, now
 from tunefleet.model import (
+    MAX_CASES,
     Basis,
     Case,
     Config,
@@ -73,6 +74,7 @@ def target_of(row: Any) -> Target:
     return _target(row.device, row.arch, row.toolchain)
 
 
+@functools.lru_cache(maxsize=1024)
 def version_digest(kernel: str, fingerprint: str, target: Target, of_gate: bool = False) -> str:
     return (t.GATE_PREFIX if of_gate else "") + digest(kernel, fingerprint, target.to_json())
 
@@ -81,6 +83,7 @@ def version_of(search: Search) -> str:
     return version_digest(search.kernel, search.fingerprint, search.target, search.of_gate)
 
 
+@functools.lru_cache(maxsize=2 * MAX_CASES)  # Planning asks for each one several times.
 def search_digest(search: Search) -> str:
     """Identifies a search. Jobs share trials exactly when their searches have the same digest."""
     basis = [getattr(search.basis, field.name) for field in dataclasses.fields(search.basis)]

@@ -17,6 +17,7 @@ from tunefleet.backends.registry import BACKENDS
 Path = tuple[Any, ...]  # the indices, keys and attribute names that lead to a leaf
 
 _NUMBERS = (bool, int, float, complex)
+_SCALARS = frozenset((*_NUMBERS, str, type(None)))
 # Callables from these packages are kernels and operators. What they hold is not data.
 _PACKAGES_OF_CODE = ("tunefleet", "torch", "numpy", "tvm_ffi", *BACKENDS)
 
@@ -78,7 +79,7 @@ def attributes(value: Any) -> dict[str, Any]:
 
 def children(value: Any) -> Mapping[Any, Any] | None:
     """A container's items by position, key or attribute. None for a leaf."""
-    if is_torch(value) or is_numpy(value):
+    if type(value) in _SCALARS or is_torch(value) or is_numpy(value):
         return None
     if isinstance(value, Mapping):
         return value

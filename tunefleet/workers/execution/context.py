@@ -66,6 +66,7 @@ class Context:
         self.config: Config | None = None
         self._stage = p.Stage("start")
         self._staged_at = 0.0
+        self._imported: set[str] = set()  # workloads
 
         # How compiles and launches are handled
         self._compile_elsewhere = False
@@ -119,6 +120,13 @@ class Context:
             yield
         finally:
             self.stage(outer)
+
+    @contextlib.contextmanager
+    def importing(self, workload: str) -> Iterator[None]:
+        """The import stage. It is not announced once the workload is loaded, since no code of the user's runs then."""
+        with contextlib.nullcontext() if workload in self._imported else self.staged("import"):
+            yield
+        self._imported.add(workload)
 
     # Modes
 

@@ -23,6 +23,9 @@ FLAG_TYPES = (type(None), bool, int, float, str)
 _CACHE: Any = type(functools.cache(print))  # The class has no public name.
 
 Place = tuple[int, Any]  # the id of a namespace, and a name in it
+Scopes = dict[str, dict[str, Any]]  # modules' variables, by the module's name
+
+_last_looks: dict[str, tuple[dict[str, Any], Scopes]] = {}  # by package: `sys.modules` as it was, and what was found
 
 
 @functools.cache
@@ -30,19 +33,29 @@ def _is_users_file(path: str) -> bool:
     return not is_installed(path)
 
 
+def _scopes_of(package: str) -> Scopes:
+    """A look at each of torch's modules costs more than all else in a small case, so it waits for a new import."""
+    modules = sys.modules.copy()
+    if package in _last_looks and _last_looks[package][0] == modules:
+        return _last_looks[package][1]
+    scopes = {}
+    for name, module in modules.items():
+        scope = getattr(module, "__dict__", {})
+        top, path = name.partition(".")[0], scope.get("__file__")
+        if not isinstance(path, str) or top in _WORKERS_OWN or in_toolchain(top):
+            continue
+        if top == package or _is_users_file(path):
+            scopes[name] = scope
+    _last_looks[package] = (modules, scopes)
+    return scopes
+
+
 class Modules:
     """Holds the variables of the modules that a workload had imported when this was made."""
 
     def __init__(self, workload: Workload) -> None:
         package = str(getattr(workload.function, "__module__", "")).partition(".")[0]
-        self._scopes: dict[str, dict[str, Any]] = {}
-        for name, module in list(sys.modules.items()):
-            scope = getattr(module, "__dict__", {})
-            top, path = name.partition(".")[0], scope.get("__file__")
-            if not isinstance(path, str) or top in _WORKERS_OWN or in_toolchain(top):
-                continue
-            if top == package or _is_users_file(path):
-                self._scopes[name] = scope
+        self._scopes = _scopes_of(package)
 
     def values(self) -> Iterator[Any]:
         for scope in self._scopes.values():

@@ -6,6 +6,7 @@ A case holds only JSON values, so enums and dtypes travel as names. What the bui
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import sys
 import types
@@ -33,6 +34,7 @@ class _Declared:
     default: Any = None
 
 
+@functools.cache
 def parameters_of(workload: Workload) -> tuple[dict[str, inspect.Parameter], bool]:
     """The named parameters, and whether it takes others too."""
     parameters = inspect.signature(workload.build).parameters
@@ -108,6 +110,7 @@ def _alternatives(annotation: Any, scope: Mapping[str, Any]) -> list[Any]:
     return [] if annotation in (inspect.Parameter.empty, Any, object, ...) else [annotation]
 
 
+@functools.cache
 def _declared(workload: Workload, name: str) -> _Declared:
     declared = _Declared()
     examples = [value for value in workload.grid.get(name, ()) if named_values.is_named(value)]
@@ -130,14 +133,23 @@ def _declared(workload: Workload, name: str) -> _Declared:
     return declared
 
 
+@functools.cache
+def _own_values(workload: Workload, name: str) -> dict[str, Any]:
+    """Those values of the workload's grid that are passed on as they are listed, by their canonical texts."""
+    values = workload.grid.get(name, ())
+    has_named = any(map(named_values.is_named, values))
+    own: dict[str, Any] = {}
+    for listed in values:
+        is_text_among_named = has_named and isinstance(listed, str)  # such as "none" beside dtypes
+        if is_text_among_named or named_values.with_full_names(listed) != plain(listed):
+            own.setdefault(canonical(listed), listed)
+    return own
+
+
 def _restored(workload: Workload, name: str, value: Any) -> Any:
-    for listed in workload.grid.get(name, ()):
-        if canonical(listed) != canonical(value):
-            continue
-        if named_values.with_full_names(listed) != plain(listed):
-            return listed
-        if isinstance(listed, str) and any(map(named_values.is_named, workload.grid[name])):
-            return listed  # such as "none" beside dtypes
+    own = _own_values(workload, name)
+    if own and canonical(value) in own:
+        return own[canonical(value)]
     return _as_declared(name, value, _declared(workload, name), _scope(workload))
 
 

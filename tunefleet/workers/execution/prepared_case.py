@@ -62,7 +62,7 @@ class PreparedCase:
         self._pinned_case = pinned_case
         self._substitute = substitute
         self.seed = seed
-        with context.staged("import"):
+        with context.importing(pinned_case.case.workload):
             self.workload = self._load_workload()
         self.params = bind_params(self.workload, pinned_case.case)
         with context.staged("inputs"), context.compiling_here():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -60,7 +59,7 @@ class TrialRunner:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.spaces = Spaces(context.hello.target, context.keep_alive)
-        self._prepared: collections.OrderedDict[Case, PreparedCase] = collections.OrderedDict()
+        self._prepared: dict[Case, PreparedCase] = {}
         self.untouched: Snapshot | None = None  # the workload's modules, from before any config ran
         self._on_device: dict[Case, bool] = {}  # whether each case was seen to use the accelerator
         self.last_precision = "float64"  # of the outputs in the latest check
@@ -96,21 +95,21 @@ class TrialRunner:
         self.context.case = case
         if case not in self._prepared:
             self.keep(case, self.prepare(pinned_case))
-        self._prepared.move_to_end(case)
+        self._prepared[case] = self._prepared.pop(case)  # It moves to the end.
         self._prepared[case].apply_settings()
         return self._prepared[case]
 
     def keep(self, case: Case, prepared: PreparedCase) -> None:
         room = _KEPT_SHARE * self.context.device.memory_bytes - prepared.size_bytes
         while self._prepared and (len(self._prepared) >= _KEPT_CASES or self.held_bytes > room):
-            self._prepared.popitem(last=False)
+            self.forget(next(iter(self._prepared)))
         self._prepared[case] = prepared
 
     def shrink_to(self, share: float) -> None:
         """Drops cases until this process holds no more than this share of the device's memory."""
         keep_bytes = share * self.context.device.memory_bytes
         while self._prepared and self.held_bytes > keep_bytes:
-            self._prepared.popitem(last=False)
+            self.forget(next(iter(self._prepared)))
         self.context.device.release_memory(keep_bytes)
 
     def forget(self, case: Case) -> None:

@@ -85,10 +85,8 @@ class Settings:
         self._flags_before_build = modules.flags()
 
     def end_build(self) -> CaseSettings:
-        before = self._before_build
-        changed = {
-            name: os.environ.get(name) for name in {*before, *os.environ} if os.environ.get(name) != before.get(name)
-        }
+        before, after = self._before_build, dict(os.environ)
+        changed = {name: after.get(name) for name, _ in before.items() ^ after.items()}
         for name in changed:
             self._original_variables.setdefault(name, before.get(name))
         flags = {}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
-import multiprocessing.connection
 import os
+import select
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -39,6 +39,9 @@ class Child:
         childs_lifeline, self._lifeline = os.pipe()
         self._output_pipe, childs_output = os.pipe()
         os.set_blocking(self._output_pipe, False)
+        self._poll = select.poll()  # Making one for each message would take longer than reading the message.
+        self._poll.register(self._connection, select.POLLIN)
+        self._poll.register(self._output_pipe, select.POLLIN)
         self._output = b""
         self._max_bytes = _MEMORY_SHARE * memory_limit_bytes()
         self.alive = True
@@ -69,10 +72,10 @@ class Child:
         try:
             self._connection.send((task, siblings))
             while True:
-                ready = multiprocessing.connection.wait([self._connection, self._output_pipe], _POLL_S)
+                ready = [fd for fd, _ in self._poll.poll(1000 * _POLL_S)]
                 if self._output_pipe in ready:
                     self._read_output()
-                if self._connection not in ready:
+                if self._connection.fileno() not in ready:
                     if time.monotonic() - limits_checked_at >= _POLL_S:
                         limits_checked_at = time.monotonic()
                         if death := self._enforce_limits(stage, limits_checked_at - stage_began, timeouts):

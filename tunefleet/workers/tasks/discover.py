@@ -91,7 +91,7 @@ def discover(runner: TrialRunner, task: p.Discover) -> p.Discovered:
     context = runner.context
     context.case = task.case
     context.config = None
-    with context.staged("import"):
+    with context.importing(task.case.workload):
         workload = loading.load_workload(task.case.workload)
     basis = _basis_of(workload)
     direct = _looks_direct(workload)
