@@ -28,13 +28,13 @@ SPACES = {
 WORKLOAD = """
 import tunefleet
 
-@tunefleet.tunable({space}, key=lambda n: dict(N=n), where={where})
-def kernel(n, *, config):
+@tunefleet.tunable({space}, key=lambda m, n: dict(M=m, N=n), where={where})
+def kernel(m, n, *, config):
     return n
 
-@tunefleet.workload(kernel, reference=lambda n: n, grid=dict(N=range({cases})))
-def work(N):
-    return (N,)
+@tunefleet.workload(kernel, reference=lambda m, n: n, grid=dict(M=range({rows}), N=range({columns})))
+def work(M, N):
+    return M, N
 """
 
 
@@ -49,7 +49,9 @@ def time_job(folder: str, *flags: str) -> tuple[float, dict]:
 
 
 def write_workload(folder: str, space: str, where: str | None = None, cases: int = 1) -> None:
-    Path(folder, "work.py").write_text(WORKLOAD.format(space=space, where=where and f"lambda c: {where}", cases=cases))
+    columns = min(cases, 100)
+    text = WORKLOAD.format(space=space, where=where and f"lambda c: {where}", rows=cases // columns, columns=columns)
+    Path(folder, "work.py").write_text(text)
 
 
 def time_spaces(repeats: int) -> None:
@@ -90,7 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["spaces", "cases", "again"])
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--cases", type=int, default=20_000)
+    parser.add_argument("--cases", type=int, default=20_000, help="a multiple of 100")
     given = parser.parse_args()
     if given.only in (None, "spaces"):
         time_spaces(given.repeats)

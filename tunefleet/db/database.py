@@ -6,13 +6,14 @@ import datetime
 import os
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar, cast
 
 import sqlalchemy as sa
 
 from tunefleet.db import receipts, schema
 from tunefleet.db.address import Address
+from tunefleet.db.conditions import is_among
 from tunefleet.db.outage import Outage, ReadOnly, TryAgain
 from tunefleet.db.server import Server
 from tunefleet.db.sqlite_file import SqliteFile
@@ -55,14 +56,32 @@ def insert(connection: sa.Connection, table: sa.Table) -> Any:
 
 def find_or_add(connection: sa.Connection, table: sa.Table, digest: str, values: Mapping[str, Any]) -> int:
     """The id of the row with this digest, which is inserted with ``values`` if it is missing."""
-    find = sa.select(table.c.id).where(table.c.digest == digest)
-    found = connection.scalar(find)
-    if found is None:
-        row = {name: clean(value) if isinstance(value, str) else value for name, value in values.items()}
-        connection.execute(insert(connection, table).on_conflict_do_nothing(), {**row, "digest": digest})
-        found = connection.scalar(find)
-    receipts.note_id(connection, table, int(found), digest)
-    return int(found)
+    return find_or_add_all(connection, table, {digest: values})[digest]
+
+
+def find_or_add_all(
+    connection: sa.Connection, table: sa.Table, rows: Mapping[str, Mapping[str, Any]]
+) -> dict[str, int]:
+    """The same for many rows, by their digests. Those that are missing are inserted in their order."""
+    ids = find_ids(connection, table, rows)
+    missing = {
+        digest: {name: clean(value) if isinstance(value, str) else value for name, value in values.items()}
+        for digest, values in rows.items()
+        if digest not in ids
+    }
+    if missing:
+        statement = insert(connection, table).on_conflict_do_nothing()
+        connection.execute(statement, [{**row, "digest": digest} for digest, row in missing.items()])
+        ids |= find_ids(connection, table, missing)
+    for digest, row_id in ids.items():
+        receipts.note_id(connection, table, row_id, digest)
+    return ids
+
+
+def find_ids(connection: sa.Connection, table: sa.Table, digests: Iterable[str]) -> dict[str, int]:
+    """By digest, for the rows that the table has."""
+    rows = connection.execute(sa.select(table.c.digest, table.c.id).where(is_among(table.c.digest, digests)))
+    return {row.digest: row.id for row in rows}
 
 
 class Database:

@@ -52,8 +52,7 @@ def search_ids(connection: sa.Connection, kernel: str, keys: Collection[Key]) ->
 def adopt(connection: sa.Connection, search: Search, configs: Collection[Config], tag: str) -> None:
     """Moves the gates' trials of these configs to ``search``, unless it has its own. They stay their gate's work."""
     trial = t.trials.c
-    own = trials.find_search(connection, search)
-    twin = trials.find_search(connection, dataclasses.replace(search, of_gate=True))
+    own, twin = trials.find_searches(connection, [search, dataclasses.replace(search, of_gate=True)])
     wanted = {config.text for config in configs}
     wanted -= set(connection.scalars(sa.select(trial.config).where(trial.search_id == own)))
     rows = connection.execute(sa.select(t.trials).where(trial.search_id == twin)).mappings()

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from tunefleet.db import tables as t
 from tunefleet.db.conditions import is_among, is_of_kernel, is_of_keys, may_have, text_digest
-from tunefleet.db.database import clean, find_or_add, insert, now
+from tunefleet.db.database import clean, find_ids, find_or_add, find_or_add_all, insert, now
 from tunefleet.model import (
     MAX_CASES,
     Basis,
@@ -110,7 +110,7 @@ def add_version(connection: sa.Connection, search: Search) -> int:
 def add_searches(connection: sa.Connection, searches: Sequence[Search]) -> list[int]:
     """The id of each search. Those that are new are added."""
     versions: dict[tuple[str, str, Target], int] = {}
-    ids = []
+    rows: dict[str, dict[str, Any]] = {}
     for search in searches:
         version = (search.kernel, search.fingerprint, search.target)
         if version not in versions:
@@ -131,12 +131,14 @@ def add_searches(connection: sa.Connection, searches: Sequence[Search]) -> list[
             flops=search.flops,
             bytes=search.bytes,
         )
-        ids.append(find_or_add(connection, t.searches, digest=search_digest(search), values=values))
-    return ids
+        rows.setdefault(search_digest(search), values)
+    ids = find_or_add_all(connection, t.searches, rows)
+    return [ids[search_digest(search)] for search in searches]
 
 
-def find_search(connection: sa.Connection, search: Search) -> int | None:
-    return connection.scalar(sa.select(t.searches.c.id).where(t.searches.c.digest == search_digest(search)))
+def find_searches(connection: sa.Connection, searches: Sequence[Search]) -> list[int | None]:
+    digests = list(map(search_digest, searches))
+    return list(map(find_ids(connection, t.searches, digests).get, digests))
 
 
 @dataclass(frozen=True)
@@ -192,11 +194,17 @@ def searches_of(connection: sa.Connection, kernel: str, keys: Collection[Key] | 
     ]
 
 
-def history(connection: sa.Connection, search: int) -> dict[Config, TrialSummary]:
-    """The stored trials of a search, in the order that they ran."""
+@functools.cache
+def _history_query() -> sa.Executable:
+    """A job runs it for each of its searches, and building it takes longer than running it."""
     trial = t.trials.c
     query = sa.select(trial.config, trial.status, trial.time_us, trial.timer, trial.timeout_s)
-    rows = connection.execute(query.where(trial.search_id == search).order_by(trial.id))
+    return query.where(trial.search_id == sa.bindparam("search")).order_by(trial.id)
+
+
+def history(connection: sa.Connection, search: int) -> dict[Config, TrialSummary]:
+    """The stored trials of a search, in the order that they ran."""
+    rows = connection.execute(_history_query(), dict(search=search))
     return {
         Config.parse(config): TrialSummary(Status(status), time_us, timer, timeout_s=timeout_s, stored=True)
         for config, status, time_us, timer, timeout_s in rows

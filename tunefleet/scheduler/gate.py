@@ -97,12 +97,12 @@ class GatePlanner(Planner):
         searches = [self._without_others_edits(search, base) for search in searches]
         like_a_nights = [dataclasses.replace(search, of_gate=False) for search in searches]
         sign = functools.partial(finished.accepted_signatures, plan, settings=draft.settings, seed=self._options.seed)
-        if winner.signature in sign(like_a_nights):
+        if winner.signature is not None and winner.signature in sign(like_a_nights):
             return True
         # It may have had more cases than these, or a search that left no signature.
         if not {self._store.twin(search) for search in searches} <= {time.search for time in winner.times}:
             return False
-        if winner.signature in (None, HELD):
+        if winner.signature is None or winner.signature == HELD:
             return True
         return winner.signature in sign(finished.searches_of(self._store, base, like_a_nights[0]))
 

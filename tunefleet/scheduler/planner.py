@@ -137,9 +137,8 @@ class Planner:
         if not dry_run:
             return self._database.write(lambda connection: trials.add_searches(connection, searches))
         # No row has the id 0, so a search that the store lacks finds no trials.
-        return self._database.read(
-            lambda connection: [trials.find_search(connection, search) or 0 for search in searches], [0] * len(searches)
-        )
+        found = self._database.read(lambda connection: trials.find_searches(connection, searches), [0] * len(searches))
+        return [search_id or 0 for search_id in found]
 
     def _adopt_gates_trials(self, uses: Sequence[KernelUse], plan: StudyPlan) -> None:
         """Takes over what gates have measured of this very code, but no config from outside today's space."""
@@ -342,7 +341,7 @@ class Planner:
         """A search's own trials, with those that a gate may reuse of other jobs', or that a dry run would adopt."""
         twin = self._store.twin(search)
         if twin is None:
-            return self._store.results(search_id)
+            return self._store.results(search_id) if self._store.may_have_trials(search) else {}
         # Trials move from the gates' search to the other, so that is read second.
         if self.of_gate:
             own, theirs = self._store.results(search_id), self._store.results(twin)

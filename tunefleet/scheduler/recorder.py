@@ -27,6 +27,9 @@ _OLD_SCHEMA = (
     "The store has an older schema: run `tunefleet db upgrade`."
 )
 
+# The heads that one transaction has set, by kernel and device model: the version's digest and default, and its id.
+_Heads = dict[tuple[str, str], tuple[tuple[str, Config | None], int]]
+
 
 class Recorder:
     """A job's only writer. It holds the job's counts, and whatever the driver has given it since the last write."""
@@ -190,8 +193,10 @@ class Recorder:
             if self._trial_rows:
                 trials.save(connection, self._trial_rows, tag)
             bans_of = functools.cache(lambda kernel: bans.Banned(bans.in_force(connection, tag, kernel)))
+            heads: _Heads = {}
             for study in self._concluded:
-                self._write_conclusion(connection, study, job=job, is_banned=bans_of(study.plan.kernel_key.kernel))
+                is_banned = bans_of(study.plan.kernel_key.kernel)
+                self._write_conclusion(connection, study, job=job, is_banned=is_banned, heads=heads)
             for each in self._operations:
                 uid = digest(self._uid, each.time.case.workload, each.time.case.params, each.time.target.to_json())
                 operations.save(connection, uid=uid, job=job, tag=tag, time=each.time, of_gate=self._of_gate)
@@ -217,13 +222,18 @@ class Recorder:
         self._operations = []
         self._written_at = time.monotonic()
 
-    def _write_conclusion(self, connection: Any, study: Study, *, job: int, is_banned: bans.Banned) -> None:
+    def _write_conclusion(
+        self, connection: Any, study: Study, *, job: int, is_banned: bans.Banned, heads: _Heads
+    ) -> None:
         search = study.searches[0].search
         tag = self._options.tag
         winner = study.winner
         if winner is None and (study.cut_short or study.spares_incumbent):
             return  # Nothing was learnt that would outdate the answers that the store has.
-        version = winners.set_head(connection, tag, search, study.plan.default)
+        place, wanted = (search.kernel, search.target.device), (trials.version_of(search), study.plan.default)
+        if place not in heads or heads[place][0] != wanted:
+            heads[place] = (wanted, winners.set_head(connection, tag, search, study.plan.default))
+        _, version = heads[place]
         for case_search in study.searches:
             self._current_checks[version, case_search.search.case.workload] = case_search.search
         if winner is None:

@@ -75,7 +75,8 @@ class StoreView:
             self._keys |= {(kernel, key): found.get(key) or _StoredKey() for key in new}
 
     def _stored(self, kernel: str, key: Key) -> _StoredKey:
-        self.read_keys(kernel, [key], with_finals=False)
+        if (kernel, key) not in self._keys:
+            self.read_keys(kernel, [key], with_finals=False)
         return self._keys[kernel, key]
 
     def current_winners(self, kernel: str, key: Key) -> list[winners.StoredWinner]:
@@ -93,9 +94,14 @@ class StoreView:
     def results(self, search: int) -> dict[Config, TrialSummary]:
         return self._database.read(lambda connection: trials.history(connection, search), {})
 
+    def may_have_trials(self, search: Search) -> bool:
+        """False for a search that the store lacked, which saves a new job a query for each."""
+        self._stored(search.kernel, search.key)
+        return trials.search_digest(search) in self._search_ids
+
     def twin(self, search: Search) -> int | None:
         """The id of the gates' search of the same thing, or, for a gate's search, that of the other jobs'."""
-        self.read_keys(search.kernel, [search.key], with_finals=False)
+        self._stored(search.kernel, search.key)
         if not self._search_ids:
             return None
         return self._search_ids.get(trials.search_digest(dataclasses.replace(search, of_gate=not search.of_gate)))
