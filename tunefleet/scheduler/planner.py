@@ -137,9 +137,8 @@ class Planner:
         if not dry_run:
             return self._database.write(lambda connection: trials.add_searches(connection, searches))
         # No row has the id 0, so a search that the store lacks finds no trials.
-        return self._database.read(
-            lambda connection: [trials.find_search(connection, search) or 0 for search in searches], [0] * len(searches)
-        )
+        found = self._database.read(lambda connection: trials.find_searches(connection, searches), [0] * len(searches))
+        return [search_id or 0 for search_id in found]
 
     def _adopt_gates_trials(self, uses: Sequence[KernelUse], plan: StudyPlan) -> None:
         """Takes over what gates have measured of this very code, but no config from outside today's space."""
@@ -168,6 +167,8 @@ class Planner:
             margin=self._options.margin,
             weight=settings.weight,
             is_banned=is_banned,
+            declared=info.declared,
+            is_drawn=info.is_drawn,
         )
         paths = list(dict.fromkeys([*self._options.start_from, *settings.start_from]))
         starts = self._find_starts(info, search.target, plan.space, paths) if self._find_starts and paths else []
@@ -288,7 +289,7 @@ class Planner:
             former_passes=former_passes,
             # If none of them can be run, nothing can show that the case has broken since.
             passed_before=case_search.passed_before or not former_passes,
-            listed=space if isinstance(space, Listed) else None,
+            listed=space if isinstance(space, Listed) and not use.info.is_drawn else None,
         )
 
     def _hints(self, use: KernelUse, live: Sequence[LiveCase]) -> list[Config]:
@@ -340,7 +341,7 @@ class Planner:
         """A search's own trials, with those that a gate may reuse of other jobs', or that a dry run would adopt."""
         twin = self._store.twin(search)
         if twin is None:
-            return self._store.results(search_id)
+            return self._store.results(search_id) if self._store.may_have_trials(search) else {}
         # Trials move from the gates' search to the other, so that is read second.
         if self.of_gate:
             own, theirs = self._store.results(search_id), self._store.results(twin)
