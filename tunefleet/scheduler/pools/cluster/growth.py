@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from tunefleet.scheduler.pools.cluster.view import MODEL, NODE_ID
 
 _MOST_REQUESTS = 64  # for one wish. More follow as nodes arrive.
 _MOST_AT_ONCE = 8  # Each takes a call to the head.
+_SETTLE_S = 2.0  # Withdrawn leases stay in the autoscaler's count for a moment, where new ones would add to them.
 
 
 class Wish(NamedTuple):
@@ -29,6 +31,7 @@ class Growth:
     def __init__(self) -> None:
         self._requests: dict[Wish, list[Lease]] = {}
         self._nodes: list[str] = []
+        self._settled_at = 0.0
 
     @property
     def leases(self) -> list[str]:
@@ -36,9 +39,12 @@ class Growth:
 
     def ask(self, wishes: Mapping[Wish, int], nodes: Iterable[str]) -> None:
         present = sorted(nodes)
-        if not set(present) <= set(self._nodes):
+        if not set(present) <= set(self._nodes) and self.leases:
             self.withdraw()
+            self._settled_at = time.monotonic() + _SETTLE_S
         self._nodes = present
+        if time.monotonic() < self._settled_at:
+            return
         for wish in {*wishes, *self._requests}:
             leases = self._requests.setdefault(wish, [])
             count = min(wishes.get(wish, 0), _MOST_REQUESTS, len(leases) + _MOST_AT_ONCE)
