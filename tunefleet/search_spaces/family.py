@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tunefleet.model import Config
+from tunefleet.search_spaces.encoding import Array, Encoder
 from tunefleet.search_spaces.space import Space
-from tunefleet.search_spaces.surrogate import Array, Encoder, Evidence, Surrogate, scores_of
-
-_DOUBLINGS_PER_REMOTENESS = 2.0  # Another device or kernel version is as far away as a size four times as large.
+from tunefleet.search_spaces.surrogate import Evidence, Surrogate, scores_of
 
 # The model's cost is cubic in the number of trials that it is given, so that number is limited.
 _MAX_TRIALS_TO_PREDICT = 320
@@ -35,9 +35,10 @@ _RIDGE = 0.1  # keeps the regression of compile times solvable when there are fe
 class Member:
     """The trials of one search. A running search shares these collections with its strategy, which changes them."""
 
-    position: tuple[float, ...]  # the log2 of its key's sizes, then how remote its kernel version and device are
+    position: tuple[float, ...]  # the log2 of its key's sizes
     times: Mapping[Config, float | None]  # in µs; None for a failure
     pending: Iterable[Config] = ()
+    is_remote: bool = False  # of another device model or another version of the kernel
 
     def fastest(self, count: int) -> list[Config]:
         passed = ((time_us, config.text, config) for config, time_us in self.times.items() if time_us)
@@ -61,7 +62,19 @@ class Family:
         self, id: int, position: tuple[float, ...], times: Mapping[Config, float | None], remoteness: int
     ) -> None:
         """``remoteness`` is 0, 1 or 2: one for another version of the kernel, and one for another device model."""
-        self.members.setdefault(id, Member((*position, _DOUBLINGS_PER_REMOTENESS * remoteness), times))
+        self.members.setdefault(id, Member(position, times, is_remote=remoteness > 0))
+
+    def stored_winners(self, position: tuple[float, ...], count: int) -> list[Config]:
+        """Up to ``count`` configs that did best in the stored searches nearest to a position, the remote ones last.
+
+        A remote search gives only its winner. Its runners-up are much alike, and would draw the search to their region.
+        """
+        stored = (member for id, member in self.members.items() if isinstance(id, int))
+        nearest = heapq.nsmallest(count, stored, key=lambda m: (m.is_remote, math.dist(m.position, position)))
+        winners = []
+        for member in nearest:
+            winners += member.fastest(1 if member.is_remote else count // len(nearest))
+        return winners
 
     def note_compile(self, config: Config, compile_s: float) -> None:
         first_s = self.compile_s.setdefault(config, compile_s)

@@ -2,9 +2,9 @@
 
 It is Bayesian optimization, with the Gaussian process of ``surrogate.py``. A search proposes, in this order:
 
-1. its hints, any values that a stored search of this key never tried, and the best configs of the nearest shapes;
-2. random configs, while there are too few results to model;
-3. the model's picks, until many trials in a row have brought no gain;
+1. its hints, any values that a stored search of this key never tried, and the winners of the nearest stored searches;
+2. random configs, usual ones first, while there are too few results to model;
+3. the model's picks, by turns from anywhere and from near its best configs, until many in a row have brought no gain;
 4. the configs one step away from its best ones. A gain there takes it back to 3.
 
 The model predicts a mean and a standard deviation for each config's score, where lower is better. It picks the config
@@ -19,16 +19,17 @@ import itertools
 import math
 import random
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from tunefleet.model import Config, canonical, is_size
+from tunefleet.model import Config, canonical
+from tunefleet.search_spaces import moves
+from tunefleet.search_spaces.encoding import is_unusual
 from tunefleet.search_spaces.family import Family, Member, SpaceModel
 from tunefleet.search_spaces.space import Space
 from tunefleet.search_spaces.strategy import Capacity, Strategy, shuffled
-from tunefleet.search_spaces.surrogate import Acquisition, Array
+from tunefleet.search_spaces.surrogate import Acquisition
 
 # The `auto` strategy tries all the rest of a space if that will take no longer than this, or if this few are left.
 EXHAUST_WITHIN_S = 5.0
@@ -37,47 +38,38 @@ _MIN_TRIALS_TO_KNOW_COST = 8
 
 # When to stop, unless a number of trials was asked for.
 _MIN_GAIN = 1.01  # A trial is a gain if it is this many times faster than the best so far.
-_PATIENCE_PER_DOUBLING = 3.2  # trials in a row that may bring no gain, for each doubling of the space
+_PATIENCE = 1.3  # This many times the square root of the space's size may bring no gain in a row,
+_MAX_PATIENCE = 100  # up to this many.
 _PATIENCE_FACTOR_ALL_FAILED = 8  # while no config has passed
 _MAX_SHARE_OF_SPACE = 0.42
 _MIN_TRIAL_CAP = 32  # the cap on trials where that share would be less
 
-# The share of the window that must be free before a batch is picked, and before the last batch is.
-_MIN_FREE_WINDOW = 0.5
-_MIN_FREE_WINDOW_LAST = 0.75
+_MIN_FREE_WINDOW = 0.5  # the share of the window that must be free before a batch is picked
 
 # A search's neighbours are the other searches of its family whose shapes are nearest.
 _NEIGHBOURS_MODELLED = 8
 _NEIGHBOURS_COPIED = 4  # The best configs of this many are tried here as they are.
 
-# The start.
 _MIN_RESULTS_TO_MODEL = 8
-_CENTRAL_CONFIGS = 64  # the number of random configs that lean toward the middle of the space
-_DRAWS_PER_CENTRAL_CONFIG = 6
 _MAX_SPACE_TO_SCAN = 50_000  # for values that a stored search never tried
-_MAX_VALUES_PER_AXIS = 8  # that are tried one by one, at the start or at the end
+_MAX_NEW_VALUES = 8  # of one parameter, that are tried for that reason
 
-# The configs that the model chooses among.
-_MAX_CANDIDATES = 1500  # A larger space is sampled, around the best configs and at random.
-_OWN_PARENTS = 8  # how many of its best configs are mutated for that sample
-_NEIGHBOUR_PARENTS = 2  # and how many of each neighbour's
-_AXES_TO_MUTATE = (1, 1, 2, 3)  # One of these numbers is drawn.
+_CENTRAL_DRAWS = 12  # Half of the random configs are each the most central of this many.
 
-# The two acquisitions.
-_GLOBAL_KAPPA = 4.0
-_LOCAL_KAPPA = 2.0
-_LOCAL_CENTRES = 3  # The local one stays near this many of the best configs.
-_LOCAL_PENALTY = 0.3  # added to a score for each unit of distance from the nearest of them
-_DISTANCE_PER_RANK = 0.3  # The second best counts as this much further away than the best, and so on.
-_MAX_LOCAL_DISTANCE = 4.0
-_KAPPA_FACTOR_LAST_BATCH = 0.3  # Exploring pays only while there are trials left to follow it up.
-_KAPPA_FACTOR_WITH_NEIGHBOURS = 0.5  # Other shapes do part of the exploring.
+_MAX_CANDIDATES = 1500  # The model chooses among these. A larger space is sampled, near the best and at random.
+_PARENTS = 8  # how many of a search's best configs that sample is drawn around
+_LEADERS = 3  # how many of them a near pick and the closing checks look around
 
-# The checks at the end.
-_REFINED_ALONE = 3  # how many of its best configs a search with no neighbours steps away from
-_NEIGHBOUR_BEST_ALWAYS = 2  # This many of a neighbour's best configs are always tried,
-_NEIGHBOUR_BEST_AT_MOST = 6  # and up to this many
-_NEIGHBOUR_BEST_SLOWDOWN = 1.05  # if they are within this factor of its best.
+_FAR_KAPPA = 4.0
+_FAR_KAPPA_WITH_NEIGHBOURS = 1.0  # A far pick then always tries what no other shape has, which explores enough.
+_NEAR_KAPPA = 2.0
+_STEP_PENALTY = 0.1  # added to a near pick's score for each parameter that differs from the nearest leader's
+_MAX_STEPS_PENALIZED = 4
+_FAILED_NEARBY_PENALTY = 1.0  # the whole range of scores
+_LAST_RESORT_PENALTY = 10.0  # more than any uncertainty makes up for
+
+_NEAR_WINNERS = 6  # Up to this many of a neighbour's best configs are tried at the end,
+_NEAR_WINNER_SLOWDOWN = 1.05  # if they are within this factor of its best.
 
 _thread_controller = functools.cache(ThreadpoolController)  # Making one scans every loaded library.
 
@@ -105,7 +97,7 @@ class GuidedStrategy(Strategy):
         """``position`` is its key's ``key_position``. With ``may_exhaust`` it tries every config if that is cheap."""
         super().__init__(space, known, hints=hints, limit=limit, seed=seed)
         self.family: Family = family
-        self._member = Member((*position, 0.0), self.times, self.pending)
+        self._member = Member(position, self.times, self.pending)
         family.members[self] = self._member
         self._may_exhaust = may_exhaust
         self._exhausting = False
@@ -127,15 +119,16 @@ class GuidedStrategy(Strategy):
 
     @functools.cached_property
     def _neighbours(self) -> list[Member]:
-        """The nearest first."""
+        """The nearest first. Remote searches are left out: a model would trust them even where they mislead."""
         here = self._member.position
-        others = (member for member in self.family.members.values() if member is not self._member)
+        others = (other for other in self.family.members.values() if other is not self._member and not other.is_remote)
         return heapq.nsmallest(_NEIGHBOURS_MODELLED, others, key=lambda member: math.dist(member.position, here))
 
     @property
     def _patience(self) -> int:
-        """How many trials in a row may bring no gain. It grows slowly with the space."""
-        return round(_PATIENCE_PER_DOUBLING * math.log2(self.space.size + 1))
+        """How many trials in a row may bring no gain. Neighbours share the exploring, so they halve it."""
+        patience = min(_PATIENCE * math.sqrt(self.space.size), _MAX_PATIENCE)
+        return round(patience / 2 if self._neighbours else patience)
 
     @property
     def _trials_left(self) -> int:
@@ -184,16 +177,9 @@ class GuidedStrategy(Strategy):
         return untried * capacity.seconds_per_config <= EXHAUST_WITHIN_S
 
     def _batch_room(self, capacity: Capacity) -> int:
-        """How many configs may be picked now. Consulting the model is slow, so it waits until there is room for many.
-
-        The last batch waits longer, so that more results inform it.
-        """
+        """How many configs may be picked now. Consulting the model is slow, so it waits for room for many."""
         room = capacity.window - len(self.pending)
-        is_last_batch = bool(self.pending) and self._trials_left <= room
-        min_free = _MIN_FREE_WINDOW_LAST if is_last_batch else _MIN_FREE_WINDOW
-        if self.times and room < capacity.window * min_free:
-            return 0
-        return room
+        return 0 if self.times and room < capacity.window * _MIN_FREE_WINDOW else room
 
     def _propose(self, count: int, capacity: Capacity) -> Iterator[Config]:
         if self._exhausting:
@@ -203,14 +189,13 @@ class GuidedStrategy(Strategy):
             yield self._hints.popleft()
         yield from self._configs_with_new_values()
         pending_before = len(self.pending)
-        for neighbour in self._neighbours[:_NEIGHBOURS_COPIED]:
-            yield from self.in_space(neighbour.fastest(1))
+        yield from self.in_space(self.family.stored_winners(self._member.position, _NEIGHBOURS_COPIED))
         count -= len(self.pending) - pending_before  # `ask` has made each one that it took pending.
         if not self._fixed_trials:
             count = min(count, self._trials_before_stopping(capacity), self._trials_left)
         if count > 0:
             results = sum(len(member.times) for member in (self._member, *self._neighbours))
-            if results >= _MIN_RESULTS_TO_MODEL and self._model.encoder.axis_count:
+            if results >= _MIN_RESULTS_TO_MODEL and self._model.encoder.feature_count:
                 yield from self._model_picks(count)
             else:
                 yield from self._random_picks(count)
@@ -243,7 +228,7 @@ class GuidedStrategy(Strategy):
         for name, values in self._model.axes.items():
             tried = {canonical(config.get(name)) for config in (*self.times, *self.pending)}
             untried = [text for text in map(canonical, values) if text not in tried]
-            for text in untried[:_MAX_VALUES_PER_AXIS]:
+            for text in untried[:_MAX_NEW_VALUES]:
                 yield max((config for config in self.space if canonical(config.get(name)) == text), key=likeness)
         self._may_have_new_values = False
 
@@ -251,19 +236,24 @@ class GuidedStrategy(Strategy):
         """Up to half are configs that the family has asked for already, so that its searches share those compiles."""
         compiled = sorted(self.family.compiled, key=lambda config: config.text)
         self._rng.shuffle(compiled)
-        configs = itertools.chain(self.in_space(compiled[: count // 2]), self._central_configs())
+        configs = itertools.chain(self.in_space(compiled[: count // 2]), self._starting_configs())
         return self._first_new(configs, count)
 
-    def _central_configs(self) -> Iterator[Config]:
-        """Random configs that lean toward the middle of the space: people build a grid around what they expect to work.
+    def _starting_configs(self) -> Iterator[Config]:
+        """Random configs, those with the fewest unusual sizes first. By turns, two are central and two are not.
 
-        Each is the most central of several draws. After those come all the others, in random order.
+        The ends of a range are seldom best, and often fail, so central configs teach the model more. The others find
+        the spaces in which that is wrong.
         """
         encoder = self._model.encoder
-        for _ in range(_CENTRAL_CONFIGS):
-            drawn = [self._random_config() for _ in range(_DRAWS_PER_CENTRAL_CONFIG)]
-            squared_distances = ((encoder.encode(drawn) - encoder.centre) ** 2).sum(1)
-            yield drawn[int(squared_distances.argmin())]
+        drawn = list(dict.fromkeys(self._random_config() for _ in range(_MAX_CANDIDATES)))
+        drawn.sort(key=_unusual_sizes)
+        for draws in itertools.cycle((_CENTRAL_DRAWS, _CENTRAL_DRAWS, 1, 1)):
+            if not drawn:
+                break
+            group = [config for config in drawn[:draws] if _unusual_sizes(config) == _unusual_sizes(drawn[0])]
+            yield group.pop(encoder.most_central(group))
+            drawn = drawn[len(group) + 1 :] + group
         yield from self._rest_in_order()
 
     def _random_config(self) -> Config:
@@ -280,63 +270,48 @@ class GuidedStrategy(Strategy):
         members = [self._member, *self._neighbours]
         # The cores are busy compiling, and BLAS's threads would only wait for each other.
         with _thread_controller().limit(limits=1):
-            family_results = sum(len(member.times) for member in self.family.members.values())
+            family_results = sum(len(member.times) for member in self.family.members.values() if not member.is_remote)
             model.refit_if_due(members, family_results)
-            points = model.points([*pending, *candidates], self._member)
-            compile_penalties = self.family.compile_penalties(candidates, model.encoder)
-            penalties = np.concatenate([np.zeros(len(pending)), compile_penalties])
             picks = model.surrogate.pick(
                 evidence=model.evidence(members),
-                candidates=points,
-                pending=len(pending),
-                acquisitions=self._acquisitions(count, points, penalties),
+                pending=model.points(pending, self._member),
+                candidates=model.points(candidates, self._member),
+                acquisitions=self._acquisitions(count, candidates),
             )
-        return (candidates[index - len(pending)] for index in picks)
+        return (candidates[index] for index in picks)
 
-    def _acquisitions(self, count: int, points: Array, penalties: Array) -> list[Acquisition]:
-        """One for each pick. Real times are less smooth than the model, so global picks alternate with local ones."""
-        centres = self._model.points(self._member.fastest(_LOCAL_CENTRES), self._member)
-        differing_columns = (points[:, None, :] != centres[None, :, :]).sum(2)
-        distances = differing_columns + _DISTANCE_PER_RANK * np.arange(len(centres))
-        local_penalties = penalties + _LOCAL_PENALTY * distances.min(1, initial=_MAX_LOCAL_DISTANCE)
-        kappa_factor = 1.0
-        if self._trials_left <= count:
-            kappa_factor *= _KAPPA_FACTOR_LAST_BATCH
+    def _acquisitions(self, count: int, candidates: list[Config]) -> list[Acquisition]:
+        """One for each pick. Real times are less smooth than the model, so far picks alternate with near ones."""
+        encoder = self._model.encoder
+        failed_nearby = {config for other in self._neighbours for config, time_us in other.times.items() if not time_us}
+        penalties = self.family.compile_penalties(candidates, encoder)
+        penalties += _FAILED_NEARBY_PENALTY * np.array([config in failed_nearby for config in candidates])
+
+        steps = encoder.differences(candidates, self._member.fastest(_LEADERS)).min(1, initial=_MAX_STEPS_PENALIZED)
+        near = Acquisition(_NEAR_KAPPA, penalties + _STEP_PENALTY * steps)
         if any(neighbour.times for neighbour in self._neighbours):
-            kappa_factor *= _KAPPA_FACTOR_WITH_NEIGHBOURS
-        kinds = [
-            Acquisition(kappa=_GLOBAL_KAPPA * kappa_factor, penalties=penalties),
-            Acquisition(kappa=_LOCAL_KAPPA * kappa_factor, penalties=local_penalties),
-        ]
+            # Shapes that share a model would otherwise all try the same configs, and settle in the same wrong region.
+            asked_for = np.array([config in self.family.compiled for config in candidates])
+            far = Acquisition(_FAR_KAPPA_WITH_NEIGHBOURS, penalties + _LAST_RESORT_PENALTY * asked_for)
+        else:
+            far = Acquisition(_FAR_KAPPA, penalties)
         started = len(self.times) + len(self.pending)
-        return [kinds[trial % len(kinds)] for trial in range(started, started + count)]
+        return [near if trial % 2 else far for trial in range(started, started + count)]
 
     def _candidates(self) -> list[Config]:
         """The new configs that the model chooses among."""
         if self.space.size <= _MAX_CANDIDATES:
             return list(filter(self.is_new, self.space))
-        parents = self._member.fastest(_OWN_PARENTS)
-        for neighbour in self._neighbours:
-            parents += neighbour.fastest(_NEIGHBOUR_PARENTS)
-        mutations = []
-        if parents:
-            mutations = [self._mutated(self._rng.choice(parents)) for _ in range(_MAX_CANDIDATES // 2)]
-        drawn = [self._random_config() for _ in range(_MAX_CANDIDATES // 4)]
-        distinct = dict.fromkeys([*self.in_space([*parents, *mutations]), *drawn])
-        return list(filter(self.is_new, distinct))
-
-    def _mutated(self, config: Config) -> Config:
-        """A config with a few parameters moved along their axes. Short moves are the likeliest, and they wrap round."""
-        rng = self._rng
         axes = self._model.axes
-        changed = {}
-        for name in rng.sample(list(axes), min(len(axes), rng.choice(_AXES_TO_MUTATE))):
-            values = axes[name]
-            index = values.index(config[name]) if config.get(name) in values else 0
-            direction = rng.choice((-1, 1))
-            steps = math.ceil(len(values) ** rng.random() / 2)
-            changed[name] = values[(index + direction * steps) % len(values)]
-        return Config({**config, **changed})
+        parents = self._member.fastest(_PARENTS)
+        parents += [config for member in self._neighbours for config in member.fastest(_LEADERS)]
+        near = list(parents)
+        if parents:
+            near += [moves.mutated(self._rng.choice(parents), axes, self._rng) for _ in range(_MAX_CANDIDATES // 2)]
+        for best in self._member.fastest(1):
+            near += moves.single_changes(best, axes)
+        drawn = [self._random_config() for _ in range(_MAX_CANDIDATES // 2)]
+        return list(filter(self.is_new, dict.fromkeys([*self.in_space(near), *drawn])))
 
     # The checks at the end
 
@@ -346,45 +321,23 @@ class GuidedStrategy(Strategy):
         # So whatever may win on a neighbour needs a time here too.
         for neighbour in self._neighbours[:_NEIGHBOURS_COPIED]:
             yield from self.in_space(_near_winners(neighbour))
-        for config in self._member.fastest(1 if self._neighbours else _REFINED_ALONE):
-            yield from self.in_space(self._single_steps(config))
+        for config in self._member.fastest(1 if self._neighbours else _LEADERS):
+            yield from self.in_space(moves.single_steps(config, self._model.axes))
+        # The best config is often the largest that fits, in shared memory for example.
+        failed = {config for config, time_us in self.times.items() if not time_us}
+        for config in self._member.fastest(1):
+            yield from self.in_space(moves.trades(config, self._model.axes, failed))
         # Two sizes often help only if both change, as a tile and its warps do. With neighbours, their trials show that.
         if not self._neighbours:
-            for config in self._member.fastest(_REFINED_ALONE):
-                yield from self.in_space(self._paired_steps(config))
+            for config in self._member.fastest(_LEADERS):
+                yield from self.in_space(moves.paired_steps(config, self._model.axes))
 
-    def _single_steps(self, config: Config) -> Iterator[Config]:
-        """Changes of one parameter: a number to the next value down and up, and anything else to its other values."""
-        for name, values in self._model.axes.items():
-            if all(map(is_size, values)):
-                values = [self._next_value(config, name, down=True), self._next_value(config, name, down=False)]
-            for value in values[:_MAX_VALUES_PER_AXIS]:
-                yield Config({**config, name: value})
 
-    def _paired_steps(self, config: Config) -> Iterator[Config]:
-        """Changes of two numbers, both to the next value down or both to the next value up."""
-        for down in (True, False):
-            steps = [(name, self._next_value(config, name, down=down)) for name in self._model.axes]
-            possible = [(name, value) for name, value in steps if value is not None]
-            for pair in itertools.combinations(possible, 2):
-                yield Config({**config, **dict(pair)})
-
-    def _next_value(self, config: Config, name: str, down: bool) -> Any:
-        """The value after the config's along a numeric axis. None at its end, and for any other axis."""
-        values = self._model.axes[name]
-        current = config.get(name)
-        if not is_size(current) or not all(map(is_size, values)):
-            return None
-        if down:
-            return max((value for value in values if value < current), default=None)
-        return min((value for value in values if value > current), default=None)
+def _unusual_sizes(config: Config) -> int:
+    return sum(map(is_unusual, config.values()))
 
 
 def _near_winners(member: Member) -> list[Config]:
-    """A search's best few configs, and those after them that are nearly as fast as its best."""
-    fastest = member.fastest(_NEIGHBOUR_BEST_AT_MOST)
-    if not fastest:
-        return []
-    limit_us = _NEIGHBOUR_BEST_SLOWDOWN * (member.times[fastest[0]] or 0)
-    close = [config for config in fastest[_NEIGHBOUR_BEST_ALWAYS:] if (member.times[config] or 0) <= limit_us]
-    return fastest[:_NEIGHBOUR_BEST_ALWAYS] + close
+    """A search's best config, and those after it that are nearly as fast."""
+    times = {config: member.times[config] or math.inf for config in member.fastest(_NEAR_WINNERS)}
+    return [config for config in times if times[config] <= _NEAR_WINNER_SLOWDOWN * min(times.values())]

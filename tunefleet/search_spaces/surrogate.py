@@ -6,7 +6,6 @@ mean score and how uncertain that is. The covariance of two points' scores is th
 
 - a Matérn 5/2 function of their distance, of which a small share applies only within one search;
 - an offset that is common to one search, and another that is common to all;
-- a quadratic trend in the config;
 - and, for a point with itself, the noise of a measurement.
 """
 
@@ -14,33 +13,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from tunefleet.model import Config, canonical, is_size
+from tunefleet.search_spaces.encoding import Array, Encoder
 
-Array = Any
-
-# Encoding
-_FULL_RANGE_STEPS = 3  # An axis with this many steps between its values spans 0 to 1.
-_ONE_HOT_VALUE = 0.35  # Two values that are not numbers are then about 0.5 apart.
-_UNKNOWN_COORDINATE = 0.5  # A config from another shape's search may have a value that this space lacks.
-_MAX_CACHED_ROWS = 200_000
-
-# Scores, which come from the logarithms of slowdowns
-# Log slowdowns are capped at this quantile, so that all poor configs score alike. The cap stays between the next two.
-_CAP_QUANTILE = 0.8
-_MIN_CAP = 0.3
-_MAX_CAP = 1.5  # This scores 1.
-_LINEAR_RANGE = 0.15  # Scores grow in proportion to log slowdowns up to about this, and more slowly after it.
+# Scores
+_CAP_QUANTILE = 0.9  # Slower configs all score alike, so that a few very slow ones don't hide the differences.
+_WARP = 0.5  # Up to about this log slowdown a score grows in proportion, and then more slowly.
 
 # Covariance
-_SEARCH_SPECIFIC_SHARE = 0.1  # of the Matérn term
+_SEARCH_SPECIFIC_SHARE = 0.3  # of the Matérn term
 _SEARCH_OFFSET_VARIANCE = 0.3
 _COMMON_OFFSET_VARIANCE = 1.0
-_TREND_BIAS = 0.5  # gives the quadratic trend its linear and constant terms
-_NOISE_VARIANCE = 0.01
+_NOISE_VARIANCE = 0.003
 _MIN_AMPLITUDE = 0.05  # keeps the search exploring when all scores so far are alike
 
 # Fitting
@@ -68,72 +55,19 @@ class Acquisition(NamedTuple):
     penalties: Array  # one for each candidate
 
 
-class _Axis(NamedTuple):
-    name: str
-    coordinates: dict[str, list[float]]  # by the canonical text of each value
-    width: int  # how many coordinates each value has
-
-
-class Encoder:
-    """Turns configs into points of a unit cube: a number by its logarithm, and any other value one-hot.
-
-    Parameters that have only one value are left out. After it is built, only its cache of rows changes.
-    """
-
-    def __init__(self, axes: dict[str, list[Any]]) -> None:
-        self._axes: list[_Axis] = []
-        self.axis_of_column: list[int] = []
-        centre: list[float] = []
-        for name, values in sorted(axes.items()):
-            if len(values) > 1:
-                coordinates = _coordinates(values)
-                width = len(next(iter(coordinates.values())))
-                self.axis_of_column += [len(self._axes)] * width
-                self._axes.append(_Axis(name, coordinates, width))
-                centre.extend(np.mean(list(coordinates.values()), axis=0))
-        self.centre = np.array(centre)
-        self.axis_count = len(self._axes)
-        self._rows: dict[Config, list[float]] = {}
-
-    def _row(self, config: Config) -> list[float]:
-        if config not in self._rows:
-            if len(self._rows) > _MAX_CACHED_ROWS:
-                self._rows.clear()
-            row = []
-            for name, coordinates, width in self._axes:
-                row += coordinates.get(canonical(config.get(name)), [_UNKNOWN_COORDINATE] * width)
-            self._rows[config] = row
-        return self._rows[config]
-
-    def encode(self, configs: Sequence[Config]) -> Array:
-        """One row for each config."""
-        return np.array([self._row(config) for config in configs]).reshape(len(configs), len(self.axis_of_column))
-
-
-def _coordinates(values: list[Any]) -> dict[str, list[float]]:
-    """The encoding of each value of one axis, by its canonical text."""
-    if not all(map(is_size, values)):
-        return {canonical(value): [_ONE_HOT_VALUE if value is other else 0.0 for other in values] for value in values}
-    least = min(values)
-    logs = [math.log(value if least > 0 else value - least + 1) for value in values]
-    lowest = min(logs)
-    span = max(logs) - lowest or 1.0
-    # Two or three values are probably close together, not the ends of a long range, so they span less than 0 to 1.
-    extent = min(1.0, (len(values) - 1) / _FULL_RANGE_STEPS)
-    return {canonical(value): [extent * (log - lowest) / span] for value, log in zip(values, logs, strict=True)}
-
-
 def scores_of(times_us: Iterable[float | None]) -> Array:
     """One search's times as scores from 0, for its best, to at most 1. Differences near the best count the most."""
     times = np.array([time_us or np.inf for time_us in times_us])
     if np.isinf(times).all():
         return np.ones(len(times))
     log_slowdowns = np.log(times / times.min())
-    # A failure scores as a slow config does. The best configs are often next to ones that run out of resources,
+    passed = log_slowdowns[np.isfinite(log_slowdowns)]
+    capped = np.minimum(log_slowdowns, np.quantile(passed, _CAP_QUANTILE) or 1.0)
+    # A failure scores as the median config does. The best configs are often next to ones that run out of resources,
     # and a worse score would keep the search away from them.
-    quantile = np.quantile(log_slowdowns[np.isfinite(log_slowdowns)], _CAP_QUANTILE)
-    capped = np.minimum(log_slowdowns, min(_MAX_CAP, max(_MIN_CAP, quantile)))
-    return np.log1p(capped / _LINEAR_RANGE) / np.log1p(_MAX_CAP / _LINEAR_RANGE)
+    capped[np.isinf(times)] = np.median(passed) or 1.0
+    warped = np.log1p(capped / _WARP)
+    return warped / (warped.max() or 1.0)
 
 
 def _squared_distances(one: Array, other: Array) -> Array:
@@ -158,7 +92,7 @@ def _matern_share(same_search: Array) -> Array:
 
 
 def _covariance(squared_distances: Array, same_search: Array) -> Array:
-    """All the terms but the trend and the noise."""
+    """All the terms but the noise."""
     search_offset = np.where(same_search, _SEARCH_OFFSET_VARIANCE, 0.0)
     return _matern(squared_distances) * _matern_share(same_search) + search_offset + _COMMON_OFFSET_VARIANCE
 
@@ -170,28 +104,13 @@ class Surrogate:
     """
 
     def __init__(self, encoder: Encoder, shape_columns: int) -> None:
-        shape_axes = range(encoder.axis_count, encoder.axis_count + shape_columns)
-        self._axis_of_column = np.array([*encoder.axis_of_column, *shape_axes], dtype=int)
-        self._config_columns = len(encoder.axis_of_column)
-        self._centre = encoder.centre
-        self._prior_log_rates = np.array([0.0] * encoder.axis_count + [_SHAPE_LOG_RATE] * shape_columns)
+        shape_axes = range(encoder.feature_count, encoder.feature_count + shape_columns)
+        self._axis_of_column = np.array([*encoder.feature_of_column, *shape_axes], dtype=int)
+        self._prior_log_rates = np.array([0.0] * encoder.feature_count + [_SHAPE_LOG_RATE] * shape_columns)
         self._log_rates = self._prior_log_rates.copy()
 
     def _scaled(self, points: Array) -> Array:
         return points * np.exp(self._log_rates)[self._axis_of_column]
-
-    def _centred_configs(self, points: Array) -> Array:
-        return points[:, : self._config_columns] - self._centre
-
-    def _trend(self, one: Array, other: Array) -> Array:
-        """The covariance of a quadratic function of the config.
-
-        It suits GPU configs: sizes are encoded as logarithms, in which a ratio such as tile size to warps is linear.
-        """
-        return (_TREND_BIAS + self._centred_configs(one) @ self._centred_configs(other).T) ** 2
-
-    def _trend_and_noise(self, points: Array) -> Array:
-        return self._trend(points, points) + _NOISE_VARIANCE * np.eye(len(points))
 
     def fit(self, evidence: Evidence) -> None:
         """Moves the rates toward those under which the scores are most likely.
@@ -202,14 +121,14 @@ class Surrogate:
         same_search = groups[:, None] == groups[None, :]
         matern_share = _matern_share(same_search)
         scores = (scores - scores.mean()) / (scores.std() + _EPSILON)
-        trend_and_noise = self._trend_and_noise(points)
+        noise = _NOISE_VARIANCE * np.eye(len(points))
         axis_count = len(self._log_rates)
         step_sizes = np.full(axis_count, _FIRST_STEP_SIZE)
         last_gradient = np.zeros(axis_count)
         for _ in range(_FIT_STEPS):
             scaled = self._scaled(points)
             squared = _squared_distances(scaled, scaled)
-            inverse = np.linalg.inv(_covariance(squared, same_search) + trend_and_noise)
+            inverse = np.linalg.inv(_covariance(squared, same_search) + noise)
             alpha = inverse @ scores
             signal_variance = scores @ alpha / len(scores) + _EPSILON  # the likeliest scale of the whole covariance
             # The gradient of the log marginal likelihood is a sum over pairs of points: the pair's weight, times half
@@ -224,21 +143,20 @@ class Surrogate:
             last_gradient = gradient
 
     def pick(
-        self, evidence: Evidence, candidates: Array, pending: int, acquisitions: Sequence[Acquisition]
+        self, evidence: Evidence, pending: Array, candidates: Array, acquisitions: Sequence[Acquisition]
     ) -> list[int]:
         """The index of one candidate for each acquisition, as far as the candidates go.
 
-        The candidates are points of the search that is asking, and the first ``pending`` are being measured already.
+        The candidates are points of the search that is asking, and so are those ``pending``, which are being measured.
         Those, and each pick, make the points around them less uncertain, which spreads a batch out.
         """
         points, groups, scores = evidence
         scaled_points = self._scaled(points)
-        scaled_candidates = self._scaled(candidates)
+        scaled_candidates = self._scaled(np.vstack([candidates, pending]))
         same_search = groups[:, None] == groups[None, :]
         among_trials = _covariance(_squared_distances(scaled_points, scaled_points), same_search)
-        among_trials += self._trend_and_noise(points)
+        among_trials += _NOISE_VARIANCE * np.eye(len(points))
         to_candidates = _covariance(_squared_distances(scaled_points, scaled_candidates), (groups == 0)[:, None])
-        to_candidates += self._trend(points, candidates)
 
         # The posterior. Whitening makes the trials independent, so that what each says of a candidate just adds up.
         whiten = np.linalg.inv(np.linalg.cholesky(among_trials))
@@ -246,24 +164,23 @@ class Surrogate:
         white_scores = whiten @ (scores - mean_score)
         white_cross = whiten @ to_candidates
         mean = mean_score + white_scores @ white_cross
-        trend_variance = (_TREND_BIAS + (self._centred_configs(candidates) ** 2).sum(1)) ** 2
-        variance = _covariance(0.0, same_search=True) + trend_variance - (white_cross**2).sum(0)
+        variance = _covariance(0.0, same_search=True) - (white_cross**2).sum(0)
         # The covariance has no unit. This turns its standard deviations into scores.
         amplitude = max(math.sqrt(white_scores @ white_scores / len(white_scores)), _MIN_AMPLITUDE)
 
         updates: list[Array] = []  # the rows that the pending and picked candidates would add to `white_cross`
         picks: list[int] = []
-        for step in range(min(pending + len(acquisitions), len(candidates))):
-            if step < pending:
-                index = step
+        for step in range(len(pending) + min(len(acquisitions), len(candidates))):
+            if step < len(pending):
+                index = len(candidates) + step
             else:
-                kappa, penalties = acquisitions[step - pending]
-                index = int((mean + penalties - kappa * amplitude * np.sqrt(np.maximum(variance, 0))).argmin())
+                kappa, penalties = acquisitions[len(picks)]
+                bounds = mean - kappa * amplitude * np.sqrt(np.maximum(variance, 0))
+                index = int((bounds[: len(candidates)] + penalties).argmin())
                 picks.append(index)
             # Treat this candidate as measured. How much that lowers the variances does not depend on its result.
             squared = _squared_distances(scaled_candidates[index : index + 1], scaled_candidates)[0]
             covariance = _covariance(squared, same_search=True) - white_cross[:, index] @ white_cross
-            covariance += self._trend(candidates[index : index + 1], candidates)[0]
             for update in updates:
                 covariance -= update[index] * update
             updates.append(covariance / math.sqrt(max(covariance[index], 0) + _NOISE_VARIANCE))
