@@ -119,16 +119,23 @@ class GuidedStrategy(Strategy):
 
     @functools.cached_property
     def _neighbours(self) -> list[Member]:
-        """The nearest first. Remote searches are left out: a model would trust them even where they mislead."""
+        """The nearest first."""
         here = self._member.position
-        others = (other for other in self.family.members.values() if other is not self._member and not other.is_remote)
-        return heapq.nsmallest(_NEIGHBOURS_MODELLED, others, key=lambda member: math.dist(member.position, here))
+        return heapq.nsmallest(_NEIGHBOURS_MODELLED, self._others(), key=lambda other: math.dist(other.position, here))
+
+    def _others(self) -> Iterator[Member]:
+        """The searches that it may learn from. A model would trust remote ones even where they mislead."""
+        return (other for other in self.family.members.values() if other is not self._member and not other.is_remote)
+
+    @functools.cached_property
+    def _stored_winners(self) -> list[Config]:
+        return self.family.stored_winners(self._member.position, _NEIGHBOURS_COPIED)
 
     @property
     def _patience(self) -> int:
         """How many trials in a row may bring no gain. Neighbours share the exploring, so they halve it."""
         patience = min(_PATIENCE * math.sqrt(self.space.size), _MAX_PATIENCE)
-        return round(patience / 2 if self._neighbours else patience)
+        return round(patience / 2 if any(self._others()) else patience)
 
     @property
     def _trials_left(self) -> int:
@@ -189,7 +196,7 @@ class GuidedStrategy(Strategy):
             yield self._hints.popleft()
         yield from self._configs_with_new_values()
         pending_before = len(self.pending)
-        yield from self.in_space(self.family.stored_winners(self._member.position, _NEIGHBOURS_COPIED))
+        yield from self.in_space(self._stored_winners)
         count -= len(self.pending) - pending_before  # `ask` has made each one that it took pending.
         if not self._fixed_trials:
             count = min(count, self._trials_before_stopping(capacity), self._trials_left)
@@ -270,8 +277,7 @@ class GuidedStrategy(Strategy):
         members = [self._member, *self._neighbours]
         # The cores are busy compiling, and BLAS's threads would only wait for each other.
         with _thread_controller().limit(limits=1):
-            family_results = sum(len(member.times) for member in self.family.members.values() if not member.is_remote)
-            model.refit_if_due(members, family_results)
+            model.refit_if_due(members, len(self.times) + sum(len(other.times) for other in self._others()))
             picks = model.surrogate.pick(
                 evidence=model.evidence(members),
                 pending=model.points(pending, self._member),
