@@ -3,7 +3,7 @@
 A parameter has up to three features, and the model learns how much each matters:
 
 - its magnitude, which is its logarithm, for effects that grow smoothly;
-- whether it is unusual, which a large size is unless it is a power of two, as hardware often rewards those;
+- whether it is unusual, which means over 8 and not a power of two, as hardware often rewards powers of two;
 - its identity, for values that are not numbers, and for a number that is unlike those beside it.
 """
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -33,11 +33,10 @@ _RIDGE = 0.1  # keeps the regression of compile times solvable when there are fe
 
 @dataclass(eq=False)
 class Member:
-    """The trials of one search. A running search shares these collections with its strategy, which changes them."""
+    """The trials of one search. A running search shares ``times`` with its strategy, which adds to it."""
 
     position: tuple[float, ...]  # the log2 of its key's sizes
     times: Mapping[Config, float | None]  # in µs; None for a failure
-    pending: Iterable[Config] = ()
     is_remote: bool = False  # of another device model or another version of the kernel
 
     def fastest(self, count: int) -> list[Config]:
@@ -61,7 +60,7 @@ class Family:
     def add_stored(
         self, id: int, position: tuple[float, ...], times: Mapping[Config, float | None], remoteness: int
     ) -> None:
-        """``remoteness`` is 0, 1 or 2: one for another version of the kernel, and one for another device model."""
+        """``remoteness`` is above 0 for a search of another version of the kernel, or on another device model."""
         self.members.setdefault(id, Member(position, times, is_remote=remoteness > 0))
 
     def stored_winners(self, position: tuple[float, ...], count: int) -> list[Config]:

@@ -48,7 +48,7 @@ _MIN_FREE_WINDOW = 0.5  # the share of the window that must be free before a bat
 
 # A search's neighbours are the other searches of its family whose shapes are nearest.
 _NEIGHBOURS_MODELLED = 8
-_NEIGHBOURS_COPIED = 4  # The best configs of this many are tried here as they are.
+_NEIGHBOURS_COPIED = 4  # how many stored winners are tried first, and how many neighbours' winners at the end
 
 _MIN_RESULTS_TO_MODEL = 8
 _MAX_SPACE_TO_SCAN = 50_000  # for values that a stored search never tried
@@ -97,7 +97,7 @@ class GuidedStrategy(Strategy):
         """``position`` is its key's ``key_position``. With ``may_exhaust`` it tries every config if that is cheap."""
         super().__init__(space, known, hints=hints, limit=limit, seed=seed)
         self.family: Family = family
-        self._member = Member(position, self.times, self.pending)
+        self._member = Member(position, self.times)
         family.members[self] = self._member
         self._may_exhaust = may_exhaust
         self._exhausting = False
@@ -259,8 +259,9 @@ class GuidedStrategy(Strategy):
             if not drawn:
                 break
             group = [config for config in drawn[:draws] if _unusual_sizes(config) == _unusual_sizes(drawn[0])]
+            drawn = drawn[len(group) :]
             yield group.pop(encoder.most_central(group))
-            drawn = drawn[len(group) + 1 :] + group
+            drawn += group  # Those passed over wait at the end.
         yield from self._rest_in_order()
 
     def _random_config(self) -> Config:

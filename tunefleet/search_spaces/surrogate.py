@@ -4,7 +4,7 @@ A trial is a point, which is its encoded config followed by its shape, and a sco
 assumes that points near each other have similar scores. From the trials so far it predicts, for any other point, a
 mean score and how uncertain that is. The covariance of two points' scores is the sum of:
 
-- a Matérn 5/2 function of their distance, of which a small share applies only within one search;
+- a Matérn 5/2 function of their distance, of which a share applies only within one search;
 - an offset that is common to one search, and another that is common to all;
 - and, for a point with itself, the noise of a measurement.
 """
@@ -99,6 +99,8 @@ def _covariance(squared_distances: Array, same_search: Array) -> Array:
 
 class Surrogate:
     """The Gaussian process. It keeps no trials, only a rate for each axis, which ``fit`` changes.
+
+    An axis is one feature of a parameter (see ``encoding.py``), or one size of the shape.
 
     A rate is an inverse length scale: it multiplies distances along its axis, so a high one says the axis matters.
     """
