@@ -20,7 +20,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tunefleet.backends.registry import BACKENDS
+from tunefleet.workers import host_info
 from tunefleet.workers.devices import counting
+from tunefleet.workers.tasks import bytecode
 
 
 def _die_with_owner(lifeline: int) -> None:
@@ -94,6 +96,7 @@ def serve() -> None:
     control = socket.socket(fileno=int(control_fd))
     _die_with_owner(int(lifeline))
     gc.disable()  # Collecting during the imports frees nothing and takes a fifth of their time.
+    bytecode.share(preload, spare_cores=host_info.usable_cores() - 1)
     _preload(preload)
     importlib.import_module("tunefleet.workers.tasks.main")  # here, so that no child has to
 
