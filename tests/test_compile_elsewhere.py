@@ -167,3 +167,26 @@ def test_a_tilelang_kernel_with_layouts_is_the_same_kernel_after_travelling():
 
     left_to_the_device = restore_layouts(pickle.loads(pickle.dumps(with_fragment))) is None
     assert left_to_the_device == tilelang.__version__.startswith("0.1.15")
+
+
+@pytest.mark.parametrize("body", ["return __blob[n];", "return ldexp(__blob[n], 1) / 2;"])
+def test_the_quicker_host_library_has_the_same_data_whether_or_not_it_needs_the_math_header(tmp_path, body):
+    import ctypes
+
+    from tunefleet.backends.tilelang import builds, host_library
+
+    data = bytes(range(256)) * 3
+    numbers = ",".join(f"0x{byte:02x}" + "\n  " * (index % 18 == 0) for index, byte in enumerate(data))
+    declared = 'extern "C" const unsigned char __blob[];\n'
+    (tmp_path / "devc.c").write_text(f"{declared}const unsigned char __blob[{len(data)}] = {{\n  {numbers},\n}};\n")
+    (tmp_path / "lib0.c").write_text(f'#include <math.h>\n{declared}extern "C" int at(int n) {{ {body} }}\n')
+    linked = []
+
+    def stock(output, objects, *more, **options):
+        builds._link(output, objects, *more, **options)
+        linked.extend(os.path.basename(name) for name in objects)
+
+    sources = [str(tmp_path / name) for name in ("lib0.c", "devc.c")]
+    host_library.link(stock, str(tmp_path / "out.so"), sources, None, "g++")
+    assert bytes(map(ctypes.CDLL(tmp_path / "out.so").at, range(len(data)))) == data
+    assert linked == (["lib0.c", "devc.c"] if "ldexp" in body else ["lib0_quick.c", "devc_quick.c"])

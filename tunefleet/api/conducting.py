@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import shlex
 import socket
@@ -38,6 +39,8 @@ def conduct(
 ) -> JobResult:
     """``so_far`` is what has happened in the pool already."""
     options = job.options
+    if options.strategy in ("auto", "guided") and "torch" in job.sources.preload:
+        importlib.import_module("tunefleet.search_spaces.guided")  # now, while the workers load torch
     with Database(job.store, writing=not job.dry_run) as database:
         database.on_outage = watcher.note
         if job.command != gates.COMMAND:

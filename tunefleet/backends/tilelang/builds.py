@@ -30,7 +30,7 @@ from tilelang.transform.pass_config import normalize_pass_configs
 
 from tunefleet.backends import cache_files, interception
 from tunefleet.backends.base import Binary, Build, BuildResult, CompileFailure, LaunchReached
-from tunefleet.backends.tilelang import nvcc_groups, pickling
+from tunefleet.backends.tilelang import host_library, nvcc_groups, pickling
 from tunefleet.model import Resources, Status
 
 _NEEDS_DEVICE = 'to run a TileLang kernel on a CPU, compile it with target="c"'
@@ -38,12 +38,14 @@ _NEEDS_DEVICE = 'to run a TileLang kernel on a CPU, compile it with target="c"'
 # A plain import would give a function here: TileLang's packages export functions named like these modules.
 _jit = importlib.import_module("tilelang.jit")
 _lower = importlib.import_module("tilelang.engine.lower")
+_cc = importlib.import_module("tvm.contrib.cc")
 
 # TileLang's own functions, which `observe` replaces.
 _cached = _jit.cached
 _call = JITKernel.__call__
 _compile_cuda = nvcc.compile_cuda
 _codegen = _lower.device_codegen
+_link = _cc._linux_compile
 
 
 class _NvccRequest(NamedTuple):
@@ -78,6 +80,7 @@ def observe() -> None:
     JITKernel.__call__ = _observed_call
     nvcc.compile_cuda = _grouped_compile_cuda
     _lower.device_codegen = _checked_codegen  # type: ignore[attr-defined]
+    _cc._linux_compile = functools.partial(host_library.link, _link)  # type: ignore[attr-defined]
 
 
 def _observed_call(self: Any, *args: Any, **kwargs: Any) -> Any:

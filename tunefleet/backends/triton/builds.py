@@ -13,7 +13,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +23,9 @@ from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
 from tunefleet.backends import cache_files, interception
-from tunefleet.backends.base import Binary, Build, BuildResult, CompileFailure, LaunchReached
+from tunefleet.backends.base import Binary, Build, BuildResult, CompileFailure, LaunchReached, Observer
 from tunefleet.backends.import_hook import when_imported
+from tunefleet.backends.triton import launchers
 from tunefleet.model import Resources, Status
 
 _NEEDS_DEVICE = "Triton kernels need a GPU or an NPU, and the times of its interpreter mean nothing"
@@ -127,10 +127,16 @@ def _observed_compile(source: Any, target: Any = None, options: Any = None, **mo
     observer = interception.observer
     if more or target is None or options is None:
         return _stock_compile(source, target=target, options=options, **more)
+    launchers.start(source, target)
     if observer is None:  # A program under `record --tune`, which the whole job is waiting for.
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(_build_launcher, source, target)
-            return _stock_compile(source, target=target, options=options)
+        kernel = _stock_compile(source, target=target, options=options)
+    else:
+        kernel = _compile_for(observer, source, target, options)
+    launchers.wait(source)
+    return kernel
+
+
+def _compile_for(observer: Observer, source: Any, target: Any, options: dict[str, Any]) -> Any:
     here = functools.partial(_timed_compile, source, target, options, max_shared=observer.max_shared_bytes)
     # Two kinds of compile must be done here: in Triton 3.2 (which Triton-Ascend is built on), whose cache key can't
     # be asked for, and with a pipeline that the user's code has altered, which another process would not repeat.
@@ -141,19 +147,6 @@ def _observed_compile(source: Any, target: Any = None, options: Any = None, **mo
         return _stock_compile(source, target=target, options=options)
     max_shared = observer.max_shared_bytes
     return observer.compile(lambda: _request(key, source, target=target, options=options, max_shared=max_shared), here)
-
-
-def _build_launcher(source: Any, target: Any) -> None:
-    """Up to version 3.6, Triton follows a compile with a C module for the kernel's signature, which takes as long.
-
-    This puts that module in the cache. It then fails for want of the compile's metadata, which the module doesn't need.
-    """
-    if target.backend == "cuda":
-        from triton.backends.nvidia import driver
-
-        if hasattr(driver, "make_launcher"):
-            with contextlib.suppress(AttributeError):
-                driver.CudaLauncher(source, metadata=None)
 
 
 def _request(key: str, source: Any, *, target: Any, options: dict[str, Any], max_shared: int | None) -> Build | None:

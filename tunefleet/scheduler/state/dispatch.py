@@ -82,10 +82,10 @@ class Dispatcher:
     def _compiles_coming(self, state: TargetState) -> int:
         """How many more compiles may be asked for in the next moments."""
         assignments = (self._workers.assignments.get(device) for device in state.devices)
-        being_attempted = sum(len(each.trials) for each in assignments if each is not None and each.first_attempt)
-        if not being_attempted:
+        attempts = [each for each in assignments if each is not None and each.first_attempt]
+        if not attempts:
             return state.compiles.announced
-        return state.compiles.announced + being_attempted + state.new_trials.size
+        return state.compiles.announced + sum(len(each.trials) for each in attempts) + state.new_trials.size
 
     # Devices. Each `_send_...` method returns whether it found a task.
 

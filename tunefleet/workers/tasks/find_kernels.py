@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import random
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -29,6 +28,7 @@ from tunefleet.workers.execution.prepared_case import PreparedCase
 from tunefleet.workers.execution.runner import USER_ERRORS, TrialRunner
 
 _MAX_RUNS = 24
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # The fractional parts of its multiples spread more evenly than any other number's.
 # A library's author has chosen its configs one by one, so all are likely to be tried. Its space is compiled ahead of
 # time up to this many times the size that a tunable's is.
 _LIBRARY_PREFETCH_FACTOR = 4
@@ -99,11 +99,16 @@ def _competes(runner: TrialRunner, call: KernelCall, default: Config) -> bool:
         return True
 
 
+def _evenly_mixed(configs: list[Config]) -> list[Config]:
+    """An order in which any run of configs has its share of the long compiles, so that groups of them end together."""
+    ranked = enumerate(sorted(configs, key=compile_effort, reverse=True))
+    return [config for _, config in sorted(ranked, key=lambda pair: pair[0] * _GOLDEN_RATIO % 1)]
+
+
 def prefetch(runner: TrialRunner, call: KernelCall, configs: list[Config]) -> None:
     """Asks for these configs' compiles before the trials begin. If the first needs none, the cache is taken as warm."""
     context = runner.context
-    random.Random(0).shuffle(configs)  # Where compiles are done in groups, this gives the groups an even cost.
-    for index, config in enumerate(configs):
+    for index, config in enumerate(_evenly_mixed(configs)):
         context.keep_alive()
         try:
             with contextlib.suppress(Exception, LaunchReached), context.stopping_at_first_kernel():
