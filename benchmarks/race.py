@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -41,15 +41,11 @@ SIDES = {
     "B": ["peer", "exhaustive", "auto"],
     "wide": ["exhaustive", "auto"],
 }
-TUNE = """
-import json, sys, tunefleet
-result = tunefleet.tune(sys.argv[1], json.loads(sys.argv[2]), **json.loads(sys.argv[3]))
-print(json.dumps(result.to_json()))
-"""
+TUNE = str(HERE / "timeline.py")
 
 
 def environment(folder: Path) -> dict[str, str]:
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     caches = dict(TRITON_CACHE_DIR="triton", TILELANG_CACHE_DIR="tilelang", TUNEFLEET_STORE="store.db")
     paths = os.pathsep.join(filter(None, [str(HERE.parent), str(HERE), os.environ.get("PYTHONPATH")]))
     return {**os.environ, **{name: str(folder / part) for name, part in caches.items()}, "PYTHONPATH": paths}
@@ -72,9 +68,9 @@ def run_side(job: str, side: str, root: Path) -> dict:
         return whole_process([workload.partition(":")[0], cases], folder)
     options = dict(strategy="auto" if side == "auto" else "exhaustive")
     if side != "ray":
-        return whole_process(["-c", TUNE, workload, cases, json.dumps(options)], folder)
+        return whole_process([TUNE, workload, cases, json.dumps(options)], folder)
     with running_cluster(folder) as address:
-        return whole_process(["-c", TUNE, workload, cases, json.dumps(dict(options, ray=address))], folder)
+        return whole_process([TUNE, workload, cases, json.dumps(dict(options, ray=address))], folder)
 
 
 @contextlib.contextmanager
@@ -93,9 +89,7 @@ def share(root: Path) -> None:
     folder, store = root / "share", root / "share/store.db"
     with running_cluster(folder) as address:
         options = json.dumps(dict(strategy="exhaustive", ray=address))
-        long, short = (
-            ["-c", TUNE, str(HERE / WORKLOADS[job]), json.dumps(CASES[job]), options] for job in ("wide", "A")
-        )
+        long, short = ([TUNE, str(HERE / WORKLOADS[job]), json.dumps(CASES[job]), options] for job in ("wide", "A"))
         with subprocess.Popen([sys.executable, *long], cwd=folder, stderr=subprocess.DEVNULL) as first:
             time.sleep(25)
             before = jobs(store=store)[0].measured
@@ -129,20 +123,37 @@ def judge(job: str, cases: list[dict], sides: list[list[dict]]) -> list[list[flo
     return times
 
 
-def race(job: str, sides: list[str], root: Path) -> None:
+def repeated(name: str, run: Callable[[Path], dict], root: Path, repeats: int) -> list[dict]:
+    """Runs one side several times, each in a folder of its own. The results come in the order of their times."""
+    results = sorted((run(root / f"run{number}") for number in range(repeats)), key=lambda result: result["wall_s"])
+    result = median_of(results)
+    counts = "".join(f", {result[name]} {name}" for name in ("measured", "cache_misses") if name in result)
+    listed = ", ".join(f"{each['wall_s']:.1f}" for each in results)
+    print(f"{name}: {result['wall_s']:.1f} s, of {listed}{counts}")
+    print(result.get("profile", ""), flush=True)
+    return results
+
+
+def median_of(results: list[dict]) -> dict:
+    return results[len(results) // 2]
+
+
+def race(job: str, sides: list[str], root: Path, repeats: int) -> None:
     results = {}
     for side in [*sides[1:], sides[0]]:  # The slow side goes last, so that a failure costs little.
-        results[side] = result = run_side(job, side, root)
-        counts = "".join(f", {result[name]} {name}" for name in ("measured", "cache_misses") if name in result)
-        print(f"{job} {side}: {result['wall_s']:.1f} s{counts}", flush=True)
+        is_slow = side == "peer" or (job, side) == ("wide", "exhaustive")
+        run = functools.partial(run_side, job, side)
+        results[side] = repeated(f"{job} {side}", run, root, 1 if is_slow else repeats)
     if len(results) < 2:
         return
     code = "import json, sys, race; print(json.dumps(dict(times=race.judge(*json.loads(sys.argv[1])))))"
-    request = json.dumps([job, CASES[job], [results[side]["winners"] for side in sides]])
-    times = whole_process(["-c", code, request], results.get("exhaustive", result)["folder"])["times"]
-    for index, side in enumerate(sides[1:], 1):
-        ratios = [row[index] / row[0] for row in times]
-        speed = results[sides[0]]["wall_s"] / results[side]["wall_s"]
+    runs = [(side, result) for side in sides for result in results[side]]
+    picks = [[dict(key=each["key"], config=each["config"]) for each in result["winners"]] for _, result in runs]
+    request = json.dumps([job, CASES[job], picks])
+    times = whole_process(["-c", code, request], results.get("exhaustive", results[sides[0]])[0]["folder"])["times"]
+    for side in sides[1:]:
+        ratios = [row[index] / row[0] for index, (each, _) in enumerate(runs) if each == side for row in times]
+        speed = median_of(results[sides[0]])["wall_s"] / median_of(results[side])["wall_s"]
         quality = f"{statistics.geometric_mean(ratios):.4f} (worst {max(ratios):.3f})"
         print(
             f"{job} {side} against {sides[0]}: {speed:.1f}× as fast; its winners' time over theirs {quality}",
@@ -150,22 +161,21 @@ def race(job: str, sides: list[str], root: Path) -> None:
         )
 
 
-def race_library(root: Path, warm: bool) -> None:
+def race_library(root: Path, warm: bool, repeats: int) -> None:
     """Job C. The library tunes itself in its first call, so that call is the peer.
 
     With ``warm`` it reuses our compiles, which is quick and only judges the table.
     """
     script, cases = str(HERE / "race_fla.py"), json.dumps([dict(T=2048, H=16, D=128)])
-    ours = whole_process(["-c", TUNE, f"{script}:gla", cases, json.dumps(dict(strategy="exhaustive"))], root / "C")
-    print(
-        f"C exhaustive: {ours['wall_s']:.1f} s, {ours['measured']} measured, {len(ours['winners'])} winners", flush=True
-    )
-    table = whole_process(["-m", "tunefleet", "export", "--json", "-o", "tuned.json"], root / "C")["files"][0]
-    table = str(root / "C" / table)
-    served = whole_process([script, cases], root / "C", TUNEFLEET_TABLE=table)
+    tune = [TUNE, f"{script}:gla", cases, json.dumps(dict(strategy="exhaustive"))]
+    runs = repeated("C exhaustive", lambda folder: whole_process(tune, folder / "C"), root, repeats)
+    ours = median_of(runs)
+    folder = ours["folder"]
+    table = str(folder / whole_process(["-m", "tunefleet", "export", "--json", "-o", "tuned.json"], folder)["files"][0])
+    served = whole_process([script, cases], folder, TUNEFLEET_TABLE=table)
     print(f"C in a fresh process with the table: {served['benchmarks']} benchmark calls", flush=True)
     started = time.time()
-    peer = whole_process([script, cases, table], root / ("C" if warm else "C-peer"))
+    peer = whole_process([script, cases, table], folder if warm else root / "C-peer")
     peer_s = peer["first_call_ended"] - started
     speed = "" if warm else f", in {peer_s:.1f} s: ours is {peer_s / ours['wall_s']:.1f}× as fast"
     print(f"C peer: {peer['benchmarks']} benchmark calls{speed}")
@@ -246,20 +256,24 @@ def main() -> None:
         metavar="JOB[:SIDE,...]",
         help=f"share, C, C:warm, M with any of run,warm,peer,steps, or of {SIDES}",
     )
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="of each of tunefleet's sides, of which the median counts"
+    )
+    arguments = parser.parse_args()
     # So that the side that runs first doesn't pay for reading the libraries from disk.
     warm_up = "import torch, triton, tilelang; x = torch.randn(64, 64, device='cuda'); print((x @ x).sum().item())"
     subprocess.run([sys.executable, "-c", warm_up], check=True, capture_output=True)
     with tempfile.TemporaryDirectory() as root:
-        for wanted in parser.parse_args().jobs:
+        for wanted in arguments.jobs:
             job, _, sides = wanted.partition(":")
             if job == "C":
-                race_library(Path(root), warm=sides == "warm")
+                race_library(Path(root), warm=sides == "warm", repeats=arguments.repeats)
             elif job == "share":
                 share(Path(root))
             elif job == "M":
                 race_model(Path(root), sides.split(",") if sides else ["warm", "peer"])
             else:
-                race(job, sides.split(",") if sides else SIDES[job], Path(root))
+                race(job, sides.split(",") if sides else SIDES[job], Path(root), arguments.repeats)
 
 
 if __name__ == "__main__":

@@ -77,6 +77,13 @@ def test_host_time_never_enters_a_device_time(stream, timer):
     assert watch.sample(6) == pytest.approx([8] * 6) and watch.timer == timer
 
 
+def test_a_slow_first_call_does_not_lengthen_every_hold(stream):
+    delays = iter([80_000, *[100] * 1000])
+    watch = Stopwatch(stream, stream.function(8, lambda: next(delays)), None, "events")
+    assert watch.sample(3) + watch.sample(9) == pytest.approx([8] * 12)
+    assert stream.host < 3 * 80_000
+
+
 @pytest.mark.parametrize("timer", ["events", "graph"])
 def test_a_function_that_waits_for_the_device_gets_a_timer_of_its_own(stream, timer):
     watch = Stopwatch(stream, stream.function(8, 100, waits=True), None, timer)

@@ -58,14 +58,22 @@ class SourceFile:
     def statements_setting(self, name: str) -> list[ast.stmt]:
         """The top-level statements that bind a name or change its object, directly or by a function of this file."""
         if name not in self._statements_by_name:
-            body = self.tree.body
-            setters = {node.name for node in body if isinstance(node, _Definition) and _changes_global(node, name)}
+            setters = {definition for definition, changed in self._globals_changed if name in changed}
             self._statements_by_name[name] = [
-                statement
-                for statement in body
-                if not _is_main_guard(statement) and not _uses_tuner(statement) and _sets(statement, name, setters)
+                statement for statement in self._run_on_import if _sets(statement, name, setters)
             ]
         return self._statements_by_name[name]
+
+    @functools.cached_property
+    def _globals_changed(self) -> list[tuple[str, set[str]]]:
+        """For each top-level function or class, its name and the globals that it changes."""
+        return [(node.name, _changed_globals(node)) for node in self.tree.body if isinstance(node, _Definition)]
+
+    @functools.cached_property
+    def _run_on_import(self) -> list[ast.stmt]:
+        return [
+            statement for statement in self.tree.body if not _is_main_guard(statement) and not _uses_tuner(statement)
+        ]
 
 
 def source_file(path: str | None) -> SourceFile | None:
@@ -112,15 +120,14 @@ def _sets(statement: ast.stmt, name: str, setters: Collection[str]) -> bool:
 
 
 def _mentions(tree: ast.AST, names: Collection[str]) -> bool:
-    return any(isinstance(node, ast.Name) and node.id in names for node in ast.walk(tree))
+    return bool(names) and any(isinstance(node, ast.Name) and node.id in names for node in ast.walk(tree))
 
 
-def _changes_global(definition: ast.stmt, name: str) -> bool:
-    """Whether a function or a class changes the global ``name``, rather than a local of that name."""
+def _changed_globals(definition: ast.stmt) -> set[str]:
+    """The names that a function or a class changes, less its locals."""
     nodes = list(ast.walk(definition))
-    declared_global = any(isinstance(node, ast.Global) and name in node.names for node in nodes)
-    assigned = name in _assigned_names(nodes)
-    return name in _changed_names(definition) and (declared_global or not assigned)
+    declared_global = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+    return set(_changed_names(definition)) - (_assigned_names(nodes) - declared_global)
 
 
 def _changed_names(statement: ast.stmt) -> Iterator[str]:

@@ -41,6 +41,7 @@ _WALL_SAMPLE_US = 50.0
 _MAX_WALL_CALLS = 1000
 
 _GRAPH_LAUNCH_US = 30.0  # about how long the host takes to queue a replay
+_COLD_CALL_RATIO = 3  # A first call that took this many times a later one was loading something, and is no guide.
 _MAX_HOLD_ATTEMPTS = 4  # After this many in a row give no sample, the function is taken to wait for the device.
 
 
@@ -151,12 +152,17 @@ class Stopwatch:
                 device.hold(hold_us)
                 if flush_cache:
                     device.flush()
+                started = time.perf_counter()
                 start.record()
                 run()
                 end.record()
+                host_us = (time.perf_counter() - started) * 1e6
                 # If the device has not yet reached the start, all the work was queued before it did.
                 if not start.query():
                     queued_in_time.append((start, end))
+                if host_us * _COLD_CALL_RATIO < self._host_us:
+                    self._host_us = host_us
+                    hold_us = _first_hold_us(host_us)
             device.synchronize()
             samples += [start.elapsed_time(end) * 1e3 for start, end in queued_in_time]
             failed_attempts = 0 if queued_in_time else failed_attempts + 1
