@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import functools
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -69,6 +71,12 @@ def run_side(job: str, side: str, root: Path) -> dict:
     options = dict(strategy="auto" if side == "auto" else "exhaustive")
     if side != "ray":
         return whole_process([TUNE, workload, cases, json.dumps(options)], folder)
+    # Ray keeps a process's first token for good, so each cluster gets a process of its own.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(through_ray, workload, cases, options, folder).result()
+
+
+def through_ray(workload: str, cases: str, options: dict, folder: Path) -> dict:
     with running_cluster(folder) as address:
         return whole_process([TUNE, workload, cases, json.dumps(dict(options, ray=address))], folder)
 
