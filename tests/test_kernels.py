@@ -30,10 +30,10 @@ TRITON = [
 ]
 RUN = """
 import importlib, json, sys, torch
-from tunefleet.backends.triton import builds
+from tunefleet.backends.triton import absent_device
 compiling = sys.argv[2] == "compile"
 if compiling:
-    builds.compile_only("sm_90", lambda used: None)
+    absent_device.compile_only("sm_90", lambda used: None)
 for name, params, configs in json.loads(sys.argv[1]):
     workload = getattr(importlib.import_module(f"tunefleet.kernels.{name}"), name)
     torch.manual_seed(0)

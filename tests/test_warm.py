@@ -21,10 +21,10 @@ pytestmark = pytest.mark.backend
 # Triton compiles for an H100 and launches nothing, so that a program can be recorded and run here.
 ABSENT_GPU = """
     import triton
-    from tunefleet.backends.triton import builds
+    from tunefleet.backends.triton import absent_device
 
-    builds._stock_run = triton.JITFunction.run  # with the recorder's watch on it
-    builds.compile_only("sm_90", lambda binary: None)
+    absent_device._stock_run = triton.JITFunction.run  # with the recorder's watch on it
+    absent_device.compile_only("sm_90", lambda binary: None)
 """
 
 H100 = Target("NVIDIA H100 80GB HBM3", "sm_90", Fields())

@@ -1,11 +1,18 @@
 """How times, counts and keys read in messages and reports."""
 
 import re
+from typing import Any
 
-from tunefleet.model import Fields, Key, is_size
+from tunefleet.model import Config, Fields, Key, is_size
 
-_USUAL_FIELDS = {"layout": "contiguous"}  # left out of a short key
+# tunefleet adds these fields to keys. Their values may have a word for each tensor, between commas.
+PER_TENSOR_FIELDS = ("dtypes", "layout", "layouts")
+_TENSORS_LISTED = 3
+_USUAL_VALUES = {"layout": "contiguous", "num_ctas": 1}
 _MAX_CAUSE_CHARS = 160
+_MAX_LINE_CHARS = 300
+_FOLDERS = re.compile(r"(?<![\w./])/(?:[\w.@+-]+/)+(?=[\w.-]+[(:]\d)")  # before a file's name and a line's number
+_FRAME = re.compile(r'^ *File "(?:[^"\n]*/)?(?P<file>[^"/\n]+)", line (?P<line>\d+)', re.MULTILINE)
 
 
 def micros(time_us: float | None) -> str:
@@ -34,15 +41,37 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{ending}"
 
 
+def compared(time_us: float | None, other_us: float | None) -> str:
+    """How many times faster or slower a time is than another, in words. Empty if either is unknown."""
+    if not time_us or not other_us:
+        return ""
+    return f"{other_us / time_us:.2f}× faster" if time_us <= other_us else f"{time_us / other_us:.2f}× slower"
+
+
+def _short_value(name: str, value: Any) -> Any:
+    """A long list with a word for each tensor becomes its distinct words, as ``bfloat16/float32``."""
+    words = value.split(",") if name in PER_TENSOR_FIELDS and isinstance(value, str) else []
+    return "/".join(dict.fromkeys(words)) if len(words) > _TENSORS_LISTED else value
+
+
+def _is_worth_showing(name: str, value: Any) -> bool:
+    return value is not None and value != _USUAL_VALUES.get(name)
+
+
 def short_key(key: Key) -> str:
-    """A key as NAME=VALUE words: M, N and K, then its other sizes, then the rest. Usual values are left out."""
+    """A key as NAME=VALUE words: M, N and K, then its other sizes, then the rest, less None and usual values."""
 
     def order(name: str) -> tuple[bool, int]:
         place = "MNK".index(name) if name in "MNK" else len("MNK")
         return not is_size(key[name]), place
 
-    shown = (name for name in key if name not in _USUAL_FIELDS or key[name] != _USUAL_FIELDS[name])
-    return " ".join(f"{name}={key[name]}" for name in sorted(shown, key=order))
+    shown = (name for name in key if _is_worth_showing(name, key[name]))
+    return " ".join(f"{name}={_short_value(name, key[name])}" for name in sorted(shown, key=order))
+
+
+def short_config(config: Config) -> str:
+    """Without None and usual values, unless it has no others."""
+    return str(Config({name: value for name, value in config.items() if _is_worth_showing(name, value)}) or config)
 
 
 def shown_name(address: str) -> str:
@@ -57,8 +86,15 @@ def toolchain_change(old: Fields, new: Fields) -> str:
     return ", ".join(f"{name} {old.get(name, 'none')} to {new.get(name, 'none')}" for name in changed)
 
 
+def one_line(message: str) -> str:
+    """An error's first line, without the folders of the files that it names, and with the place in the user's code."""
+    first = _FOLDERS.sub("", message.strip().partition("\n")[0])[:_MAX_LINE_CHARS]
+    place = _FRAME.search(message)
+    return f"{first} ({place['file']}:{place['line']})" if place else first
+
+
 def cause_of(message: str) -> str:
     """A message's first line without the numbers that differ from one config to the next."""
-    first = message.strip().partition("\n")[0].partition("; worst")[0]
+    first = _FOLDERS.sub("", message.strip().partition("\n")[0]).partition("; worst")[0]
     # The number in "output 2" stays, because it says which output is wrong.
     return re.sub(r"(?<!output )\b\d[\d.]*(e[+-]?\d+)?", "N", first)[:_MAX_CAUSE_CHARS]

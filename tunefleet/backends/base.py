@@ -10,6 +10,9 @@ from typing import Any, Protocol
 from tunefleet.backends.kernel_call import KernelCall, Wrap
 from tunefleet.model import Config, Resources, Status
 
+# On a compiler's exception, a backend may set this attribute to the `traceback.FrameSummary` of the line at fault.
+KERNEL_FRAME = "tunefleet_kernel_frame"
+
 
 @dataclass(frozen=True)
 class Build:
@@ -63,6 +66,10 @@ class LaunchReached(BaseException):
     """Ends a call that was made only to learn what it compiles. Not an ``Exception``, which user code might catch."""
 
 
+class NotRunnable(BaseException):
+    """``check`` has met a kernel that only a GPU can run. It is no fault of the config, and no ``Exception``."""
+
+
 class Observer(Protocol):
     """A worker's child, as the backends see it. They tell it of every compile and launch in its process."""
 
@@ -100,7 +107,6 @@ class Backend(Protocol):
     group_size: int  # how many builds it can compile together
     interpreter_variables: Mapping[str, str]  # These make it run kernels on the CPU. Empty if it can't.
     withheld_variables: tuple[str, ...]  # These would spoil a trial, so children do not inherit them.
-    compiles_without_device: bool  # whether it has `compile_only`
 
     def cache_folder(self) -> str: ...
 
@@ -147,7 +153,7 @@ class Backend(Protocol):
         """Puts files that were compiled on another host into this host's cache."""
 
     def compile_only(self, arch: str, compiled: Callable[[Resources], None]) -> None:
-        """From now on, a launch in this process compiles for ``arch`` and runs nothing."""
+        """From now on, a launch in this process compiles for ``arch``, says what it would use, and runs nothing."""
 
     def watch_launches(self, watcher: LaunchWatcher) -> None:
         """From now on, the watcher hears of each binary that is used, whether or not its kernel has a config."""

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tunefleet.cli import jobs, nightly, programs, queries, stores, submit, tables, tuning
+from tunefleet.cli import checks, jobs, nightly, programs, queries, stores, submit, tables, tuning
 from tunefleet.errors import TunefleetError
 from tunefleet.model import VERSION
 
@@ -40,7 +40,7 @@ for _command in (
     nightly.rollback,
     nightly.ban,
     nightly.retire,
-    tuning.check,
+    checks.check,
     tuning.repro,
     jobs.jobs,
     jobs.cancel,

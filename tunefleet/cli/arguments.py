@@ -11,6 +11,7 @@ import typer
 
 from tunefleet.errors import BadInput
 from tunefleet.model import MAX_CASES, parse_value, split_list
+from tunefleet.wording import PER_TENSOR_FIELDS
 
 Store = Annotated[
     str | None,
@@ -63,8 +64,6 @@ KeyWords = Annotated[
 
 MAX_ID = 2**62  # A larger id could overflow the database's integers.
 
-# tunefleet adds these fields to keys. Their values have commas of their own, with one word for each tensor.
-_PER_TENSOR_FIELDS = ("dtypes", "layout", "layouts")
 _LAYOUTS = {"contiguous", "padded", "transposed", "strided"}
 _THOUSANDS = re.compile(r"(^|,)[1-9]\d{0,2},0\d\d(,|$)")  # Nobody lists 4 and 96 as 4,096.
 
@@ -81,7 +80,7 @@ def combinations(words: list[str] | None) -> list[dict[str, Any]]:
 
 def _describes_each_tensor(name: str, text: str) -> bool:
     """A kernel may have a ``layout`` of its own, with other words."""
-    return name == "dtypes" or (name in _PER_TENSOR_FIELDS and _LAYOUTS.issuperset(text.split(",")))
+    return name == "dtypes" or (name in PER_TENSOR_FIELDS and _LAYOUTS.issuperset(text.split(",")))
 
 
 def _crossed(words: list[str] | None, is_one_value: Callable[[str, str], bool]) -> list[dict[str, Any]]:
@@ -106,7 +105,7 @@ def _crossed(words: list[str] | None, is_one_value: Callable[[str, str], bool]) 
 
 def one_combination(words: list[str] | None) -> dict[str, Any]:
     """The values in NAME=VALUE words, for a command that takes no lists."""
-    first, *others = _crossed(words, is_one_value=lambda name, text: name in _PER_TENSOR_FIELDS)
+    first, *others = _crossed(words, is_one_value=lambda name, text: name in PER_TENSOR_FIELDS)
     if others:
         raise BadInput("this command takes one value for each name, not a list")
     return first

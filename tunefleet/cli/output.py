@@ -1,42 +1,28 @@
-"""Tables and messages for a terminal. Text from users is never read as markup, and its control codes are removed."""
+"""What several commands print: JSON, winners, operations, changes and failures."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import json
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from tunefleet.cli.terminal import printable as printable
+from tunefleet.cli.terminal import say as say
+from tunefleet.cli.terminal import shortened
+from tunefleet.cli.terminal import show as show
+from tunefleet.cli.terminal import table as table
 from tunefleet.errors import BadInput, NoAnswer, Unavailable
-from tunefleet.model import Answer, Key, Operation, is_size, jsonable
-from tunefleet.wording import cause_of, count, micros, short_key
+from tunefleet.labels import Labels, short_names
+from tunefleet.model import Answer, Operation, jsonable
+from tunefleet.wording import cause_of, compared, count, micros, one_line, short_config, short_key
 
 # A command that exits with one of these prints nothing on stdout, even with --json.
 EXIT_CODES_WITHOUT_JSON = (BadInput.exit_code, Unavailable.exit_code)
 
-# Colour sequences, and all control characters but tab and newline.
-_CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _CAUSES_SHOWN = 8
-_MAX_MESSAGE_CHARS = 200
-_MAX_RICH_ROWS = 500  # Rich is slow to lay out longer tables.
-
-
-def printable(text: str) -> str:
-    """The text without control codes, and with any lone surrogates escaped."""
-    return _CONTROL.sub("", text).encode("utf-8", "backslashreplace").decode()
-
-
-def say(text: str) -> None:
-    """Prints to stderr."""
-    print(printable(text), file=sys.stderr, flush=True)
-
-
-def show(text: str) -> None:
-    """Prints to stdout."""
-    print(printable(text))
 
 
 def show_json(value: Any) -> None:
@@ -60,49 +46,16 @@ def short_fingerprint(fingerprint: str) -> str:
     return fingerprint[2:8]
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], right: Sequence[str] = ()) -> None:
-    """Prints a table, without the columns that are empty throughout. ``right`` names the right-aligned columns."""
-    cells = [["" if cell is None else printable(str(cell)) for cell in row] for row in rows]
-    kept = [index for index in range(len(headers)) if any(row[index] for row in cells)]
-    kept_headers = [headers[index] for index in kept]
-    kept_cells = [[row[index] for index in kept] for row in cells]
-    if sys.stdout.isatty() and len(cells) <= _MAX_RICH_ROWS:
-        _rich_table(kept_headers, kept_cells, right)
-    else:
-        _plain_table(kept_headers, kept_cells, right)
+def heading(*parts: str | None) -> None:
+    """Prints the parts that are not empty, on one line."""
+    if any(parts):
+        show(", ".join(filter(None, parts)))
 
 
-def _plain_table(headers: list[str], rows: list[list[str]], right: Sequence[str]) -> None:
-    """One line for each row, with nothing wrapped or cut, so that other programs can read it."""
-    lines = [headers, *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        padded = [
-            cell.rjust(width) if header in right else cell.ljust(width)
-            for cell, width, header in zip(line, widths, headers, strict=True)
-        ]
-        print("  ".join(padded).rstrip())
-
-
-def _rich_table(headers: list[str], rows: list[list[str]], right: Sequence[str]) -> None:
-    """Wraps cells to fit the terminal."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for header in headers:
-        drawn.add_column(
-            header, justify="right" if header in right else "left", no_wrap=header in right, overflow="fold"
-        )
-    for row in rows:
-        drawn.add_row(*map(Text, row))
-    Console().print(drawn)
-
-
-def _time_and_speedup(other_us: float | None, time_us: float | None) -> str:
-    return f"{micros(other_us)} ({other_us / time_us:.2f}×)" if other_us and time_us else ""
+def only(values: Iterable[Any]) -> Any:
+    """The value that they all have, which belongs in a heading and not in a column. None if they differ."""
+    distinct = set(values)
+    return distinct.pop() if len(distinct) == 1 else None
 
 
 def _time_and_spread(answer: Answer) -> str:
@@ -111,59 +64,54 @@ def _time_and_spread(answer: Answer) -> str:
     return micros(answer.time_us)
 
 
-def _device_name(answer: Answer) -> str:
-    return f"{answer.target.device} ({answer.target.arch})"
+def device_name(row: Any) -> str:
+    return f"{row.target.device} ({row.target.arch})"
+
+
+def _remarks(answer: Answer) -> list[str]:
+    remarks = [] if answer.match == "exact" else [answer.match]
+    return [*remarks, *([] if answer.verified else ["unverified"]), *answer.flags]
 
 
 def show_answers(answers: Sequence[Answer], explain: bool = False) -> None:
     """Prints answers as one table. What they all have in common goes on a line above it, and not in a column."""
     if not answers:
         return
-    first = answers[0]
-    one_kernel = len({answer.kernel for answer in answers}) == 1
-    one_device = len({_device_name(answer) for answer in answers}) == 1
-    one_timer = len({answer.timer for answer in answers}) == 1
-    common_fields = {
-        name: value
-        for name, value in first.key.items()
-        if not is_size(value) and all((name, value) in answer.key.items() for answer in answers)
-    }
-    heading = [
-        first.kernel if one_kernel else "",
-        _device_name(first) if one_device else "",
-        f"timer: {first.timer}" if one_timer and first.timer else "",
-        short_key(Key(common_fields)),
-    ]
-    show(", ".join(part for part in heading if part))
+    labels = Labels(answers)
+    device = only(map(device_name, answers))
+    timer = only(answer.timer for answer in answers)
+    shared_remarks = [each for each in _remarks(answers[0]) if all(each in _remarks(other) for other in answers)]
+    kernel = labels.kernel(answers[0]) if labels.is_one_kernel else ""
+    heading(f"{kernel} {labels.shared}".strip(), device, timer and f"timer: {timer}", *shared_remarks)
     rows = [
         (
-            "" if one_kernel else answer.kernel,
-            "" if one_device else _device_name(answer),
-            short_key(Key({name: value for name, value in answer.key.items() if name not in common_fields})),
-            answer.config,
+            "" if kernel else labels.kernel(answer),
+            "" if device else device_name(answer),
+            labels.key(answer),
+            short_config(answer.config),
             _time_and_spread(answer),
             f"{answer.tflops:.4g}" if answer.tflops else None,
             f"{answer.gbps:.4g}" if answer.gbps and not answer.tflops else None,
-            _time_and_speedup(answer.baseline_us, answer.time_us),
-            "" if one_timer else answer.timer,
-            "; ".join(_remarks(answer)),
+            compared(answer.time_us, answer.baseline_us),
+            "" if timer else answer.timer,
+            "; ".join(each for each in _remarks(answer) if each not in shared_remarks),
         )
         for answer in answers
     ]
-    headers = ("kernel", "device", "key", "config", "time", "TFLOP/s", "GB/s", "baseline", "timer", "note")
-    table(headers, rows, right=("time", "TFLOP/s", "GB/s", "baseline"))
+    numbers = ("time", "TFLOP/s", "GB/s", "than baseline")
+    table(("kernel", "device", "key", "config", *numbers, "timer", "note"), rows, right=numbers)
     for answer in answers:
         if explain or answer.match == "default":
-            show(f"{short_key(answer.key) or answer.kernel}: {answer.why}")
+            show(f"{labels.key(answer) or labels.kernel(answer)}: {answer.why}")
 
 
 def operation_line(operation: Operation, *, with_device: bool = False) -> str:
-    """The time of a whole workload with its winners, and the speedup over each time that it was compared with."""
+    """The time of a whole workload with its winners, and how that compares with the other times of its round."""
     words = [operation.workload, str(operation.case), f"on {operation.target.device}" if with_device else ""]
     line = f"{' '.join(filter(None, words))} as a whole: {micros(operation.time_us)} ({operation.timer})"
-    for name, other_us in (("the library's own choice", operation.default_us), ("baseline", operation.baseline_us)):
+    for name, other_us in (("with the default configs", operation.default_us), ("the baseline", operation.baseline_us)):
         if other_us:
-            line += f", {name} {_time_and_speedup(other_us, operation.time_us)}"
+            line += f", {compared(operation.time_us, other_us)} than {name} ({micros(other_us)})"
     return line
 
 
@@ -176,33 +124,31 @@ def show_operations(answers: Sequence[Answer]) -> None:
 
 def show_changes(changes: Sequence[Any], tell: Callable[[str], None]) -> None:
     """Prints a line for each winner that was replaced or withdrawn."""
+    names = short_names(change.kernel for change in changes)
     for change in changes:
-        gain = f", {1 + change.gain:.2f}× as fast" if change.gain else ""
-        where = f"{change.kernel} {short_key(change.key)} on {change.target.device}"
-        tell(f"changed: {where}: {change.before} to {change.config or 'no winner'}{gain}")
+        gain = f", {compared(1, 1 + change.gain)}" if change.gain else ""
+        where = f"{names[change.kernel]} {short_key(change.key)} on {change.target.device}"
+        after = short_config(change.config) if change.config else "no winner"
+        tell(f"changed: {where}: {short_config(change.before)} to {after}{gain}")
 
 
-def _remarks(answer: Answer) -> list[str]:
-    remarks = []
-    if answer.match != "exact":
-        remarks.append(answer.match)
-    if not answer.verified:
-        remarks.append("unverified")
-    return [*remarks, *answer.flags]
+def by_cause(rows: Iterable[Any]) -> list[list[Any]]:
+    """Groups rows whose statuses and messages are alike. The largest group comes first."""
+    groups = collections.defaultdict(list)
+    for row in rows:
+        groups[row.status, cause_of(row.message)].append(row)
+    return sorted(groups.values(), key=len, reverse=True)
 
 
 def failure_lines(trials: Sequence[Any]) -> list[str]:
-    """A summary of the trials that failed: the most common causes, each with an example."""
-    groups = collections.defaultdict(list)
-    for trial in trials:
-        if trial.status != "ok":
-            groups[trial.status, cause_of(trial.message)].append(trial)
-    lines = [f"{count(sum(map(len, groups.values())), 'trial')} failed:"] if groups else []
-    for (status, _), members in sorted(groups.items(), key=lambda group: -len(group[1]))[:_CAUSES_SHOWN]:
-        first = members[0]
-        message = first.message.strip().partition("\n")[0][:_MAX_MESSAGE_CHARS]
-        lines.append(f"  {len(members):>4} × {status}: {message}")
-        lines.append(f"         e.g. {first.config} (tunefleet repro {first.id})")
+    """A summary of the trials that failed: a line for each of the commonest causes, with a trial to look into."""
+    groups = by_cause(trial for trial in trials if trial.status != "ok")
+    if not groups:
+        return []
+    lines = [f"{count(sum(map(len, groups)), 'trial')} failed. To run one again: tunefleet repro ID"]
+    for first, *others in groups[:_CAUSES_SHOWN]:
+        start, end = f"  {1 + len(others):>4} × {first.status}: ", f" [ID {first.id}]"
+        lines.append(start + shortened(one_line(first.message), beside=len(start + end)) + end)
     if len(groups) > _CAUSES_SHOWN:
         lines.append(f"  and {count(len(groups) - _CAUSES_SHOWN, 'other cause')}: see tunefleet trials --json")
     return lines

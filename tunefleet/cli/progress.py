@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tunefleet.cli.output import printable, say
+from tunefleet.labels import Labels
 from tunefleet.scheduler.progress import Cancelled, Progress, Watcher
-from tunefleet.wording import duration, micros, short_key
+from tunefleet.wording import duration, micros, short_config
 
 # Piped output gets a line every few seconds at first, and fewer later on.
 _EARLY_S = 60
@@ -25,16 +27,18 @@ class _Lines(Watcher):
     def __init__(self) -> None:
         self._last_line_s = 0.0
 
+    def say_if_due(self, elapsed_s: float, text: str) -> None:
+        interval_s = _EARLY_INTERVAL_S if elapsed_s < _EARLY_S else _LATER_INTERVAL_S
+        if elapsed_s - self._last_line_s >= interval_s:
+            self._last_line_s = elapsed_s
+            say(f"[{duration(elapsed_s)}] {text}")
+
     def progress(self, progress: Progress) -> None:
-        interval_s = _EARLY_INTERVAL_S if progress.elapsed_s < _EARLY_S else _LATER_INTERVAL_S
-        if progress.elapsed_s - self._last_line_s < interval_s:
-            return
-        self._last_line_s = progress.elapsed_s
-        line = f"[{duration(progress.elapsed_s)}] {progress}"
-        if progress.leaders:
-            kernel_key, _, time_us, _ = progress.leaders[0]
-            line += f"; best {micros(time_us)} at {short_key(kernel_key.key)}"
-        say(line)
+        text = str(progress)
+        if progress.studies == 1 and progress.leaders:
+            _, _, time_us, _ = progress.leaders[0]
+            text += f"; best {micros(time_us)}"
+        self.say_if_due(progress.elapsed_s, text)
 
     def note(self, message: str) -> None:
         say(message)
@@ -59,13 +63,20 @@ class _Live(Watcher):
         leaders.add_column()
         leaders.add_column(justify="right", no_wrap=True)
         leaders.add_column()
+        labels = Labels(kernel_key for kernel_key, *_ in progress.leaders)
         for kernel_key, _, time_us, config in progress.leaders:
-            name = printable(f"{kernel_key.kernel.rpartition(':')[2]} {short_key(kernel_key.key)}")
-            leaders.add_row(Text(name), Text(micros(time_us), "bold"), Text(printable(str(config)), "dim"))
+            name = printable(f"{labels.kernel(kernel_key)} {labels.key(kernel_key)}")
+            leaders.add_row(Text(name), Text(micros(time_us), "bold"), Text(printable(short_config(config)), "dim"))
         self._live.update(Group(top, leaders), refresh=True)
 
     def note(self, message: str) -> None:
         self._live.console.print(printable(message), markup=False, highlight=False)
+
+
+def occasional_lines() -> Callable[[str], None]:
+    """A function that prints what it is given, but only now and then."""
+    started, lines = time.monotonic(), _Lines()
+    return lambda text: lines.say_if_due(time.monotonic() - started, text)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
-"""The commands that use devices: ``tune``, ``check``, ``repro`` and ``devices``."""
+"""The commands that use devices: ``tune``, ``repro`` and ``devices``."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ import typer
 
 from tunefleet.cli import arguments as a
 from tunefleet.cli import output
-from tunefleet.wording import micros, short_key
+from tunefleet.wording import micros
 
 
 def tune(
@@ -68,45 +69,6 @@ def tune(
     job_summary.finish(result, as_json)
 
 
-def check(
-    workload: a.Workload,
-    case: a.CaseWords = None,
-    arch: Annotated[str | None, typer.Option(metavar="NAME", help="Also compile Triton kernels for this.")] = None,
-    timeout: a.Timeout = None,
-    store: Annotated[str | None, typer.Option(hidden=True)] = None,
-    verbose: a.Verbose = False,
-    as_json: a.Json = False,
-) -> None:
-    """Run a workload once, and list its kernels, spaces and mistakes. Needs no GPU, and stores nothing."""
-    from tunefleet.api import checking
-
-    found = checking.check(workload, a.cases(case), arch=arch, note=output.say, timeout=timeout, verbose=verbose)
-    if as_json:
-        output.show_json(found)
-    else:
-        rows = [
-            (
-                checked.kernel,
-                short_key(checked.key),
-                f"{checked.configs:,}",
-                checked.config,
-                checked.ran_on,
-                checked.status,
-                checked.registers,
-                checked.shared_bytes,
-            )
-            for checked in found
-        ]
-        headers = ("kernel", "key", "configs", "checked with", "on", "status", "registers", "shared")
-        output.table(headers, rows, right=("configs", "registers", "shared"))
-    for message in dict.fromkeys(
-        f"{checked.kernel} on {checked.ran_on}: {checked.message}" for checked in found if checked.message
-    ):
-        output.say(message)
-    passed = all(checked.status in ("ok", "compiled") for checked in found)
-    raise typer.Exit(0 if passed else 1)
-
-
 def repro(
     trial: Annotated[
         int, typer.Argument(metavar="TRIAL_ID", min=0, max=a.MAX_ID, help="As `tunefleet trials` lists it.")
@@ -126,7 +88,7 @@ def repro(
     tell = output.say if as_json else output.show
     if show_source:
         for name, text in reproducing.device_sources(result.sources).items():
-            tell(f"// {name}\n{text}")
+            print(output.printable(f"// {name}\n{text}"), file=sys.stderr if as_json else sys.stdout)
     if (show_source or dump) and not result.sources:
         output.say("No Triton or TileLang kernel was launched, so there is no generated source.")
     if as_json:

@@ -15,14 +15,18 @@ from __future__ import annotations
 
 import enum
 import errno
+import os
 import re
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from tunefleet.backends.base import CompileFailure
+from tunefleet.backends.base import KERNEL_FRAME, CompileFailure
 from tunefleet.errors import BadInput, TunefleetError, Unavailable
 from tunefleet.model import Outcome, Status
+from tunefleet.runtime.fingerprint import is_installed
+from tunefleet.wording import one_line
 from tunefleet.workers.protocol import Stage
 
 
@@ -59,6 +63,16 @@ _TOO_LARGE = re.compile(
     r"|grid should be less than 65536"
 )
 _COMPILER_ERRORS = {"CompilationError", "MLIRCompilationError", "PTXASError"}
+_ABOUT_A_GPU = re.compile(r"cuda|\bgpu|nvidia|active drivers|Triton's driver", re.IGNORECASE)
+# As nvcc, ptxas, g++ and MLIR write them. A line that ends at the colon, as "Compilation error:" does, is a heading.
+_ERROR_LINE = re.compile(r"^.{0,500}?\b(?:error|fatal)(?: #\S+)? *: *\S.*(?:\n +\S.*)?", re.MULTILINE)
+_ERROR_LINES_KEPT = 5
+_LINES_OF_A_MESSAGE = 4  # A longer text may be a compiler's output.
+_OUR_FOLDER = re.escape(str(Path(__file__).parents[1]))
+_NOT_USERS_CODE = re.compile(
+    rf"^<|^{_OUR_FOLDER}/(?!kernels/)|^{re.escape(os.path.dirname(os.__file__))}/(?!site-packages)|/(torch|triton|tilelang|tvm_ffi)/"
+)
+_HEADLINE_CHARACTERS = 800
 _LONGEST_CHAIN = 8
 _MESSAGE_CHARACTERS = 2000
 _READ_CHARACTERS = 200_000  # of an error's text: half from its start, and half from its end
@@ -171,19 +185,46 @@ def status_of(error: BaseException, compiling: bool) -> Status:
     return Status.ERROR
 
 
+def _users_frame(error: BaseException) -> traceback.FrameSummary | None:
+    """The last line of the user's own on the way to an error, or else the last of a library that is no compiler."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not _NOT_USERS_CODE.search(frame.filename)]
+    own = [frame for frame in theirs if not is_installed(frame.filename)]
+    return next(reversed(own or theirs), None)
+
+
+def _errors_first(text: str) -> str:
+    """A compiler's output, from its errors on. Each keeps the line of source that follows it."""
+    errors = dict.fromkeys(found[0].strip() for found in _ERROR_LINE.finditer(text))
+    return "\n".join([*errors][:_ERROR_LINES_KEPT]) or text
+
+
 def message_of(error: BaseException) -> str:
-    """The cause on the first line, and then what fits of the rest. Compilers put theirs after pages of source."""
+    """The cause on the first line, then the user's line that led to it, and then what fits of the rest."""
     *_, root = _chain(error)
     short_message = vars(root).get("error_message")  # Triton keeps the cause there, without the source around it.
     text = text_of(short_message or root).strip()
-    diagnosis = re.search(r"^.*\b(error|fatal)\s*:.*$", text, re.MULTILINE) if text.count("\n") > 8 else None
-    if diagnosis:
-        text = text[diagnosis.start() :]
+    if text.count("\n") > _LINES_OF_A_MESSAGE:
+        text = _errors_first(text)
     if not isinstance(root, CompileFailure):
         text = f"{type(root).__name__}: {text}" if text else type(root).__name__
+    in_kernel = vars(error).get(KERNEL_FRAME)
+    headline, _, rest = text.partition("\n")
+    parts = [headline[:_HEADLINE_CHARACTERS], rest[:_HEADLINE_CHARACTERS]]
+    if not isinstance(root, CompileFailure) and (frame := in_kernel or _users_frame(root) or _users_frame(error)):
+        parts.insert(1, f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n    {frame.line}')
     if root is not error or short_message:
-        text += f"\n{text_of(error)}"
-    return text[:_MESSAGE_CHARACTERS]
+        parts.append(text_of(error))
+    return "\n".join(filter(None, parts))[:_MESSAGE_CHARACTERS]
+
+
+def speaks_of_gpu(message: str) -> bool:
+    """Whether an error in host code, on a host with no GPU, reads as if that were the cause."""
+    return any(_ABOUT_A_GPU.search(line) for line in message.splitlines() if not line.lstrip().startswith("File "))
+
+
+def needs_gpu(message: str) -> str:
+    return f"its host code needs a GPU: {one_line(message)}"
 
 
 # The child, as its supervisor sees it

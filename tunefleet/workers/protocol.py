@@ -180,14 +180,6 @@ class Compile:
 
 
 @dataclass(frozen=True)
-class Check:
-    """Runs a case once, for ``tunefleet check``. Each kernel gets a ``Checked``."""
-
-    case: Case
-    arch: str | None = None  # Compile for this architecture, and launch nothing.
-
-
-@dataclass(frozen=True)
 class RecordedLaunch:
     launch: str  # its id in the recording
     recorded: Config | None  # the config that it was made with
@@ -264,7 +256,7 @@ class Verify:
     kernels: tuple[TableKernel, ...]
 
 
-Task = Check | Inspect | Discover | Measure | Final | Confirm | Compile | Warm
+Task = Inspect | Discover | Measure | Final | Confirm | Compile | Warm
 
 
 def workload_of(task: Task | None) -> str | None:
@@ -411,17 +403,6 @@ class Confirmed:
 
 
 @dataclass(frozen=True)
-class Checked:
-    """How one kernel did with its first config."""
-
-    kernel_key: KernelKey
-    configs: int  # the size of its space
-    config: Config
-    outcome: Outcome
-    verified: bool
-
-
-@dataclass(frozen=True)
 class Built:
     """The result of one compile."""
 
@@ -501,7 +482,6 @@ Reply = (
     | Measured
     | Decided
     | Confirmed
-    | Checked
     | Built
     | Warmed
     | WorkloadError

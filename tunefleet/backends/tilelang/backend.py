@@ -23,7 +23,6 @@ class TileLangBackend:
     group_size = 8  # Compiles for CUDA share a run of nvcc.
     interpreter_variables: Mapping[str, str] = MappingProxyType({})
     withheld_variables: tuple[str, ...] = ()
-    compiles_without_device = False
 
     def cache_folder(self) -> str:
         return os.environ.get("TILELANG_CACHE_DIR") or "~/.tilelang/cache"
@@ -93,7 +92,9 @@ class TileLangBackend:
         builds.install(build_id, files)
 
     def compile_only(self, arch: str, compiled: Callable[[Resources], None]) -> None:
-        raise NotImplementedError("TileLang kernels are compiled only for a device that is present")
+        from tunefleet.backends.tilelang import builds, launches
+
+        launches.compile_only(arch, lambda kernel: compiled(builds.resources(kernel)))
 
     def watch_launches(self, watcher: LaunchWatcher) -> None:
         from tunefleet.backends.tilelang import launches

@@ -87,9 +87,11 @@ def _observed_call(self: Any, *args: Any, **kwargs: Any) -> Any:
     if interception.observer is not None:
         if interception.observer.stop_at_launch:
             raise LaunchReached
+        if self.target.kind.name == "cuda":
+            interception.observer.require_accelerator(_NEEDS_DEVICE)
         interception.observer.launched(
             Binary(
-                resources=functools.partial(_resources, self),
+                resources=functools.partial(resources, self),
                 sources=functools.partial(_sources, self),
                 uses_tensor_cores=functools.partial(_uses_tensor_cores, self),
             )
@@ -97,7 +99,7 @@ def _observed_call(self: Any, *args: Any, **kwargs: Any) -> Any:
     return _call(self, *args, **kwargs)
 
 
-def _resources(kernel: Any) -> Resources:
+def resources(kernel: Any) -> Resources:
     folder = getattr(kernel, "_tilelang_cache_path", None)
     return cache_files.read_note(Path(folder)) if folder else Resources()
 

@@ -8,6 +8,7 @@ import os
 import pickle
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import tilelang
@@ -80,6 +81,20 @@ def pretend_device(arch: str) -> None:
         return _blank_outputs(self) if self.target.kind.name == "cuda" else launch(self, *args, **kwargs)
 
     JITKernel.__call__ = call
+
+
+def compile_only(arch: str, compiled: Callable[[Any], None]) -> None:
+    """As ``pretend_device``. ``compiled`` is given each GPU kernel that is launched, or that a factory returns."""
+    pretend_device(arch)
+    launch, make = JITKernel.__call__, _jit.JITImpl.__call__
+
+    def reported(kernel: Any) -> Any:
+        if isinstance(kernel, JITKernel) and kernel.target.kind.name == "cuda":
+            compiled(kernel)
+        return kernel
+
+    JITKernel.__call__ = lambda self, *args, **kwargs: launch(reported(self), *args, **kwargs)
+    _jit.JITImpl.__call__ = lambda self, *args, **kwargs: reported(make(self, *args, **kwargs))
 
 
 def _blank_outputs(kernel: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
@@ -23,7 +24,6 @@ class TritonBackend:
     group_size = 1
     interpreter_variables: Mapping[str, str] = MappingProxyType({"TRITON_INTERPRET": "1"})
     withheld_variables: tuple[str, ...] = ("TRITON_INTERPRET", "TRITON_COMPILE_ONLY")
-    compiles_without_device = True
 
     def cache_folder(self) -> str:
         return os.environ.get("TRITON_CACHE_DIR") or f"{os.environ.get('TRITON_HOME', '~')}/.triton/cache"
@@ -99,9 +99,13 @@ class TritonBackend:
         builds.install(build_id, files)
 
     def compile_only(self, arch: str, compiled: Callable[[Resources], None]) -> None:
-        from tunefleet.backends.triton import builds
+        from tunefleet.backends.triton import absent_device, builds
 
-        builds.compile_only(arch, lambda binary: compiled(builds.resources(binary)))
+        def report(binary: Any) -> None:
+            used = absent_device.registers_and_spills(binary)
+            compiled(dataclasses.replace(builds.resources(binary), registers=used.registers, spills=used.spills))
+
+        absent_device.compile_only(arch, report)
 
     def watch_launches(self, watcher: LaunchWatcher) -> None:
         from tunefleet.backends.triton import launches
@@ -109,9 +113,9 @@ class TritonBackend:
         launches.watch(watcher)
 
     def pretend_device(self, arch: str) -> None:
-        from tunefleet.backends.triton import builds, launches
+        from tunefleet.backends.triton import absent_device, launches
 
-        builds.compile_only(arch, launches.build_host_modules)
+        absent_device.compile_only(arch, launches.build_host_modules)
 
     def compile_launch(self, launch: Launch, recorded: Config | None, config: Config | None) -> None:
         from tunefleet.backends.triton import launches

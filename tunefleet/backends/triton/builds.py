@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
+import inspect
 import os
 import pickle
 import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +24,12 @@ from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
 from tunefleet.backends import cache_files, interception
-from tunefleet.backends.base import Binary, Build, BuildResult, CompileFailure, LaunchReached, Observer
+from tunefleet.backends.base import KERNEL_FRAME, Binary, Build, BuildResult, CompileFailure, LaunchReached, Observer
 from tunefleet.backends.import_hook import when_imported
 from tunefleet.backends.triton import launchers
 from tunefleet.model import Resources, Status
 
 _NEEDS_DEVICE = "Triton kernels need a GPU or an NPU, and the times of its interpreter mean nothing"
-_INTERPRETED = "the times of Triton's interpreter mean nothing: don't set TRITON_INTERPRET while tuning"
 
 _stock_compile = triton.compiler.compile
 _stock_run = JITFunction.run
@@ -54,16 +54,11 @@ def observe() -> None:
 
 
 def _observe_interpreter() -> None:
-    from triton.runtime.interpreter import InterpretedFunction
+    """A program that is being recorded keeps the interpreter as it is."""
+    if interception.observer is not None and triton.knobs.runtime.interpret:
+        from tunefleet.backends.triton import interpreter
 
-    interpret = InterpretedFunction.run
-
-    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if interception.observer is not None:
-            interception.observer.refuse_timing(_INTERPRETED)
-        return interpret(self, *args, **kwargs)
-
-    InterpretedFunction.run = run
+        interpreter.install()
 
 
 def _observed_run(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -189,11 +184,26 @@ def _stopping_past(max_shared: int | None) -> Iterator[None]:
         llvm.to_module = to_module
 
 
+def _line_at_fault(error: Any, function: Any) -> traceback.FrameSummary | None:
+    """Triton counts lines from the kernel's ``def``. None for a kernel whose file is not here."""
+    try:
+        lines, first = inspect.getsourcelines(function)
+        decorators = next(at for at, line in enumerate(lines) if line.lstrip().startswith("def "))
+        number = first + decorators + error.node.lineno - 1
+    except (OSError, TypeError, AttributeError, StopIteration):
+        return None
+    return traceback.FrameSummary(function.__code__.co_filename, number, function.__name__)
+
+
 def _timed_compile(source: Any, target: Any, options: dict[str, Any], *, max_shared: int | None) -> Any:
     """Compiles, and notes in the cache how long that took."""
     started = time.perf_counter()
-    with _stopping_past(max_shared):
-        kernel = _stock_compile(source, target=target, options=options)
+    try:
+        with _stopping_past(max_shared):
+            kernel = _stock_compile(source, target=target, options=options)
+    except triton.compiler.CompilationError as error:
+        setattr(error, KERNEL_FRAME, _line_at_fault(error, source.fn.fn))
+        raise
     folder = _folder(kernel.hash)
     if cache_files.read_note(folder).compile_s is None:
         cache_files.write_note(folder, Resources(compile_s=time.perf_counter() - started))
@@ -230,38 +240,3 @@ def install(build_id: str, files: dict[str, bytes]) -> None:
     stem = metadata.removesuffix("json")
     # Triton counts a kernel as cached only if a group file lists its parts, by this host's paths.
     manager.put_group(metadata, {name: path for name, path in paths.items() if name.startswith(stem)})
-
-
-@dataclasses.dataclass
-class _AbsentDevice:
-    """Takes the place of Triton's driver, with only what a compile asks of one."""
-
-    target: Any
-
-    def get_current_device(self) -> int:
-        return 0
-
-    def get_current_stream(self, device: int) -> int:
-        return 0
-
-    def get_current_target(self) -> Any:
-        return self.target
-
-
-def compile_only(arch: str, compiled: Callable[[Any], None]) -> None:
-    """From now on, a launch in this process compiles for ``arch``, gives ``compiled`` its binary, and runs nothing."""
-    from triton.backends.compiler import GPUTarget
-
-    if arch.startswith("sm_"):
-        target = GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
-    else:
-        warp_size = 64 if arch.startswith("gfx9") else 32
-        target = GPUTarget("hip", arch, warp_size)
-    triton.runtime.driver.set_active(_AbsentDevice(target))
-
-    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        kernel = _stock_run(self, *args, **{**kwargs, "warmup": True})
-        compiled(kernel)
-        return kernel
-
-    JITFunction.run = run

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from tunefleet.backends.base import Binary, Build
+from tunefleet.backends.base import Binary, Build, NotRunnable
 from tunefleet.backends.registry import BACKENDS
 from tunefleet.errors import Unavailable
 from tunefleet.model import Case, Config, Fields, Target
@@ -72,10 +72,12 @@ class Context:
         self._compile_elsewhere = False
         self.stop_at_launch = False
         self.checking_only = False  # No times are wanted, so kernels may run in an interpreter.
+        self.pretending = False  # Kernels compile for a GPU that is not there, and don't run.
 
         # What the compilers have reported. Tasks reset these.
         self.local_compiles = 0
         self.compile_failed = False
+        self.has_interpreted = False
         self._launch_lists: list[list[Binary]] = []
 
         self._leaks_checked_at = 0.0
@@ -203,10 +205,14 @@ class Context:
                 raise
 
     def require_accelerator(self, advice: str) -> None:
-        if self.device.torch_device == "cpu" and not self.checking_only:
-            raise Unavailable(f"this worker has only a CPU: {advice}. `tunefleet check` works without a device.")
+        if self.device.torch_device != "cpu" or self.pretending:
+            return
+        if self.checking_only:
+            raise NotRunnable("only a GPU can run it: TileLang and Gluon have no interpreter")
+        raise Unavailable(f"this worker has only a CPU: {advice}. `tunefleet check` works without a device.")
 
     def refuse_timing(self, reason: str) -> None:
+        self.has_interpreted = True
         if not self.checking_only:
             raise Unavailable(reason)
 

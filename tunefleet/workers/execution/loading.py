@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from tunefleet.backends import interception
 from tunefleet.errors import BadInput, TunefleetError, suggest
+from tunefleet.runtime.fingerprint import is_installed
 from tunefleet.runtime.workload import Workload
 from tunefleet.workers import blame, host_info, script_guard
 from tunefleet.workers.accuracy.arguments import Call
@@ -33,7 +34,7 @@ _HEADLINE_CHARACTERS = 2000
 
 
 def users_traceback(error: BaseException) -> str:
-    """The error, and the last frames that are not tunefleet's."""
+    """The error, the last lines of the user's own that led to it, and the line that raised it."""
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
@@ -41,8 +42,14 @@ def users_traceback(error: BaseException) -> str:
     ]
     if isinstance(error, TunefleetError):
         return f"{error} ({frames[-1].filename}, line {frames[-1].lineno})" if frames else str(error)
+    own = [frame for frame in frames if not is_installed(frame.filename)]
+    shown = own[-_FRAMES_SHOWN:] or frames[-_FRAMES_SHOWN:]
+    if frames and frames[-1] is not shown[-1]:
+        shown.append(frames[-1])
     *detail, headline = traceback.format_exception_only(error)
-    return (headline[:_HEADLINE_CHARACTERS] + "".join(traceback.format_list(frames[-_FRAMES_SHOWN:]) + detail)).rstrip()
+    if headline.count("\n") > 1:  # It may be a compiler's output, with the cause far down.
+        headline = blame.message_of(error).partition("\n")[0] + "\n"
+    return (headline[:_HEADLINE_CHARACTERS] + "".join(traceback.format_list(shown) + detail)).rstrip()
 
 
 @contextlib.contextmanager

@@ -81,13 +81,13 @@ class Spaces:
     """
 
     def __init__(self, target: Target | None, keep_alive: Callable[[], None] = lambda: None) -> None:
-        self._target = target
+        self.target = target
         self._allowed = AllowedSpaces(target, keep_alive)
         self._spaces: dict[KernelKey, Space] = {}
 
     def of(self, call: KernelCall, kernel_key: KernelKey) -> Space:
         if kernel_key not in self._spaces:
-            self._spaces[kernel_key] = as_space(call.space(self._target))
+            self._spaces[kernel_key] = as_space(call.space(self.target))
         return self._spaces[kernel_key]
 
     def allowed(self, call: KernelCall, kernel_key: KernelKey) -> Allowed:
@@ -107,10 +107,10 @@ class Spaces:
     def first_configs(self, call: KernelCall, kernel_key: KernelKey) -> Iterator[Config]:
         """The configs to run a kernel with while nothing is known about it: its default, and then its space."""
         default = call.default()
-        if default is not None and call.allows(default, self._target):
+        if default is not None and call.allows(default, self.target):
             yield default
         for config in self._candidates(call, kernel_key):
-            if config != default and call.allows(config, self._target):
+            if config != default and call.allows(config, self.target):
                 yield config
 
     def _candidates(self, call: KernelCall, kernel_key: KernelKey) -> Iterator[Config]:
@@ -140,7 +140,7 @@ class Spaces:
             if other.kernel != kernel_key.kernel:
                 continue
             is_listed = self.of(call, kernel_key).find(config) is not None or config == call.default()
-            if is_listed and call.allows(self.live(call, kernel_key, config), self._target):
+            if is_listed and call.allows(self.live(call, kernel_key, config), self.target):
                 return config
         first = next(self.first_configs(call, kernel_key), None)
         if first is None:

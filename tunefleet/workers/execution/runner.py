@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -155,7 +155,11 @@ class TrialRunner:
         self._on_device[subject.pinned_case.case] = verdict.on_device
         self.last_precision = verdict.precision
         status = Status.WRONG if verdict.problem else Status.OK
-        return Outcome(status, verdict.problem or "", resources=_combined_resources(self.last_launches))
+        return Outcome(
+            status,
+            verdict.problem or "",
+            resources=combined_resources(each.resources() for each in self.last_launches[:_INSPECTED_LAUNCHES]),
+        )
 
     def _survey(self, prepared: RecordedCase, subject: Subject, config: Config) -> None:
         """A config has disagreed with a recorded call's first. This raises if that does not show it to be wrong."""
@@ -180,12 +184,14 @@ class TrialRunner:
         )
         prepared.is_surveyed = True
 
-    def _require_allowed(self, call: KernelCall, subject: Subject, config: Config) -> None:
-        live = self.spaces.live(call, subject.kernel_key, config)
-        if not call.allows(live, self.context.hello.target):
+    def allowed_config(self, call: KernelCall, kernel_key: KernelKey, config: Config) -> Config:
+        """The user's own form of a config. Raises ``Refused`` if the call may not run with it."""
+        live = self.spaces.live(call, kernel_key, config)
+        if not call.allows(live, self.spaces.target):
             raise Refused
-        if self.spaces.of(call, subject.kernel_key).find(config) is None and not call.survives_pruning(live):
+        if self.spaces.of(call, kernel_key).find(config) is None and not call.survives_pruning(live):
             raise Refused
+        return live
 
     def _check_direct(
         self, prepared: PreparedCase, subject: Subject, config: Config, *, poison_variant: int
@@ -194,7 +200,7 @@ class TrialRunner:
         call = direct_call(prepared)
         if KernelKey(call.kernel, call.key) != subject.kernel_key:
             return None
-        self._require_allowed(call, subject, config)
+        self.allowed_config(call, subject.kernel_key, config)
         operation = self.operation(prepared, subject.pinned_case, subject.pins_with(config))
         with self.context.collecting_launches(self.last_launches):
             return prepared.check(operation, poison_variant)
@@ -212,7 +218,7 @@ class TrialRunner:
             nonlocal was_called
             if called != subject.kernel_key:
                 return run_pinned(call, called)
-            self._require_allowed(call, subject, config)
+            self.allowed_config(call, subject.kernel_key, config)
             was_called = True
             with self.context.collecting_launches(in_its_calls):
                 return run_pinned(call, called)
@@ -348,9 +354,9 @@ def _total(timings: list[Timing]) -> Timing:
     )
 
 
-def _combined_resources(launches: list[Binary]) -> Resources:
+def combined_resources(of_launches: Iterable[Resources]) -> Resources:
     """The most that any of a config's kernels uses, and the sum of their compile times."""
-    distinct = {launch.resources() for launch in launches[:_INSPECTED_LAUNCHES]}
+    distinct = set(of_launches)
 
     def combined(field: str, combine: Callable[[list[Any]], Any]) -> Any:
         known = [getattr(each, field) for each in distinct if getattr(each, field) is not None]

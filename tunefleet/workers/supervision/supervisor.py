@@ -52,7 +52,6 @@ class Supervisor:
 
     def run(self, task: p.Task) -> None:
         handlers: dict[type, Callable[[Any], None]] = {
-            p.Check: self._check,
             p.Inspect: self._inspect,
             p.Discover: self._discover,
             p.Measure: self._measure,
@@ -73,11 +72,6 @@ class Supervisor:
         self._children.switch_to(task.case, sources=None)
         if death := self._children.attempt(task, self._emit):
             self._emit(error_for(death, task.case))
-
-    def _check(self, task: p.Check) -> None:
-        self._children.switch_to(task.case, sources=None)
-        if death := self._children.attempt(task, self._emit):
-            self._emit(p.WorkloadError(task.case, f"{task.case}: {death.cause}"))
 
     def _discover(self, task: p.Discover) -> None:
         """Discovery has to run some config. If that kills the child, the next child starts from the next config."""

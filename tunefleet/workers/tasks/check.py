@@ -1,81 +1,123 @@
-"""``tunefleet check`` in the child: each kernel once, on the device, in an interpreter, or compiled only."""
+"""``tunefleet check`` in the child: runs configs against the reference, on the device or in an interpreter."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
-from typing import Any
 
-from tunefleet.backends.import_hook import when_imported
+from tunefleet.backends.base import NotRunnable
 from tunefleet.backends.kernel_call import KernelCall
-from tunefleet.backends.registry import BACKENDS
-from tunefleet.model import Outcome, Resources, Status
+from tunefleet.errors import BadInput
+from tunefleet.model import Case, Config, Outcome, Status
+from tunefleet.workers import blame
+from tunefleet.workers import check_messages as m
 from tunefleet.workers import protocol as p
-from tunefleet.workers.execution.pinning import Operation
-from tunefleet.workers.execution.runner import Subject, TrialRunner, direct_call
+from tunefleet.workers.execution import loading
+from tunefleet.workers.execution.pinning import Spaces
+from tunefleet.workers.execution.runner import Refused, Subject, TrialRunner, direct_call
 from tunefleet.workers.replay.shipping import is_recorded
+from tunefleet.workers.tasks.check_compiles import Compiler
 from tunefleet.workers.tasks.discover import discover
-from tunefleet.workers.tasks.find_kernels import allowed_configs
+from tunefleet.workers.tasks.measure import validate
 
 
-def check(runner: TrialRunner, task: p.Check) -> Iterator[p.Checked]:
-    runner.context.checking_only = True
-    if task.arch:
-        return _compile_only(runner, task, task.arch)
-    return _run_once(runner, task)
+class _SpacesLessBroken(Spaces):
+    """While one kernel's configs are checked, the others run with configs that are not known to be broken."""
+
+    task: m.Check
+
+    def first_configs(self, call: KernelCall, kernel_key: p.KernelKey) -> Iterator[Config]:
+        broken = self.task.broken.get(kernel_key, ())
+        has_any = False
+        for config in super().first_configs(call, kernel_key):
+            if config not in broken:
+                has_any = True
+                yield config
+        if not has_any:
+            yield from super().first_configs(call, kernel_key)
 
 
-def _run_once(runner: TrialRunner, task: p.Check) -> Iterator[p.Checked]:
-    discovered = discover(runner, p.Discover(task.case))
-    pinned_case = discovered.pinned_case
-    prepared = runner.prepared(pinned_case)
-    for kernel_key, reason in discovered.skipped.items():
-        runner.context.note(f"{kernel_key.kernel} is skipped: {reason}")
-    for kernel in discovered.kernels:
-        config = pinned_case.pins.get(kernel.kernel_key)
-        if config is None:  # A tunable that has a reference is discovered without being run, so it has no pin.
-            config = next(runner.spaces.first_configs(direct_call(prepared), kernel.kernel_key))
-        outcome = runner.check(prepared, Subject(discovered.pinned_for(kernel), kernel.kernel_key), config)
-        yield p.Checked(
-            kernel.kernel_key,
-            configs=kernel.space.size,
-            config=config,
-            outcome=outcome,
-            verified=discovered.basis.verified,
-        )
+class Checker:
+    """Holds what a child has set up for its mode, and the cases that it has discovered."""
 
+    def __init__(self, runner: TrialRunner, first: m.Check) -> None:
+        self._runner = runner
+        self._context = context = runner.context
+        self._discovered: dict[Case, p.Discovered] = {}
+        mode = first.mode
+        context.checking_only = True
+        runner.spaces = self._spaces = _SpacesLessBroken(mode.target or context.hello.target, context.keep_alive)
+        # The workload is imported before anything pretends. A library that saw a GPU then would go on to ask about it.
+        context.case = first.case
+        with context.importing(first.case.workload):
+            if is_recorded(first.case.workload):
+                loading.load_recorded_kernel(context, first.case.workload)
+            else:
+                loading.load_workload(first.case.workload)
+        self._compiler = Compiler(runner, mode.target) if mode.target and mode.compile_only else None
+        if mode.target and mode.as_cuda:
+            from tunefleet.workers.devices.disguise import disguise_as
 
-def _compile_only(runner: TrialRunner, task: p.Check, arch: str) -> Iterator[p.Checked]:
-    """No kernel runs, so the results are garbage and are not compared."""
-    context = runner.context
-    context.case = task.case
-    compiled: list[Resources] = []
-    found: dict[p.KernelKey, p.Checked] = {}
-    # The workload is imported before the compilers pretend to have a GPU. A library that saw one at import would go
-    # on to ask torch about it, and fail.
-    prepared = runner.prepare(p.PinnedCase(task.case, replay=p.Replay() if is_recorded(task.case.workload) else None))
-    for name, backend in BACKENDS.items():
-        if backend.compiles_without_device:
-            when_imported(name, functools.partial(backend.compile_only, arch, compiled.append))
+            disguise_as(mode.target)
 
-    def visit(call: KernelCall, kernel_key: p.KernelKey) -> Any:
-        size = allowed_configs(runner, call, kernel_key).space.size
-        config = next(runner.spaces.first_configs(call, kernel_key))
-        checked = functools.partial(p.Checked, kernel_key, configs=size, config=config, verified=True)
-        compiled.clear()
+    def check(self, task: m.Check) -> None:
+        self._spaces.task = task
+        self._context.case = task.case
         try:
-            result = call.run(config)
-        except Exception as error:
-            found[kernel_key] = checked(outcome=runner.failure(error))
-            raise
-        if compiled:
-            found[kernel_key] = checked(outcome=Outcome(Status.OK, resources=compiled[-1]))
-        return result
+            if self._compiler is not None:
+                self._compiler.compile(task)
+            else:
+                self._run(task)
+        except NotRunnable as error:
+            self._context.send(m.Stopped(str(error)))
+        except BadInput as error:
+            if not self._lacks_gpu(str(error)):
+                raise
+            self._context.send(m.Stopped(blame.needs_gpu(str(error))))
 
-    context.stage("compile")
-    try:
-        prepared.run(Operation(prepared.workload.function, visit), prepared.arguments.fresh())
-    except Exception:
-        if not found:  # Otherwise it is a kernel's failure, or host code that has tripped over the garbage.
-            raise
-    yield from found.values()
+    def _lacks_gpu(self, message: str) -> bool:
+        return self._context.device.torch_device == "cpu" and blame.speaks_of_gpu(message)
+
+    def _run(self, task: m.Check) -> None:
+        if task.case not in self._discovered:
+            self._discovered[task.case] = discover(self._runner, p.Discover(task.case))
+        discovered = self._discovered[task.case]
+        if task.kernel_key is None:
+            self._run_first_configs(discovered)
+        for kernel in discovered.kernels:
+            if kernel.kernel_key == task.kernel_key:
+                for config in task.configs:
+                    if not self._run_config(discovered, kernel, config):
+                        return  # It may have spoilt this process for the others.
+
+    def _run_first_configs(self, discovered: p.Discovered) -> None:
+        runner, pinned_case = self._runner, discovered.pinned_case
+        for kernel_key, reason in discovered.skipped.items():
+            self._context.note(f"{kernel_key.kernel} is skipped: {reason}")
+        firsts = []
+        for kernel in discovered.kernels:
+            config = pinned_case.pins.get(kernel.kernel_key)
+            if config is None:  # A tunable that has a reference is discovered without being run, so it has no pin.
+                config = next(runner.spaces.first_configs(direct_call(runner.prepared(pinned_case)), kernel.kernel_key))
+            firsts.append((kernel, config))
+            self._context.send(m.Found(kernel.kernel_key, kernel.space, config))
+        for kernel, config in firsts:
+            self._run_config(discovered, kernel, config)
+
+    def _run_config(self, discovered: p.Discovered, kernel: p.KernelInfo, config: Config) -> bool:
+        """Returns False if it has failed."""
+        context = self._context
+        context.send(m.Trying(kernel.kernel_key, config))
+        outcome: Outcome | None = None
+        why_not = ""
+        try:
+            outcome = validate(self._runner, Subject(discovered.pinned_for(kernel), kernel.kernel_key), config)
+        except NotRunnable as error:
+            why_not = str(error)
+        except Refused:
+            why_not = "`where` refuses it"
+        if outcome is not None and outcome.status is Status.ERROR and self._lacks_gpu(outcome.message):
+            why_not = blame.needs_gpu(outcome.message)
+            outcome = None
+        verified = discovered.basis.verified
+        context.send(m.Checked(kernel.kernel_key, config, outcome, why_not, verified, context.has_interpreted))
+        return outcome is None or outcome.status is Status.OK

@@ -10,7 +10,7 @@ from typing import Any
 
 from tunefleet.backends.base import LaunchReached
 from tunefleet.backends.kernel_call import KernelCall
-from tunefleet.errors import BadInput
+from tunefleet.errors import BadInput, Unavailable
 from tunefleet.model import Config, Status, dtype_name
 from tunefleet.runtime.factories import factory_fingerprint
 from tunefleet.runtime.fingerprint import fingerprint, first_fingerprint
@@ -58,12 +58,22 @@ def _with_extras(space: Space, extras: list[Config]) -> Space:
     return Listed([*space, *extras]) if isinstance(space, Listed) else Joined([*space.parts, Listed(extras)])
 
 
+def _hints(runner: TrialRunner, call: KernelCall) -> tuple[Config, ...]:
+    target = runner.spaces.target
+    try:
+        with loading.blaming(f"listing the hints of {call.kernel} failed"):
+            return tuple(config for config in call.hints(target) if call.allows(config, target))
+    except Unavailable:
+        if target == runner.context.hello.target:
+            raise
+        runner.context.note(f"The hints of {call.kernel} need a GPU, and are left out.")  # by `check`
+        return ()
+
+
 def kernel_info(runner: TrialRunner, call: KernelCall, kernel_key: p.KernelKey) -> p.KernelInfo:
-    target = runner.context.hello.target
     allowed = allowed_configs(runner, call, kernel_key)
     declared = runner.spaces.of(call, kernel_key)
-    with loading.blaming(f"listing the hints of {kernel_key.kernel} failed"):
-        hints = tuple(config for config in call.hints(target) if call.allows(config, target))
+    hints = _hints(runner, call)
     default = call.default()
     extras = list(hints)
     if default is not None and _competes(runner, call, default):
@@ -94,7 +104,7 @@ def _as_triton_key(call: KernelCall) -> tuple[str, ...]:
 def _competes(runner: TrialRunner, call: KernelCall, default: Config) -> bool:
     """A default from outside the space may lack a parameter that ``where`` reads. Its trial will report that."""
     try:
-        return call.allows(default, runner.context.hello.target)
+        return call.allows(default, runner.spaces.target)
     except Exception:
         return True
 
@@ -235,7 +245,7 @@ class KernelFinder:
 
     def _require_same_kernel(self, call: KernelCall, kernel_key: p.KernelKey) -> None:
         """Two kernels that were given one ``name`` would take each other's configs."""
-        space = as_space(call.space(self._runner.context.hello.target))
+        space = as_space(call.space(self._runner.spaces.target))
         same_space = space.digest == self._runner.spaces.of(call, kernel_key).digest
         if not same_space or fingerprint(*call.code) != fingerprint(*self.calls[kernel_key].code):
             self._bad_input = BadInput(f"two different kernels are both named {call.kernel}: give each its own name")

@@ -19,7 +19,7 @@ from tunefleet.backends import cache_files, interception, registry
 from tunefleet.backends.base import Build, BuildResult
 from tunefleet.errors import NotTunable, TunefleetError
 from tunefleet.model import Outcome
-from tunefleet.workers import blame
+from tunefleet.workers import blame, check_messages
 from tunefleet.workers import protocol as p
 from tunefleet.workers.devices import open_device
 from tunefleet.workers.execution.context import Context
@@ -47,6 +47,7 @@ class _DeviceWorker:
     def __init__(self, setup: p.Setup, device: int, send: Send) -> None:
         self._runner = functools.cache(lambda: open_runner(setup, device, send))
         self._send = send
+        self._checker: check.Checker | None = None
 
     def run(self, task: Any, siblings: int) -> p.Finished:
         try:
@@ -87,10 +88,11 @@ class _DeviceWorker:
             case p.Discover():
                 with context.exclusive():
                     self._send(discover.discover(runner, task))
-            case p.Check():
-                with context.exclusive():
-                    for checked in check.check(runner, task):
-                        self._send(checked)
+            case check_messages.Check():
+                # Nothing is timed, so children may share the host's cores.
+                with contextlib.nullcontext() if context.device.torch_device == "cpu" else context.exclusive():
+                    self._checker = self._checker or check.Checker(runner, task)
+                    self._checker.check(task)
             case p.Measure():
                 measure.measure(runner, task)
             case p.HealthCheck():
