@@ -19,15 +19,19 @@ from tunefleet.search_spaces.space import grid
 
 if TYPE_CHECKING:
     from tunefleet.api.accepting import accept
+    from tunefleet.api.checking import check
+    from tunefleet.api.explaining import explain
     from tunefleet.api.exporting import export
+    from tunefleet.api.fleet import devices
     from tunefleet.api.following import cancel
-    from tunefleet.api.queries import best
+    from tunefleet.api.queries import best, jobs
     from tunefleet.api.recordings import show
     from tunefleet.api.reporting import report
     from tunefleet.api.retiring import retire
     from tunefleet.api.stores import prune
     from tunefleet.api.sweeping import sweep
     from tunefleet.api.tables import diff
+    from tunefleet.api.trial_lists import trials
     from tunefleet.api.tuning import tune
     from tunefleet.api.verifying import verify
     from tunefleet.api.warming import warm
@@ -45,10 +49,14 @@ __all__ = [
     "best",
     "cancel",
     "carver_space",
+    "check",
+    "devices",
     "diff",
+    "explain",
     "export",
     "grid",
     "history",
+    "jobs",
     "override",
     "prune",
     "report",
@@ -57,6 +65,7 @@ __all__ = [
     "show",
     "stats",
     "sweep",
+    "trials",
     "tunable",
     "tune",
     "use",
@@ -71,15 +80,20 @@ _ON_FIRST_USE = {
     "ban": "winners",
     "best": "queries",
     "cancel": "following",
+    "check": "checking",
+    "devices": "fleet",
     "diff": "tables",
+    "explain": "explaining",
     "export": "exporting",
     "history": "winners",
+    "jobs": "queries",
     "prune": "stores",
     "report": "reporting",
     "retire": "retiring",
     "rollback": "winners",
     "show": "recordings",
     "sweep": "sweeping",
+    "trials": "trial_lists",
     "tune": "tuning",
     "verify": "verifying",
     "warm": "warming",

@@ -421,6 +421,8 @@ class CaseTime:
     default_us: float | None = None  # the time of the kernel's default config
     previous_us: float | None = None  # the time of the winner that it replaced
     controls_us: tuple[float, ...] = ()  # the times of fixed work, which show how fast the device was running
+    # The final's other configs, unless the default was the only one. They are stored, but not read back into this.
+    runners_up: tuple[tuple[Config, Timing], ...] = dataclasses.field(default=(), compare=False)
 
 
 HELD = "held"  # the `Winner.signature` of a winner that a rollback has restored, which later jobs keep

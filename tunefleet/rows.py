@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import html
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from tunefleet.errors import Unavailable
-from tunefleet.model import Fields, Record, Target, jsonable
+from tunefleet.model import Fields, Record, Target
 from tunefleet.wording import count
 
 _ROWS_SHOWN = 60
@@ -29,15 +29,24 @@ def _cell(value: Any) -> str:
     return "" if value is None else str(value).partition("\n")[0][:_CELL_CHARACTERS]
 
 
+def _cells(row: Any) -> dict[str, str]:
+    return {field.name: _cell(getattr(row, field.name)) for field in dataclasses.fields(row) if field.repr}
+
+
 def _html_row(tag: str, cells: Sequence[str]) -> str:
     return "<tr>" + "".join(f'<{tag} style="text-align: left">{html.escape(cell)}</{tag}>' for cell in cells) + "</tr>"
 
 
 class Tabular:
-    """A result whose main part is a list of records."""
+    """A result whose main part is a list of records, or a few such lists."""
 
-    def _rows(self) -> Sequence[Any]:
+    def _lists(self) -> Mapping[str, Sequence[Any]]:
+        """By their names, which fill a column ``what`` if there are several."""
         raise NotImplementedError
+
+    def _named_rows(self) -> list[tuple[dict[str, str], Any]]:
+        lists = self._lists()
+        return [({"what": name} if len(lists) > 1 else {}, row) for name, rows in lists.items() for row in rows]
 
     def to_pandas(self) -> Any:
         """A DataFrame with a column for each field, and for each part of a config, key or target, as ``config.BM``."""
@@ -45,22 +54,20 @@ class Tabular:
             import pandas
         except ImportError:
             raise Unavailable("to_pandas needs pandas: pip install pandas") from None
-        return pandas.json_normalize(jsonable(list(self._rows())))
+        return pandas.json_normalize([{**what, **row.to_json()} for what, row in self._named_rows()])
 
     def _repr_html_(self) -> str:
         """What a notebook shows. Columns that are empty throughout are left out."""
-        rows = self._rows()
-        shown = rows[:_ROWS_SHOWN]
-        names = dict.fromkeys(field.name for row in shown for field in dataclasses.fields(row) if field.repr)
-        columns = {name: [_cell(getattr(row, name, None)) for row in shown] for name in names}
-        columns = {name: cells for name, cells in columns.items() if any(cells)}
-        body = "".join(_html_row("td", cells) for cells in zip(*columns.values(), strict=True))
-        total = count(len(rows), "row") + (f", of which the first {len(shown)}" if len(rows) > len(shown) else "")
-        return f"<table><thead>{_html_row('th', list(columns))}</thead><tbody>{body}</tbody></table><p>{total}</p>"
+        rows = self._named_rows()
+        shown = [{**what, **_cells(row)} for what, row in rows[:_ROWS_SHOWN]]
+        names = [name for name in (shown[0] if shown else ()) if any(cells[name] for cells in shown)]
+        body = "".join(_html_row("td", [cells[name] for name in names]) for cells in shown)
+        total = count(len(rows), "row") + (f", of which these are the first {len(shown)}" if rows[len(shown) :] else "")
+        return f"<table><thead>{_html_row('th', names)}</thead><tbody>{body}</tbody></table><p>{total}</p>"
 
 
 class Rows(list[Row], Tabular):
-    """A list of records."""
+    """A list of records of one kind."""
 
-    def _rows(self) -> Sequence[Row]:
-        return self
+    def _lists(self) -> Mapping[str, Sequence[Row]]:
+        return {"rows": self}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tunefleet.model import Config, Fields, Key, Record
@@ -58,8 +58,8 @@ class SpaceCheck(Record, Tabular):
     notes: list[str] = field(default_factory=list)  # what was left out, and why
     errors: list[str] = field(default_factory=list)  # faults that are no single config's
 
-    def _rows(self) -> Sequence[ConfigCheck]:
-        return self.configs
+    def _lists(self) -> dict[str, list[ConfigCheck]]:
+        return {"configs": self.configs}
 
     @property
     def exit_code(self) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tunefleet.api.running import with_cluster
 from tunefleet.model import Fields, Record
+from tunefleet.rows import Rows
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.pools.factory import open_pool
 from tunefleet.scheduler.state.workers import can_compile_for
@@ -33,7 +34,7 @@ class DeviceInfo(Record):
     problem: str | None
 
 
-def devices(**options: Any) -> list[DeviceInfo]:
+def devices(**options: Any) -> Rows[DeviceInfo]:
     """Every device, and every worker that can't be used with the reason."""
     given = {name: value for name, value in options.items() if value is not None}
     checked = with_cluster(Options.of(**{"wait": _DEFAULT_WAIT_S, **given}))
@@ -43,7 +44,7 @@ def devices(**options: Any) -> list[DeviceInfo]:
             pool.poll(_POLL_S)
         seen = pool.seen
         problems = pool.status().unusable
-    return [
+    found = [
         *_usable_devices(seen, checked.arch),
         *_unusable_compilers(seen),
         *(_unusable(worker, problem) for worker, problem in sorted(problems.items())),
@@ -89,3 +90,4 @@ def _unusable(worker: str, problem: str, hello: Hello | None = None) -> DeviceIn
         compile_workers=0,
         problem=problem,
     )
+    return Rows(found)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tunefleet.api import following
 from tunefleet.api.table_answers import TableSection, best_of_versions, table_layers
 from tunefleet.api.tables import read_table
 from tunefleet.db import cases, operations, prunes, winners
@@ -20,6 +21,7 @@ from tunefleet.model import Answer, Fields, Key, Record, Status, Target, arch_of
 from tunefleet.naming.kernels import plain_name
 from tunefleet.naming.summaries import function_label, is_function
 from tunefleet.operations import with_operations
+from tunefleet.rows import Rows
 from tunefleet.runtime.keys import has_fields
 from tunefleet.runtime.lookup import Choice, family_name, lookup, was_checked
 
@@ -231,7 +233,7 @@ def best(
     tag: str = "default",
     store: Store = None,
     table: str | os.PathLike[str] | None = None,
-) -> list[Answer]:
+) -> Rows[Answer]:
     """The best config of a kernel, for each target and key that matches. Key fields left out match anything.
 
     With ``table``, the answers come from that export and no store is opened.
@@ -242,9 +244,9 @@ def best(
     if table is not None:
         if store is not None or tag != "default":
             raise BadInput("--table takes the place of a store, so it does not go with --store or --tag")
-        return _best_in_table(table, kernel, normal_fields(key), arch)
+        return Rows(_best_in_table(table, kernel, normal_fields(key), arch))
     with Database(store) as database:
-        return best_in(database, kernel, key, arch=arch, tag=tag)
+        return Rows(best_in(database, kernel, key, arch=arch, tag=tag))
 
 
 def _best_in_table(path: str | os.PathLike[str], kernel: Any, wanted: Key, arch: str | None) -> list[Answer]:
@@ -372,10 +374,12 @@ def note_on_pruning(store: Store) -> str:
     return f"The store was pruned: only some rows from before {shown_time(horizon)} remain." if horizon else ""
 
 
-def jobs(*, store: Store = None) -> list[job_rows.Job]:
-    """Every job, oldest first."""
+def jobs(job: int | None = None, *, store: Store = None) -> Rows[job_rows.Job]:
+    """Every job, oldest first, or the one with this id."""
+    if job is not None:
+        return Rows([following.job(job, store=store)])
     with Database(store) as database:
-        return database.read(job_rows.list_jobs, empty=[])
+        return Rows(database.read(job_rows.list_jobs, empty=[]))
 
 
 @dataclass(frozen=True)

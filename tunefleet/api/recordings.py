@@ -14,6 +14,7 @@ from tunefleet.findings import Finding
 from tunefleet.kernels import BUILT_INS
 from tunefleet.model import MAX_CASES, Case, Fields, Key, Record
 from tunefleet.recording import contents, covering, launches
+from tunefleet.rows import Rows
 from tunefleet.wording import count
 from tunefleet.workers.replay import shipping
 from tunefleet.workers.sources import Sources
@@ -39,7 +40,7 @@ class RecordedKey(Record):
     misses: int  # calls for which it had not
 
 
-def show(recording: str | os.PathLike[str]) -> list[RecordedKey]:
+def show(recording: str | os.PathLike[str]) -> Rows[RecordedKey]:
     """Lists a recording's kernels and keys, the most called first. It needs no device, and runs none of its code."""
     rows = []
     for kernel in contents.read(contents.open_folder(_absolute(recording))):
@@ -58,7 +59,7 @@ def show(recording: str | os.PathLike[str]) -> list[RecordedKey]:
                     misses=sum(shape.misses for shape in shapes),
                 )
             )
-    return sorted(rows, key=lambda row: -row.calls)
+    return Rows(sorted(rows, key=lambda row: -row.calls))
 
 
 def why_nothing_to_tune(recording: str | os.PathLike[str]) -> str:

@@ -17,6 +17,7 @@ from tunefleet.errors import NoAnswer
 from tunefleet.findings import Finding
 from tunefleet.model import Answer, Case, Config, Fields, Key, Operation, Record, Target, Timing, geomean
 from tunefleet.reports.gate import Verdict
+from tunefleet.rows import Tabular
 from tunefleet.scheduler.driver import JobOutcome
 from tunefleet.scheduler.job_spec import JobKind, JobSpec
 from tunefleet.scheduler.state.events import Report
@@ -66,7 +67,7 @@ class CaseResult:
 
 
 @dataclass(frozen=True)
-class JobResult(Record):
+class JobResult(Record, Tabular):
     """What ``tune`` and ``sweep`` return."""
 
     job: int | None  # its id in the store; None if it stored nothing
@@ -87,6 +88,9 @@ class JobResult(Record):
     markdown: str = ""  # of a gate: its summary for a pull request
     starting_points: list[StartingPoint] = field(default_factory=list)  # the configs from `start_from`
     unused: list[Unused] = field(default_factory=list)  # what in those files fitted no kernel
+
+    def _lists(self) -> dict[str, Sequence[Record]]:
+        return {"plan": self.plan} if self.plan else {"winners": self.winners}
 
     @property
     def exit_code(self) -> int:

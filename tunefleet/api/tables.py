@@ -12,6 +12,7 @@ from typing import Any
 from tunefleet.errors import BadInput
 from tunefleet.model import Config, Key, Record, Target
 from tunefleet.reports.retention import some_keys, version_name
+from tunefleet.rows import Tabular
 from tunefleet.runtime import table
 from tunefleet.runtime.lookup import Entry, Section
 
@@ -68,7 +69,7 @@ class KeyChange(Record):
 
 
 @dataclass(frozen=True)
-class Difference(Record):
+class Difference(Record, Tabular):
     """What ``diff`` found."""
 
     added: list[KeyChange]
@@ -76,6 +77,9 @@ class Difference(Record):
     changed: list[KeyChange]
     notes: list[str] = field(default_factory=list, repr=False)  # the versions that came or went
     origins: tuple[dict[str, Any], ...] = field(default=(), repr=False)  # of the old table and of the new
+
+    def _lists(self) -> dict[str, list[KeyChange]]:
+        return {"added": self.added, "removed": self.removed, "changed": self.changed}
 
 
 def _same_version(section: Section, others: Sequence[Section]) -> list[Section]:

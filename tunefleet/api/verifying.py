@@ -15,6 +15,7 @@ from tunefleet.errors import BadInput, NoAnswer, Unavailable
 from tunefleet.model import Record
 from tunefleet.naming.kernels import plain_name
 from tunefleet.reports.retention import some_keys
+from tunefleet.rows import Tabular
 from tunefleet.runtime.lookup import Section
 from tunefleet.scheduler.options import seconds
 from tunefleet.workers import protocol as p
@@ -38,12 +39,15 @@ class KernelFit(Record):
 
 
 @dataclass(frozen=True)
-class Verified(Record):
+class Verified(Record, Tabular):
     """What ``verify`` found. A kernel is fresh if some entry of it fits."""
 
     fresh: list[KernelFit]
     stale: list[KernelFit]
     notes: list[str] = field(default_factory=list, repr=False)  # the kernels that are in neither list, and why
+
+    def _lists(self) -> dict[str, list[KernelFit]]:
+        return {"stale": self.stale, "fresh": self.fresh}
 
     @property
     def exit_code(self) -> int:

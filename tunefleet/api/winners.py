@@ -15,6 +15,7 @@ from tunefleet.db.database import Database, shown_time
 from tunefleet.db.winners import StoredWinner
 from tunefleet.errors import BadInput, NoAnswer
 from tunefleet.model import Config, Key, Record, Target, plain
+from tunefleet.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def history(
     arch: str | None = None,
     tag: str = "default",
     store: Store = None,
-) -> list[WinnerRecord]:
+) -> Rows[WinnerRecord]:
     """Every final of the keys that match, on all versions, oldest first."""
     with Database(store) as database:
         name = resolve_kernel(database, kernel)
@@ -84,7 +85,7 @@ def history(
     ]
     if not records:
         raise NoAnswer(f"no key of {name} that matches has had a winner under the tag {tag}")
-    return records
+    return Rows(records)
 
 
 def _place(stored: StoredWinner) -> tuple[str, Key]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tunefleet.cli import checks, jobs, nightly, programs, queries, stores, submit, tables, tuning
+from tunefleet.cli import checks, insight, jobs, nightly, programs, queries, stores, submit, tables, tuning
 from tunefleet.errors import TunefleetError
 from tunefleet.model import VERSION
 
@@ -29,7 +29,8 @@ for _command in (
     programs.warm,
     tuning.tune,
     queries.best,
-    queries.trials,
+    insight.explain,
+    insight.trials,
     queries.export,
     tables.diff,
     tables.verify,

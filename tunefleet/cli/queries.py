@@ -1,18 +1,16 @@
-"""The commands that only read a store."""
+"""The commands that give a store's answers: ``best``, ``export`` and ``kernels``."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tunefleet.cli import arguments as a
 from tunefleet.cli import output
-from tunefleet.errors import BadInput, NoAnswer
+from tunefleet.errors import BadInput
 from tunefleet.kernels import BUILT_INS
-from tunefleet.wording import count, micros, short_key
+from tunefleet.wording import count
 
 if TYPE_CHECKING:
-    from tunefleet.db.trials import Trial
     from tunefleet.reports.trimming import Cover
 
 
@@ -42,60 +40,6 @@ def best(
         if explain or answer.match == "default":
             output.say(f"{answer.match}: {answer.why}")
     output.show_json(answers)
-
-
-def trials(
-    kernel: Annotated[str | None, typer.Argument(metavar="[KERNEL]", help="By default, every kernel.")] = None,
-    key: a.KeyWords = None,
-    arch: a.Arch = None,
-    status: Annotated[str | None, typer.Option(metavar="NAME", help="Only trials with this status.")] = None,
-    job: Annotated[int | None, typer.Option(metavar="ID", min=0, max=a.MAX_ID, help="Only this job's trials.")] = None,
-    store: a.Store = None,
-    as_json: a.Json = False,
-) -> None:
-    """List every trial, with failures grouped by cause."""
-    from tunefleet.api import queries
-
-    with output.empty_without_answer(as_json):
-        found = queries.trials(kernel, a.one_combination(key), arch=arch, status=status, job=job, store=store)
-        if note := queries.note_on_pruning(store):
-            output.say(note)
-        if not found and kernel is not None and status is None:
-            raise NoAnswer(f"no trial of {kernel} matches")
-    if as_json:
-        output.show_json(found)
-    elif found:
-        _show_trials(found)
-    else:
-        output.say("No trials.")
-
-
-def _show_trials(found: Sequence["Trial"]) -> None:
-    """Each search's trials, fastest first. The kernel, version and device are shown only if they differ."""
-    several = {name: len({getattr(trial, name) for trial in found}) > 1 for name in ("kernel", "target", "fingerprint")}
-    rows = [
-        (
-            trial.id,
-            trial.kernel if several["kernel"] else "",
-            output.short_fingerprint(trial.fingerprint) if several["fingerprint"] else "",
-            trial.target.device if several["target"] else "",
-            short_key(trial.key),
-            trial.config,
-            "ok (unverified)" if trial.status == "ok" and not trial.verified else trial.status,
-            micros(trial.time_us),
-            trial.timer,
-            trial.registers,
-            trial.spills,
-            trial.shared_bytes,
-            f"{trial.compile_s:.2f} s" if trial.compile_s else trial.compile_s,
-        )
-        for trial in sorted(found, key=lambda trial: (trial.search, trial.time_us is None, trial.timer, trial.time_us))
-    ]
-    resources = ("registers", "spills", "shared", "compile")
-    headers = ("id", "kernel", "version", "device", "key", "config", "status", "time", "timer", *resources)
-    output.table(headers, rows, right=("id", "time", *resources))
-    for line in output.failure_lines(found):
-        output.show(line)
 
 
 def export(

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
-from tunefleet.db import bans, operations, trials
+from tunefleet.db import bans, details, operations, trials
 from tunefleet.db import tables as t
 from tunefleet.db.database import Database, find_or_add, insert
 from tunefleet.errors import BadInput
@@ -52,12 +52,11 @@ class _Merge:
             (t.findings, self._copy_by_digest),
         ]
         if operations.any_stored(self._source):
-            if not self._destination.write(operations.have_tables):
-                raise BadInput(
-                    f"{self._destination.address} has an older schema, with no place for the times of whole "
-                    "operations: run `tunefleet db upgrade` on it first. Nothing was copied."
-                )
+            self._require(operations.have_tables, "the times of whole operations")
             steps += [(t.operations, self._copy_by_digest), (t.operation_parts, self._copy_missing)]
+        if details.any_stored(self._source):
+            self._require(details.have_tables, "the times of runners-up and the counts of calls")
+            steps += [(t.runners_up, self._copy_missing), (t.call_counts, self._copy_call_counts)]
         for table, copy in steps:
             query = sa.select(table).order_by(*table.primary_key).execution_options(yield_per=_ROWS_PER_TRANSACTION)
             for rows in self._source.execute(query).partitions():
@@ -65,6 +64,13 @@ class _Merge:
         # A failure or a ban from one store may apply to a winner from the other.
         self._destination.write(trials.revoke_failed)
         self._destination.write(bans.revoke_banned)
+
+    def _require(self, have_tables: Callable[[sa.Connection], bool], what: str) -> None:
+        if not self._destination.write(have_tables):
+            raise BadInput(
+                f"{self._destination.address} has an older schema, with no place for {what}: "
+                "run `tunefleet db upgrade` on it first. Nothing was copied."
+            )
 
     def _values_for_destination(self, row: Any) -> dict[str, Any]:
         """A source row without its id, and with the destination's ids in its foreign keys."""
@@ -87,6 +93,9 @@ class _Merge:
     def _copy_missing(self, table: sa.Table, rows: Sequence[Any], connection: sa.Connection) -> None:
         statement = insert(connection, table).on_conflict_do_nothing()
         connection.execute(statement, [self._values_for_destination(row) for row in rows])
+
+    def _copy_call_counts(self, table: sa.Table, rows: Sequence[Any], connection: sa.Connection) -> None:
+        details.upsert_call_counts(connection, [self._values_for_destination(row) for row in rows])
 
     def _copy_winners(self, table: sa.Table, rows: Sequence[Any], connection: sa.Connection) -> None:
         """Where both stores have a current winner for one key, the later stays current."""

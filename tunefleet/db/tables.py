@@ -23,8 +23,8 @@ from sqlalchemy import (
 )
 
 # A store of any of these can be read and written as it is, since 0002 only adds the tables of `db.operations`,
-# and 0003 only indexes.
-REVISIONS = ("0001", "0002", "0003")
+# 0003 only indexes, and 0004 the tables of `db.details`.
+REVISIONS = ("0001", "0002", "0003", "0004")
 VERSION_TABLE = "tunefleet_version"
 
 metadata = MetaData()
@@ -176,6 +176,30 @@ winner_times = Table(
     *_required(Text, "timer", "controls_us"),
     *_optional(Double, "baseline_us", "default_us", "previous_us"),
     Index("winner_times_by_search", "search_id"),
+)
+
+# The other configs' times on one case of a final. `position` is as in `winner_times`.
+runners_up = Table(
+    "runners_up",
+    metadata,
+    Column("winner_id", _Id, ForeignKey("winners.id"), primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("place", Integer, primary_key=True),
+    *_required(Text, "config", "timer"),
+    *_required(Double, "time_us", "spread_us"),
+    *_required(BigInteger, "samples"),
+)
+
+# A `details.CallCount`, as the last job on its program found it.
+call_counts = Table(
+    "call_counts",
+    metadata,
+    Column("search_id", _Id, ForeignKey("searches.id"), primary_key=True),
+    Column("program", Text, primary_key=True),
+    _foreign_key("job_id", "jobs"),
+    *_required(Double, "calls"),
+    *_required(BigInteger, "timed_calls"),
+    *_optional(Text, "untuned_config"),
 )
 
 # An `operations.OperationTime`: one row each time that a job runs a case with the winners of all its kernels.

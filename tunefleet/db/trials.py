@@ -62,6 +62,9 @@ class Trial(Record):
     verified: bool
     job: int
     search: int
+    # Only `tunefleet.trials` fills in these two.
+    winner: bool = False  # Its config is the key's winner.
+    final_us: float | None = None  # its config's time in the final that picked the winner
 
 
 @functools.lru_cache(maxsize=1024)

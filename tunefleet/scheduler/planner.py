@@ -332,6 +332,7 @@ class Planner:
                     use.pinned_case,
                     results=results,
                     passed_before=passed_before,
+                    calls_in_a_run=use.info.calls,
                     first_failure=self._first_failure(search_id, use.search) if results and not passed_before else "",
                 )
             )

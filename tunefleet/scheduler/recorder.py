@@ -7,10 +7,10 @@ import dataclasses
 import functools
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tunefleet.db import bans, cases, findings, gates, jobs, operations, trials, winners
+from tunefleet.db import bans, cases, details, findings, gates, jobs, operations, trials, winners
 from tunefleet.db.database import Database, now
 from tunefleet.db.versions import VERSIONS_OPTION
 from tunefleet.errors import TunefleetError
@@ -19,6 +19,9 @@ from tunefleet.model import Case, Config, Key, Search, canonical, digest
 from tunefleet.scheduler.options import Options
 from tunefleet.scheduler.state import events as e
 from tunefleet.scheduler.state.study import Phase, Study
+from tunefleet.wording import shown_name
+from tunefleet.workers import protocol as p
+from tunefleet.workers.replay.shipping import split_address
 
 FLUSH_S = 0.02
 _LAST_WRITE_PATIENCE_S = 2.0  # how long a job that is stopping waits for a store that is down
@@ -58,6 +61,7 @@ class Recorder:
         self._trial_rows: list[dict[str, Any]] = []
         self._concluded: list[Study] = []
         self._operations: list[e.SaveOperation] = []
+        self._call_counts: list[details.CallCount] = []
         self._findings: list[Finding] = []
         self.not_stored: list[Finding] = []  # what the store had no place for
         # For each version of a kernel and each workload, a search that shows how the workload checks it in this job.
@@ -104,6 +108,8 @@ class Recorder:
         """Counts the trials that new studies take from the store, and concludes those with nothing left to do."""
         for study in studies:
             self.reused += study.plan.reused
+            if not self._of_gate:
+                self._call_counts += _call_counts_of(study)
             if study.phase is Phase.CLOSED:
                 self.conclude(study)
 
@@ -139,6 +145,10 @@ class Recorder:
     @functools.cached_property
     def _store_takes_operations(self) -> bool:
         return self.database.read(operations.have_tables, empty=True)
+
+    @functools.cached_property
+    def _store_takes_details(self) -> bool:
+        return self.database.read(details.have_tables, empty=True)
 
     def _note_version(self, study: Study) -> None:
         """Exports need to know that this job tuned the version, even if it stored no winner of its own."""
@@ -188,8 +198,11 @@ class Recorder:
         job, tag = self.job, self._options.tag
         if job is None:
             return
+        with_details = self._store_takes_details
 
         def write(connection: Any) -> None:
+            if self._call_counts and with_details:
+                details.save_call_counts(connection, job, self._call_counts)
             if self._trial_rows:
                 trials.save(connection, self._trial_rows, tag)
             bans_of = functools.cache(lambda kernel: bans.Banned(bans.in_force(connection, tag, kernel)))
@@ -220,6 +233,7 @@ class Recorder:
         self._trial_rows = []
         self._concluded = []
         self._operations = []
+        self._call_counts = []
         self._written_at = time.monotonic()
 
     def _write_conclusion(
@@ -241,9 +255,10 @@ class Recorder:
         elif is_banned(search.target, search.key, winner.config):
             return  # It was banned while this job ran.
         elif study.decided_now:
+            uid = digest(self._uid, trials.search_digest(search))
             winners.promote(
                 connection,
-                uid=digest(self._uid, trials.search_digest(search)),
+                uid=uid,
                 job=job,
                 tag=tag,
                 version=version,
@@ -251,6 +266,23 @@ class Recorder:
                 winner=winner,
                 reason=_promotion_reason(study.plan.previous, winner.config),
             )
+            if self._store_takes_details and not self._of_gate:
+                details.save_runners_up(connection, uid, winner)
+
+
+def _call_counts_of(study: Study) -> Iterator[details.CallCount]:
+    """For a recording's calls, and for the kernels of an operation that are timed apart from the rest of it."""
+    for each in study.searches:
+        pinned_case = each.pinned_case
+        if pinned_case.replay is not None:
+            program, _ = split_address(each.case.workload)
+        elif pinned_case.scope is p.Scope.CALLS:
+            program = f"{shown_name(each.case.workload)} {each.case.params}".strip()
+        else:
+            continue
+        untuned = study.plan.default or pinned_case.pins.get(study.plan.kernel_key)
+        calls = (each.calls or 1) * each.calls_in_a_run
+        yield details.CallCount(each.id, program, calls, min(each.calls_in_a_run, p.TIMED_CALLS), untuned)
 
 
 def _promotion_reason(before: Config | None, winner: Config) -> str:

@@ -39,6 +39,9 @@ class KernelKey:
     key: Key
 
 
+TIMED_CALLS = 4  # the most calls of one kernel at one key that are timed, within one run of a workload
+
+
 class Scope(enum.Enum):
     """What a trial times. It always checks the result of the workload's whole function."""
 
@@ -320,6 +323,7 @@ class KernelInfo:
     function_names: tuple[str, ...] = ()  # its function's, and for a tunable the global names that its code uses
     call_key: tuple[str, ...] = ()  # the key as Triton's autotuner would list it
     declared: Space | None = None  # the space before `where`, if that is too large to list
+    calls: int = 1  # in one run of the case
     is_drawn: bool = False  # `space` has only a random few of the allowed configs.
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from tunefleet.db import prunes
+from tunefleet.db import details, prunes
 from tunefleet.db import tables as t
 from tunefleet.db.conditions import is_among
 from tunefleet.db.database import Database, now
@@ -77,6 +77,7 @@ class Deletion:
         ) -> dict[str, int] | None:
             if needs_to_be_alone and not self._is_alone(connection):
                 return None
+            details.delete_with(connection, table, ids)
             counts = {}
             for column in (table.c.id,) if dependent is None else (dependent, table.c.id):
                 counts[column.table.name] = connection.execute(

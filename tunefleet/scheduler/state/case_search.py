@@ -33,6 +33,7 @@ class CaseSearch:
     former_passes: Sequence[Config] = ()  # a few configs that passed it before its code or the kernel's changed
     may_be_sound: bool = False  # Its search was stopped before it had its `second_chances`.
     calls: float | None = None  # for a recorded case, how many calls it stands for
+    calls_in_a_run: int = 1  # of the kernel at this key, in one run of the case
     # The rest is for an earlier job's case.
     listed: Listed | None = None  # its own space, unless that is too large to list
     refused: set[Config] = field(default_factory=set)  # by `where`, when they were run

@@ -142,6 +142,7 @@ def _case_time(plan: StudyPlan, search_id: int, winner: Config, round_: p.Round)
         other = None if config is None else round_.timings.get(config)
         return other.time_us if other and other.timer == timing.timer else None
 
+    others = {config: other for config, other in round_.timings.items() if config != winner and comparable_us(config)}
     return CaseTime(
         search=search_id,
         timing=timing,
@@ -149,4 +150,5 @@ def _case_time(plan: StudyPlan, search_id: int, winner: Config, round_: p.Round)
         default_us=comparable_us(plan.default),
         previous_us=comparable_us(plan.previous) if plan.previous != winner else None,
         controls_us=round_.controls_us,
+        runners_up=tuple(others.items()) if others.keys() - {plan.default} else (),
     )

@@ -21,12 +21,11 @@ from tunefleet.workers.execution.module_state import Snapshot
 from tunefleet.workers.execution.pinning import Operation, Pins, Spaces, Visit
 from tunefleet.workers.execution.prepared_case import PreparedCase, Verdict
 from tunefleet.workers.execution.recorded_case import RecordedCase
-from tunefleet.workers.protocol import KernelKey, PinnedCase, Reference, Scope
+from tunefleet.workers.protocol import TIMED_CALLS, KernelKey, PinnedCase, Reference, Scope
 from tunefleet.workers.timing.timers import Stopwatch
 
 _KEPT_CASES = 64
 _KEPT_SHARE = 0.3  # of the device's memory, which the kept cases may fill
-_TIMED_CALLS = 4  # of one kernel at one key, within one run of the workload
 _INSPECTED_LAUNCHES = 64
 _MOST_LISTED_FOR_SURVEY = 50_000
 
@@ -298,7 +297,7 @@ class TrialRunner:
         by_call: list[dict[Any, Timing]] = []
 
         def visit(call: KernelCall, called: KernelKey) -> Any:
-            if called == subject.kernel_key and len(by_call) < _TIMED_CALLS:
+            if called == subject.kernel_key and len(by_call) < TIMED_CALLS:
                 blocks = [memory.Block.in_place(raw) for raw in memory.blocks_of((call.args, call.kwargs)).values()]
                 live = {config: self.spaces.live(call, called, config) for config in configs}
                 by_call.append(take({config: self._call_watch(call, live[config], blocks) for config in configs}))

@@ -148,7 +148,7 @@ def _by_running(finder: KernelFinder, so_far: p.Discovered) -> p.Discovered:
             continue
         timed_alone = not direct and not finder.calls[kernel_key].affects_other_code()
         scope = p.Scope.CALLS if timed_alone else pinned_case.scope
-        kernels.append(dataclasses.replace(finder.infos[kernel_key], scope=scope))
+        kernels.append(dataclasses.replace(finder.infos[kernel_key], scope=scope, calls=finder.counts[kernel_key] or 1))
     discovered = dataclasses.replace(so_far, pinned_case=pinned_case, kernels=tuple(kernels), skipped=skipped)
     if so_far.basis.reference is None:
         return _with_substitute_reference(discovered, finder)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -149,6 +149,7 @@ class KernelFinder:
         self.calls: dict[p.KernelKey, KernelCall] = {}
         self.pins: dict[p.KernelKey, Config] = {}
         self.called_once: list[p.KernelKey] = []
+        self.counts: Counter[p.KernelKey] = Counter()  # of the calls in the latest run
 
     def run(self) -> None:
         self._find_working_configs()
@@ -192,6 +193,7 @@ class KernelFinder:
         context, prepared = self._runner.context, self._prepared
         operation = Operation(prepared.workload.function, self._visit)
         self.pins = {}
+        self.counts.clear()
         self._failed_in = None
         context.stage("validate")
         if check:
@@ -236,6 +238,7 @@ class KernelFinder:
             reached = list(itertools.islice(self._first_configs(call, kernel_key), self._skipped[kernel_key] + 1))
             self.pins[kernel_key] = reached[-1]
         self.calls[kernel_key] = call
+        self.counts[kernel_key] += 1
         try:
             return call.run(self.pins[kernel_key])
         except Exception:
