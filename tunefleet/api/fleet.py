@@ -49,6 +49,7 @@ def devices(**options: Any) -> Rows[DeviceInfo]:
         *_unusable_compilers(seen),
         *(_unusable(worker, problem) for worker, problem in sorted(problems.items())),
     ]
+    return Rows(found)
 
 
 def _usable_devices(seen: Mapping[str, Hello], archs: Sequence[str]) -> Iterator[DeviceInfo]:
@@ -90,4 +91,3 @@ def _unusable(worker: str, problem: str, hello: Hello | None = None) -> DeviceIn
         compile_workers=0,
         problem=problem,
     )
-    return Rows(found)
