@@ -5,6 +5,7 @@ interleaved round, by a timer that is not tunefleet's.
 """
 
 import argparse
+import compileall
 import contextlib
 import functools
 import json
@@ -268,6 +269,7 @@ def main() -> None:
         "--repeats", type=int, default=3, help="of each of tunefleet's sides, of which the median counts"
     )
     arguments = parser.parse_args()
+    compileall.compile_dir(HERE.parent / "tunefleet", quiet=1)  # as installing it does
     # So that the side that runs first doesn't pay for reading the libraries from disk.
     warm_up = "import torch, triton, tilelang; x = torch.randn(64, 64, device='cuda'); print((x @ x).sum().item())"
     subprocess.run([sys.executable, "-c", warm_up], check=True, capture_output=True)

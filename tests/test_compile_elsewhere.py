@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import textwrap
 
 import pytest
@@ -138,6 +139,28 @@ def test_kernels_that_share_a_run_of_nvcc_get_the_machine_code_of_their_own(tmp_
         print(len(runs), greedy.status, cache_files.read_note(first).registers > 0, len(alone) > 500, machine_code(grouped) == alone)
     """
     assert run(script, "tilelang", tmp_path / "cache")[-1] == "1 out_of_resources True True True"
+
+
+def test_a_kernel_that_needs_what_the_slim_headers_lack_gets_the_whole_ones(tmp_path):
+    from tunefleet.backends.tilelang import slim_headers
+
+    header = tmp_path / "cute/arch/mma_sm90_gmma.hpp"
+    header.parent.mkdir(parents=True)
+    struct = "struct MMA_64x{}x16_SS\n{{\n  using C = int;\n\n  CUTE_HOST_DEVICE static void\n  fma(int c)\n  {{\n  }}\n}};\n"
+    header.write_text("#define CUTE_HOST_DEVICE\n" + struct.format(8) + struct.format(16))
+    tried = []
+
+    def compiler(source, options):
+        tried.append(len(options))
+        if subprocess.run(["g++", "-fsyntax-only", *options, "-xc++", "-"], input=source.encode()).returncode:
+            raise RuntimeError
+        return "compiled"
+
+    for used, attempts in ((8, [2]), (16, [2, 1])):
+        tried.clear()
+        source = f"#include <cute/arch/{header.name}>\nvoid f() {{ MMA_64x{used}x16_SS::fma(0); }}"
+        source += "// tl::wgmma_ss<a, b, c, 64, 8, 16, false>"
+        assert slim_headers.to_ptx(source, [f"-I{tmp_path}"], compiler) == "compiled" and tried == attempts
 
 
 def test_a_tilelang_kernel_with_layouts_is_the_same_kernel_after_travelling():

@@ -30,9 +30,10 @@ from tilelang.transform.pass_config import normalize_pass_configs
 
 from tunefleet.backends import cache_files, interception
 from tunefleet.backends.base import Binary, Build, BuildResult, CompileFailure, LaunchReached
-from tunefleet.backends.tilelang import host_library, nvcc_groups, pickling
+from tunefleet.backends.tilelang import host_library, nvcc_groups, pickling, slim_headers
 from tunefleet.model import Resources, Status
 
+_ASSEMBLERS = 2
 _NEEDS_DEVICE = 'to run a TileLang kernel on a CPU, compile it with target="c"'
 
 # A plain import would give a function here: TileLang's packages export functions named like these modules.
@@ -54,17 +55,21 @@ class _NvccRequest(NamedTuple):
     options: tuple[str, ...]
 
 
+_Assembled = tuple[bytearray, Resources]
+
+
 @dataclass
 class _Member:
     """One compile of a group. It runs on a thread of its own, so that it can wait at nvcc for the others.
 
-    That thread fills it in. Only ``ptx``, and the share of the group's time, come from ``compile_builds``.
+    That thread fills it in. Only ``assembled``, and the share of the group's time, come from ``compile_builds``.
     """
 
     max_shared: int | None
     arrived: threading.Event = field(default_factory=threading.Event)  # It has reached nvcc, or has ended.
     request: _NvccRequest | None = None
-    ptx: concurrent.futures.Future[str | None] = field(default_factory=concurrent.futures.Future)  # None: go alone
+    # What ptxas makes of its part of the group's PTX. None: it is to go alone.
+    assembled: concurrent.futures.Future[_Assembled | None] = field(default_factory=concurrent.futures.Future)
     lowered: bool = False  # It has got through TileLang's own passes.
     dynamic_shared: int | None = None
     used: Resources = field(default_factory=Resources)
@@ -164,7 +169,7 @@ def _observed_cached(func: Any, **options: Any) -> Any:
 
     def here() -> Any:
         member = _Member(observer.max_shared_bytes)
-        member.ptx.set_result(None)  # There is no group to wait for.
+        member.assembled.set_result(None)  # There is no group to wait for.
         return _compile_member(member, func, options)
 
     return observer.compile(request, here)
@@ -185,28 +190,32 @@ def _checked_codegen(module: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _grouped_compile_cuda(code: str, form: str = "ptx", arch: Any = None, options: Any = None, **more: Any) -> Any:
-    """Takes the place of TileLang's call of nvcc. It waits for the group's PTX, and assembles its own part."""
+    """Takes the place of TileLang's call of nvcc. It waits for its part of the group's result."""
     member: _Member | None = getattr(_current, "member", None)
     if member is None or form != "cubin" or not isinstance(arch, list) or not isinstance(options, list):
         return _compile_cuda(code, form, arch, options, **more)
-    ptx = None
+    request = _NvccRequest(str(code), tuple(arch), tuple(options))
+    assembled = None
     if not member.arrived.is_set():
-        member.request = _NvccRequest(str(code), tuple(arch), tuple(options))
+        member.request = request
         waiting_since = time.perf_counter()
         member.arrived.set()
-        ptx = member.ptx.result()
+        assembled = member.assembled.result()
         member.compile_s -= time.perf_counter() - waiting_since
-    command = [nvcc.get_nvcc_compiler(), f"-ccbin={get_cplus_compiler()}", "-O3", "-lineinfo", *arch, *options]
-    if ptx is not None:
-        with contextlib.suppress(RuntimeError):  # The group may be the cause, so a failure is tried again alone.
-            binary, member.used = nvcc_groups.assemble(ptx, command)
-            return binary
-    binary, member.used = nvcc_groups.assemble(_to_ptx(str(code), arch, options), command)
+    binary, member.used = assembled or _assemble(_to_ptx(request.code, arch, options), request)
     return binary
 
 
+def _assemble(ptx: str, request: _NvccRequest) -> _Assembled:
+    command = [nvcc.get_nvcc_compiler(), f"-ccbin={get_cplus_compiler()}", "-O3", "-lineinfo"]
+    return nvcc_groups.assemble(ptx, [*command, *request.arch, *request.options])
+
+
 def _to_ptx(code: str, arch: Sequence[str], options: Sequence[str]) -> str:
-    return bytes(_compile_cuda(code, "ptx", list(arch), list(options))).decode()
+    def run_nvcc(source: str, flags: Sequence[str]) -> str:
+        return bytes(_compile_cuda(source, "ptx", list(arch), list(flags))).decode()
+
+    return slim_headers.to_ptx(code, options, run_nvcc)
 
 
 def _compile_member(member: _Member, function: Any, options: dict[str, Any]) -> Any:
@@ -248,7 +257,7 @@ def _result_of(future: concurrent.futures.Future[Any]) -> BuildResult:
 
 
 def compile_builds(builds: Sequence[Build], done: Callable[[Build, BuildResult], None]) -> None:
-    """Only one thread runs at a time: each member is lowered up to nvcc, nvcc runs once, and then each is finished."""
+    """One thread is in TileLang at a time: each member is lowered up to nvcc, nvcc runs once, and each is finished."""
     groups: dict[Any, list[tuple[Build, _Member, concurrent.futures.Future[Any]]]] = {}
     with concurrent.futures.ThreadPoolExecutor(len(builds)) as threads:
         for build in builds:
@@ -272,10 +281,28 @@ def compile_builds(builds: Sequence[Build], done: Callable[[Build, BuildResult],
             else:
                 done(build, _result_of(future))
         for group in groups.values():
-            shared = _shared_ptx([member for _, member, _ in group])
-            for (build, member, future), ptx in zip(group, shared, strict=True):
-                member.ptx.set_result(ptx)
-                done(build, _result_of(future))
+            members = [member for _, member, _ in group]
+            # ptxas can take ten times as long on one config as on the next, so the others don't wait behind it.
+            with concurrent.futures.ThreadPoolExecutor(_ASSEMBLERS) as assemblers:
+                parts = zip(group, _shared_ptx(members), strict=True)
+                started = {assemblers.submit(_assemble_part, entry[1], ptx): entry for entry, ptx in parts}
+                for assembling in concurrent.futures.as_completed(started):
+                    build, member, future = started[assembling]
+                    member.assembled.set_result(assembling.result())
+                    done(build, _result_of(future))
+
+
+def _assemble_part(member: _Member, ptx: str | None) -> _Assembled | None:
+    """None on any failure. The group may be the cause, so the member then compiles alone."""
+    if ptx is None or member.request is None:
+        return None
+    started = time.perf_counter()
+    try:
+        return _assemble(ptx, member.request)
+    except Exception:
+        return None
+    finally:
+        member.compile_s += time.perf_counter() - started
 
 
 def _shared_ptx(members: list[_Member]) -> Sequence[str | None]:

@@ -109,25 +109,35 @@ def _competes(runner: TrialRunner, call: KernelCall, default: Config) -> bool:
         return True
 
 
-def _evenly_mixed(configs: list[Config]) -> list[Config]:
+def _evenly_mixed(ranked: list[Config]) -> list[Config]:
     """An order in which any run of configs has its share of the long compiles, so that groups of them end together."""
-    ranked = enumerate(sorted(configs, key=compile_effort, reverse=True))
-    return [config for _, config in sorted(ranked, key=lambda pair: pair[0] * _GOLDEN_RATIO % 1)]
+    return [config for _, config in sorted(enumerate(ranked), key=lambda pair: pair[0] * _GOLDEN_RATIO % 1)]
+
+
+def _ask_for_compile(runner: TrialRunner, call: KernelCall, config: Config, *, more: int) -> p.CompileNeeded | None:
+    """Returns the request that it has sent, if the config needs one. ``more`` configs are about to follow."""
+    context = runner.context
+    context.keep_alive()
+    try:
+        with contextlib.suppress(Exception, LaunchReached), context.stopping_at_first_kernel():
+            call.run(config)
+    except CacheMiss as miss:
+        request = miss.request(call.kernel, config, wanted=False, more=more)
+        context.send(request)
+        return request
+    return None
 
 
 def prefetch(runner: TrialRunner, call: KernelCall, configs: list[Config]) -> None:
-    """Asks for these configs' compiles before the trials begin. If the first needs none, the cache is taken as warm."""
-    context = runner.context
-    for index, config in enumerate(_evenly_mixed(configs)):
-        context.keep_alive()
-        try:
-            with contextlib.suppress(Exception, LaunchReached), context.stopping_at_first_kernel():
-                call.run(config)
-        except CacheMiss as miss:
-            context.send(miss.request(call.kernel, config, wanted=False, more=len(configs) - index - 1))
-        else:
-            if index == 0:
-                return
+    """Asks for these configs' compiles before the trials begin, the longest first unless they are done in groups.
+
+    The quickest is tried before those, as it is the likeliest to compile. If it has been, the cache is taken as warm.
+    """
+    ranked = sorted(configs, key=compile_effort, reverse=True)
+    first = _ask_for_compile(runner, call, ranked.pop(), more=len(ranked)) if ranked else None
+    if first is not None:
+        for index, config in enumerate(ranked if first.group_size == 1 else _evenly_mixed(ranked)):
+            _ask_for_compile(runner, call, config, more=len(ranked) - index - 1)
 
 
 class KernelFinder:
