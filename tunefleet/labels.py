@@ -29,6 +29,10 @@ def _forms(kernel: str) -> list[str]:
     return [last, qualified, f"{last}{at}{suffix}", f"{module.rpartition('.')[2]}:{qualified}", kernel]
 
 
+def sizes_of(key: Key) -> Key:
+    return Key({name: value for name, value in key.items() if is_size(value)})
+
+
 def common_fields(keys: Iterable[Key]) -> Key:
     first, *others = dict.fromkeys(keys)
     return Key({name: value for name, value in first.items() if all(key.get(name, _ABSENT) == value for key in others)})
@@ -44,7 +48,7 @@ def _by_tensor(key: Key) -> Key:
 
 
 def _without_common(keys: Mapping[Key, Key]) -> dict[Key, str]:
-    """Of options that vary together, as ``dtype`` and ``dtypes`` do, one is enough."""
+    """Of options that vary together one is enough, and the kernel's own say more than those that tunefleet adds."""
     left_out = set(common_fields(keys.values()))
     options = {name for form in keys.values() for name in form if name not in left_out and not is_size(form[name])}
 
@@ -52,7 +56,7 @@ def _without_common(keys: Mapping[Key, Key]) -> dict[Key, str]:
         return len({repr([form.get(name) for name in names]) for form in keys.values()})
 
     all_kinds = kinds(options)
-    for name in sorted(options, key=lambda name: (-len(name), name)):
+    for name in sorted(options, key=lambda name: (name.partition("[")[0] not in PER_TENSOR_FIELDS, -len(name), name)):
         if kinds(options - {name}) == all_kinds:
             options.remove(name)
             left_out.add(name)

@@ -15,6 +15,8 @@ from tunefleet.findings import Finding
 from tunefleet.model import Record
 from tunefleet.reports import overview, rendering
 from tunefleet.reports.events import Event
+from tunefleet.reports.shares import Share
+from tunefleet.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Reported(Record):
     markdown: str
     regressions: list[Regression] = field(default_factory=list)  # those that are open, which `attention` has too
     events: list[Event] = field(default_factory=list)
+    shares: list[Share] = field(default_factory=list)  # each kernel's, of the time of a recording or an operation
 
 
 def report(
@@ -63,4 +66,5 @@ def report(
         markdown=summary,
         regressions=found.regressions,
         events=found.events,
+        shares=Rows(found.shares),
     )

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from tunefleet.cli import checks, insight, jobs, nightly, programs, queries, stores, submit, tables, tuning
-from tunefleet.errors import TunefleetError
+from tunefleet.cli.terminal import say
+from tunefleet.errors import TunefleetError, Unavailable
 from tunefleet.model import VERSION
 
 _SIGNAL_EXIT_BASE = 128  # Shells report a death by signal N as exit code 128 + N.
@@ -73,20 +74,33 @@ def _terminate(number: int, frame: Any) -> None:
     raise SystemExit(_SIGNAL_EXIT_BASE + number)
 
 
+def _run() -> None:
+    try:
+        app(prog_name="tunefleet")
+    finally:
+        sys.stdout.flush()  # here, so that a failure to write is caught
+
+
+def _discard_output() -> None:
+    """Python flushes stdout at exit, which must not fail again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
     # Collect garbage rarely: most of a query's time goes to imports, which leave none.
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     try:
-        app(prog_name="tunefleet")
+        _run()
     except TunefleetError as error:
-        from tunefleet.cli.output import printable
-
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        say(f"error: {error}")
         sys.exit(error.exit_code)
-    except BrokenPipeError:
-        # The reader, such as `head`, has gone. Python flushes stdout at exit, which must not fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader, such as `head`, has gone.
+        _discard_output()
         sys.exit(_SIGNAL_EXIT_BASE + signal.SIGPIPE)
+    except OSError as error:  # The host's fault, such as a full disk.
+        _discard_output()
+        say(f"error: {error.strerror or error}" + (f": {error.filename}" if error.filename else ""))
+        sys.exit(Unavailable.exit_code)
     finally:
         gc.freeze()  # Saves the time of the garbage collections that Python runs at exit.

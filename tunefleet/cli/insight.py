@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tunefleet.reports.parameters import Parameter
 
 _EXPLAINED = 20
-_NO_EFFECT = 1.01
+_NO_EFFECT = 0.01
 
 
 def explain(
@@ -93,13 +93,9 @@ def _longer(slowdown: float) -> str:
 
 def _parameter_row(parameter: Parameter) -> tuple[str, ...]:
     tried = ", ".join(f"{each.value}{'' if each.time_us else ' (fails)'}" for each in parameter.values)
-    effect = (
-        ""
-        if parameter.slowdown is None
-        else "about the same"
-        if parameter.slowdown < _NO_EFFECT
-        else _longer(parameter.slowdown)
-    )
+    effect = ""
+    if parameter.slowdown is not None:
+        effect = "about the same" if abs(parameter.slowdown - 1) < _NO_EFFECT else _longer(parameter.slowdown)
     edge = f"the {parameter.edge}" if parameter.edge else ""
     if parameter.add is not None:
         edge += f": add {parameter.name}={parameter.add}"

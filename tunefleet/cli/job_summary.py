@@ -9,7 +9,8 @@ import typer
 from tunefleet.api import queries
 from tunefleet.api.results import JobResult
 from tunefleet.cli import output, starts
-from tunefleet.wording import count, duration, short_key
+from tunefleet.labels import Labels
+from tunefleet.wording import count, duration
 
 _FINDINGS_SHOWN = 20
 _WINNERS_SHOWN = 200
@@ -45,7 +46,7 @@ def show(result: JobResult, as_json: bool) -> None:
     if result.job is not None:
         _show_trial_counts(result, tell)
     for finding in result.findings[:_FINDINGS_SHOWN]:
-        output.say(str(finding))
+        output.say(output.finding_line(finding))
     if len(result.findings) > _FINDINGS_SHOWN:
         output.say(f"and {len(result.findings) - _FINDINGS_SHOWN} more: see --json")
 
@@ -62,11 +63,13 @@ def _show_trial_counts(result: JobResult, tell: Callable[[str], None]) -> None:
 
 def _show_plan(result: JobResult) -> None:
     """Prints what a dry run found that the job would do."""
+    labels, device = Labels(result.plan), output.only(map(output.device_name, result.plan))
+    output.heading(labels.shared, device)
     rows = [
         (
-            item.kernel,
-            item.target.device,
-            short_key(item.key),
+            labels.kernel(item),
+            "" if device else item.target.device,
+            labels.key(item),
             item.action,
             "finished" if item.configs is None else f"{item.configs:,}",
             item.stored,
@@ -81,6 +84,6 @@ def _show_plan(result: JobResult) -> None:
     output.table(("kernel", "device", "key", "action", *numbers, "why"), rows, right=numbers)
     total = count(sum(item.to_measure for item in result.plan), "trial")
     output.show(f"About {total} to measure, in up to {duration(result.estimated_s or 0)} on these workers.")
-    if guessed := sorted({item.kernel for item in result.plan if item.assumed}):
+    if guessed := sorted({labels.kernel(item) for item in result.plan if item.assumed}):
         output.show(f"The store has no trial of {', '.join(guessed)}, so that cost is a guess.")
     output.show("Nothing was stored.")

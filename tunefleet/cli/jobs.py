@@ -68,7 +68,7 @@ def _show_one(job: Job, as_json: bool) -> None:
         return
     _show_table([job])
     if job.message:
-        print(output.printable(job.message))
+        output.show(job.message)
 
 
 def _show_table(listed: Sequence[Job]) -> None:

@@ -8,7 +8,8 @@ import typer
 from tunefleet.cli import arguments as a
 from tunefleet.cli import output
 from tunefleet.errors import BadInput
-from tunefleet.wording import count, micros, short_key
+from tunefleet.labels import Labels, short_names
+from tunefleet.wording import count, micros, short_config, short_key
 
 if TYPE_CHECKING:
     from tunefleet.api.winner_editor import BanResult
@@ -107,14 +108,16 @@ def history(
     if as_json:
         output.show_json(found)
         return
+    labels, device = Labels(found), output.only(map(output.device_name, found))
+    output.heading(f"{labels.kernel(found[0])} {labels.shared}".strip(), device)
     rows = [
         (
-            record.target.device,
-            short_key(record.key),
+            "" if device else record.target.device,
+            labels.key(record),
             record.created_at,
             record.job,
             output.short_fingerprint(record.fingerprint),
-            record.config,
+            short_config(record.config),
             micros(record.time_us),
             _history_note(record),
         )
@@ -144,8 +147,17 @@ def _show_ban_result(done: "BanResult", as_json: bool) -> None:
 
 
 def _show_bans(bans: Sequence["Ban"]) -> None:
+    names = short_names(ban.kernel for ban in bans)
     rows = [
-        (ban.id, ban.kernel, ban.arch or "all", short_key(ban.key) or "all", ban.config, ban.created_at, ban.reason)
+        (
+            ban.id,
+            names[ban.kernel],
+            ban.arch or "all",
+            short_key(ban.key) or "all",
+            ban.config,
+            ban.created_at,
+            ban.reason,
+        )
         for ban in bans
     ]
     output.table(("id", "kernel", "devices", "keys", "banned", "since", "reason"), rows, right=("id",))
@@ -241,7 +253,10 @@ def accept(
     elif not found:
         output.say("No open regressions.")
     else:
-        rows = [(each.kernel, each.device, short_key(each.key), each.job, each.since, each.message) for each in found]
+        names = short_names(each.kernel for each in found)
+        rows = [
+            (names[each.kernel], each.device, short_key(each.key), each.job, each.since, each.message) for each in found
+        ]
         output.table(("kernel", "device", "key", "job", "since", "regression"), rows, right=("job",))
         if not listing:
             output.show(f"Accepted {count(len(found), 'regression')}.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,6 +16,7 @@ from tunefleet.cli.terminal import shortened
 from tunefleet.cli.terminal import show as show
 from tunefleet.cli.terminal import table as table
 from tunefleet.errors import BadInput, NoAnswer, Unavailable
+from tunefleet.findings import Finding
 from tunefleet.labels import Labels, short_names
 from tunefleet.model import Answer, Operation, jsonable
 from tunefleet.wording import cause_of, compared, count, micros, one_line, short_config, short_key
@@ -130,6 +132,13 @@ def show_changes(changes: Sequence[Any], tell: Callable[[str], None]) -> None:
         where = f"{names[change.kernel]} {short_key(change.key)} on {change.target.device}"
         after = short_config(change.config) if change.config else "no winner"
         tell(f"changed: {where}: {short_config(change.before)} to {after}{gain}")
+
+
+def finding_line(finding: Finding) -> str:
+    """A library's kernel goes without its module."""
+    is_librarys = "." in finding.kernel.partition(":")[0]
+    kernel = short_names([finding.kernel])[finding.kernel] if is_librarys else finding.kernel
+    return str(dataclasses.replace(finding, kernel=kernel))
 
 
 def by_cause(rows: Iterable[Any]) -> list[list[Any]]:

@@ -11,7 +11,8 @@ import typer
 from tunefleet.cli import arguments as a
 from tunefleet.cli import output
 from tunefleet.errors import BadInput, TunefleetError
-from tunefleet.wording import count, duration, short_key
+from tunefleet.labels import Labels
+from tunefleet.wording import count, duration
 
 _Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="Such as: python train.py")]
 _KEYS_SHOWN = 200
@@ -117,15 +118,17 @@ def show(
         output.say(f"{recording} {recordings.why_nothing_to_tune(recording)}")
         return
     had_table = any(row.hits or row.misses for row in rows)
+    labels = Labels(rows)
+    output.heading(labels.shared)
     cells = [
         (
-            row.kernel,
+            labels.kernel(row),
             f"{row.calls:,}",
             f"{row.hits:,}" if had_table else None,
             f"{row.misses:,}" if had_table else None,
             f"{row.shapes:,}",
             "yes" if row.tunable else "no",
-            short_key(row.key),
+            labels.key(row),
         )
         for row in rows[:_KEYS_SHOWN]
     ]
@@ -133,7 +136,7 @@ def show(
     output.table(("kernel", *numbers, "tunable", "key"), cells, right=numbers)
     if len(rows) > _KEYS_SHOWN:
         output.show(f"and {len(rows) - _KEYS_SHOWN:,} more keys: see --json")
-    for line in dict.fromkeys(f"{row.kernel} can't be tuned: {row.reason}" for row in rows if not row.tunable):
+    for line in dict.fromkeys(f"{labels.kernel(row)} can't be tuned: {row.reason}" for row in rows if not row.tunable):
         output.show(line)
 
 
@@ -160,7 +163,7 @@ def warm(
         verbose=verbose,
     )
     for finding in warmed.findings:
-        output.say(str(finding))
+        output.say(output.finding_line(finding))
     if as_json:
         output.show_json(warmed)
     else:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 
 from tunefleet.api.starts import StartingPoint
 from tunefleet.cli import output
+from tunefleet.labels import Labels
 from tunefleet.model import geomean
 from tunefleet.starting_points.matching import Unused
-from tunefleet.wording import cause_of, count, micros, short_key
+from tunefleet.wording import cause_of, compared, count, micros, short_config
 
 _ROWS_SHOWN = 200
 _REASONS_SHOWN = 10
@@ -19,23 +20,25 @@ _REASONS_SHOWN = 10
 def show_table(started: Sequence[StartingPoint]) -> None:
     if not started:
         return
-    one_kernel = len({each.kernel for each in started}) == 1
+    labels = Labels(started)
     one_device = len({each.target.device for each in started}) == 1
     rows = [
         (
-            "" if one_kernel else each.kernel,
+            "" if labels.is_one_kernel else labels.kernel(each),
             "" if one_device else each.target.device,
-            short_key(each.key),
+            labels.key(each),
             os.path.basename(each.file),
-            each.config,
+            short_config(each.config),
             micros(each.time_us),
-            None if each.gain is None else f"{1 + each.gain:.2f}×",
+            None if each.gain is None else compared(1, 1 + each.gain),
             "; ".join(_remarks(each)),
         )
         for each in started[:_ROWS_SHOWN]
     ]
     output.show("Starting points:")
-    output.table(("kernel", "device", "key", "file", "config", "time", "gain", "note"), rows, right=("time", "gain"))
+    output.table(
+        ("kernel", "device", "key", "file", "config", "time", "winner is", "note"), rows, right=("time", "winner is")
+    )
     if len(started) > _ROWS_SHOWN:
         output.show(f"and {len(started) - _ROWS_SHOWN:,} more: see --json")
 

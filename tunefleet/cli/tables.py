@@ -6,7 +6,8 @@ import typer
 
 from tunefleet.cli import arguments as a
 from tunefleet.cli import output
-from tunefleet.wording import count, short_key
+from tunefleet.labels import Labels, sizes_of
+from tunefleet.wording import count, short_config, short_key
 
 _COMMIT_DIGITS = 12
 
@@ -36,20 +37,24 @@ def diff(
         output.show_json(found)
         return
     groups = {"added": found.added, "removed": found.removed, "changed": found.changed}
+    listed = [each for changes in groups.values() for each in changes]
+    labels, device = Labels(listed), output.only(each.target.device for each in listed)
+    has_versions = len({(each.kernel, each.fingerprint) for each in listed}) > len({each.kernel for each in listed})
     rows = [
         (
             what,
-            each.kernel,
-            each.target.device,
-            output.short_fingerprint(each.fingerprint),
-            short_key(each.key),
-            each.before,
-            each.config,
+            labels.kernel(each),
+            "" if device else each.target.device,
+            output.short_fingerprint(each.fingerprint) if has_versions else "",
+            labels.key(each) or ("" if labels.is_one_kernel else short_key(sizes_of(each.key))),
+            short_config(each.before) if each.before else None,
+            short_config(each.config) if each.config else None,
         )
         for what, changes in groups.items()
         for each in changes
     ]
     if rows:
+        output.heading(labels.shared, device)
         output.table(("what", "kernel", "device", "version", "key", "before", "after"), rows)
         tell(", ".join(f"{len(changes):,} {what}" for what, changes in groups.items()) + ".")
     else:

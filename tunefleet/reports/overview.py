@@ -13,13 +13,13 @@ from tunefleet.db import history as history_rows
 from tunefleet.db.database import now, shown_time
 from tunefleet.db.versions import Shelf
 from tunefleet.findings import Finding, by_urgency
+from tunefleet.labels import key_labels
 from tunefleet.model import Answer, Config, Key, geomean, key_family, key_position
-from tunefleet.reports import attention, retention
+from tunefleet.reports import attention, retention, shares
 from tunefleet.reports.events import Event, recent
-from tunefleet.wording import cause_of, short_key
+from tunefleet.wording import cause_of, one_line, short_config, short_key
 
 _HISTORY_LENGTH = 30  # how many of each key's finals the page charts
-_MAX_MESSAGE_CHARS = 600
 
 Row = dict[str, Any]  # The page's scripts read these by their field names.
 
@@ -35,6 +35,7 @@ class Overview:
     nights: dict[int, str]  # when each job began, by its id
     regressions: list[regressions.Regression]  # those that are open
     events: list[Event]
+    shares: list[shares.Share] = field(default_factory=list)
     winners: list[Row] = field(default_factory=list)
     operations: list[Row] = field(default_factory=list)  # one for each case that is timed whole, and device model
     groups: list[Row] = field(default_factory=list)  # one for each kernel and device model
@@ -90,7 +91,7 @@ def _winner_row(stored: winners.StoredWinner, history: Sequence[winners.StoredWi
         device=stored.target.device,
         arch=stored.target.arch,
         key=short_key(stored.key),
-        config=str(answer.config),
+        config=short_config(answer.config),
         time_us=_rounded(stored.time_us),
         timer=answer.timer,
         rate=_rate(answer),
@@ -118,8 +119,8 @@ def _count_failures(failures: dict[tuple[str, str], Row], trials: Sequence[Any],
                 arch=head.target.arch,
                 status=trial.status,
                 count=0,
-                message=trial.message[:_MAX_MESSAGE_CHARS],
-                config=str(Config.parse(trial.config)),
+                message=one_line(trial.message),
+                config=short_config(Config.parse(trial.config)),
                 trial=trial.id,
             )
         failures[cause]["count"] += 1
@@ -150,6 +151,9 @@ def _add_group(overview: Overview, connection: Any, *, head: winners.Head, final
     current.sort(key=lambda stored: (key_family(stored.key), key_position(stored.key)))
     # By the search of each key's first case, which is the one whose times are shown.
     rows = {stored.winner.times[0].search: _winner_row(stored, history[stored.key]) for stored in current}
+    labels = key_labels(stored.key for stored in current) if current else {}
+    for stored in current:
+        rows[stored.winner.times[0].search]["label"] = labels[stored.key]
     slowdowns = collections.defaultdict(list)
     failures: dict[tuple[str, str], Row] = {}
     for search, trials in summaries.trials_by_search(connection, head.version):
@@ -226,6 +230,7 @@ def gather(connection: Any, tag: str, arch: str | None) -> Overview:
         for head in heads:
             if head.kernel == kernel:
                 _add_group(overview, connection, head=head, finals=finals)
+    overview.shares = shares.gather(connection, tag, heads)
     overview.failures.sort(key=lambda row: -row["count"])
     overview.operations = _operation_rows(connection, tag, devices)
 

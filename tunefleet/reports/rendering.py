@@ -6,17 +6,20 @@ import base64
 import collections
 import hashlib
 import importlib.resources
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tunefleet.model import VERSION
+from tunefleet.labels import short_names
+from tunefleet.model import VERSION, jsonable
 from tunefleet.reports.markdown import code, table_lines
 from tunefleet.reports.overview import Overview
-from tunefleet.wording import count, duration, micros, short_key
+from tunefleet.wording import compared, count, duration, micros, short_key
 
 _MARKDOWN_ROWS = 20
 _RUNS_SHOWN = 3
+_PROGRAMS_SHOWN = 3
 # What a report calls each kind of finding.
 _LABELS = {
     "regression": "regression",
@@ -69,6 +72,11 @@ def _event_rows(overview: Overview) -> list[dict[str, Any]]:
     return [{**event.to_json(), "key": short_key(event.key), "day": event.created_at[:10]} for event in overview.events]
 
 
+def _short_names(overview: Overview) -> dict[str, str]:
+    """Of every kernel that has winners. A finding may be about a workload instead, whose name stays whole."""
+    return short_names(row["kernel"] for row in overview.groups)
+
+
 def page(overview: Overview) -> str:
     import jinja2
     from plotly.offline import get_plotlyjs
@@ -80,6 +88,7 @@ def page(overview: Overview) -> str:
     data = {
         name: getattr(overview, name) for name in ("nights", "winners", "operations", "groups", "failures", "hours")
     }
+    data |= {"shares": jsonable(overview.shares), "names": _short_names(overview)}
     environment = jinja2.Environment(autoescape=True)
     # Compact JSON keeps a large page small.
     environment.policies["json.dumps_function"] = lambda value, **_: json.dumps(value, separators=(",", ":"))
@@ -111,6 +120,33 @@ def _code_cells(row: dict[str, Any], *names: str) -> list[str]:
     return [code(row[name]) for name in names]
 
 
+def _share_lines(overview: Overview, names: dict[str, str]) -> list[str]:
+    lines = []
+    programs = itertools.groupby(overview.shares, key=lambda each: (each.program, each.device))
+    for (program, device), kernels in itertools.islice(programs, _PROGRAMS_SHOWN):
+        rows = (
+            [
+                code(names[each.kernel]),
+                f"{each.calls:,.0f}",
+                micros(each.time_us),
+                f"{each.share:.1%}",
+                _saved(each.saved_us),
+            ]
+            for each in kernels
+        )
+        title = f"Time in {code(program)} on {code(device)}"
+        lines += _table(title, ("Kernel", "Calls", "Time", "Share", "Saved against untuned"), rows)
+    return lines
+
+
+def _saved(time_us: float | None) -> str:
+    return "" if time_us is None else micros(time_us) if time_us > 0 else "nothing"
+
+
+def _change(change: float | None) -> str:
+    return "" if change is None else f"{abs(change):.1%} {'slower' if change > 0 else 'faster'}"
+
+
 def _last_job(winner_row: dict[str, Any]) -> int:
     job, _time_us, _reason, _alarm = winner_row["history"][-1]
     return int(job)
@@ -118,7 +154,7 @@ def _last_job(winner_row: dict[str, Any]) -> int:
 
 def markdown(overview: Overview) -> str:
     """A short summary, for a chat message or a CI job's page."""
-
+    names = _short_names(overview)
     total_s = 3600 * sum(row["hours"] for row in overview.hours)
     lines = ["## tunefleet report", "", f"**{headline(overview)}**", ""]
     lines += [f"- {code(line)}" for line in _run_lines(overview)]
@@ -128,6 +164,7 @@ def markdown(overview: Overview) -> str:
         ("What", "Kernel", "Key", "Device", "Detail"),
         ([row["label"], *_code_cells(row, "kernel", "key", "device", "message")] for row in _attention_rows(overview)),
     )
+    lines += _share_lines(overview, names)
     lines += _table(
         "Bans, rollbacks, upgrades and accepted regressions",
         ("When", "What", "Kernel", "Key", "Device", "Detail"),
@@ -141,32 +178,33 @@ def markdown(overview: Overview) -> str:
         "Changed winners",
         ("Kernel", "Key", "Device", "Config", "Time"),
         (
-            [*_code_cells(row, "kernel", "key", "device", "config"), micros(row["time_us"])]
+            [code(names[row["kernel"]]), *_code_cells(row, "key", "device", "config"), micros(row["time_us"])]
             for row in overview.winners
             if row["replaced"] and _last_job(row) in latest
         ),
     )
     lines += _table(
         "Winners",
-        ("Kernel", "Device", "Keys", "Speed over the baseline"),
+        ("Kernel", "Device", "Keys", "Than the baseline"),
         (
             [
-                *_code_cells(row, "kernel", "device"),
+                code(names[row["kernel"]]),
+                code(row["device"]),
                 f"{row['keys']:,}",
-                f"{row['baseline']:.2f}×" if row["baseline"] else "",
+                compared(1, row["baseline"]),
             ]
             for row in overview.groups
         ),
     )
     lines += _table(
         "Whole operations",
-        ("Workload", "Case", "Device", "Time", "Baseline", "Since last"),
+        ("Workload", "Case", "Device", "Time", "Than the baseline", "Than last time"),
         (
             [
                 *_code_cells(row, "workload", "case", "device"),
                 micros(row["time_us"]) + (f" ({row['notes']})" if row["notes"] else ""),
-                f"{micros(row['baseline_us'])} ({row['baseline']:.2f}×)" if row["baseline"] else "",
-                "" if row["change"] is None else f"{row['change']:+.1%}",
+                f"{compared(1, row['baseline'])} ({micros(row['baseline_us'])})" if row["baseline"] else "",
+                _change(row["change"]),
             ]
             for row in overview.operations
         ),

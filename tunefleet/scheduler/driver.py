@@ -266,6 +266,9 @@ class Driver:
             studies=len(studies),
             queued=not any(state.devices for state in states)
             and self._pool.status().has_prospects(self.machine.targets),
+            cases=sum(state.discovery.cases_listed for state in states),
+            discovered=sum(max(0, state.discovery.cases_listed - state.discovery.unanswered) for state in states),
+            finals=sum(study.phase is Phase.FINAL for study in studies),
             leaders=list(itertools.islice(leaders, _LEADERS_SHOWN)),
         )
 

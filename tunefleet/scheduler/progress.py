@@ -28,12 +28,13 @@ class Progress:
     # The best time so far, in microseconds, and its config, for the first few open studies.
     leaders: Sequence[tuple[p.KernelKey, Target, float, Config]] = ()
     queued: bool = False  # It has no device, and is waiting for one that is busy or on its way.
+    cases: int = 0  # to be discovered; none until the workloads have been imported
+    discovered: int = 0
+    finals: int = 0  # studies whose trials are over, and that wait for a final or are in one
 
     def __str__(self) -> str:
-        if self.queued and not self.studies:
-            return "queued for a device"
         if not self.studies:
-            return "starting workers" if not self.devices else "listing kernels and running the reference"
+            return self._before_trials()
         parts = [f"{self.done}/{self.total} trials"]
         if self.failed:
             parts.append(f"{self.failed} failed")
@@ -41,11 +42,25 @@ class Progress:
             parts.append(f"{self.reused} reused")
         if self.compiling:
             parts.append(f"{self.compiling} to compile")
+        if self.finals:
+            parts.append(f"{count(self.finals, 'final')} to time")
+        elif self.done >= self.total and self.decided < self.studies:
+            parts.append("checking the winners together")
         parts.append(f"{self.decided}/{self.studies} decided")
         parts.append("queued for a device" if self.queued else count(self.devices, "device"))
         if self.left_s is not None:
             parts.append(f"about {duration(self.left_s)} left")
         return ", ".join(parts)
+
+    def _before_trials(self) -> str:
+        if self.queued:
+            return "queued for a device"
+        if not self.devices:
+            return "starting workers"
+        if not self.cases:
+            return "importing the workload"
+        compiles = f", {self.compiling} to compile" if self.compiling else ""
+        return f"finding kernels and running the reference: {self.discovered}/{self.cases} cases{compiles}"
 
     @property
     def contests(self) -> int:

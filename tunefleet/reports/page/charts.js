@@ -8,9 +8,10 @@ const rowColour = (row, chosen) => colour(row === chosen ? "accent" : "quiet");
 const MAX_LINES = 24;
 const MAX_BARS = 40; // More shapes than this are drawn as points.
 const MAX_PARAMETERS = 12;
+const MAX_KERNELS = 24;
+const MAX_NAME = 48; // characters
 
 // Draws a chart in the page's colours. `x` and `y` are axis settings, and `empty` is shown if there is no data.
-
 function plot(id, traces, { x = {}, y = {}, empty = "Nothing to show.", ...more } = {}) {
   const blank = !traces.some((trace) => trace.x.length);
   const axis = { gridcolor: colour("line"), zerolinecolor: colour("line"), automargin: true, visible: !blank };
@@ -26,6 +27,7 @@ function plot(id, traces, { x = {}, y = {}, empty = "Nothing to show.", ...more 
     ...more,
     ...(blank && { annotations: [{ text: empty, showarrow: false, xref: "paper", yref: "paper" }], shapes: [] }),
   };
+  document.getElementById(id).classList.toggle("blank", blank);
   Plotly.react(id, traces, layout, { displayModeBar: false, responsive: true });
 }
 
@@ -42,6 +44,25 @@ function keyAxisLabels(rows) {
   const fields = words.map((own) => own.filter((word) => words.length === 1 || !shared.has(word)).map((word) => word.split("=")));
   const joined = (own, part) => escapeMarkup(own.map((field) => field.at(part)).join(", "));
   return { ticktext: fields.map((own) => joined(own, -1)), title: { text: joined(fields[0] ?? [], 0), standoff: 6 } };
+}
+
+// A bar for each of a program's kernels, the largest `field` on top. `label` gives the text beside a row's bar.
+function rankingChart(id, rows, field, label, colourName) {
+  const top = rows.filter((row) => row[field] > 0).sort((a, b) => b[field] - a[field]).slice(0, MAX_KERNELS).reverse();
+  const y = top.map((_, index) => index);
+  const x = top.map((row) => row[field]);
+  const trace = {
+    type: "bar", orientation: "h", x, y,
+    text: top.map(label), textposition: "outside", cliponaxis: false,
+    hovertext: top.map((row) => `${escapeMarkup(row.kernel)}<br>${row.calls.toLocaleString("en")} calls`), hoverinfo: "text",
+    marker: { color: colour(colourName) },
+  };
+  document.getElementById(id).style.height = `${40 + 22 * Math.max(3, Math.min(rows.length, MAX_KERNELS))}px`;
+  plot(id, [trace], {
+    x: { range: [0, 1.4 * Math.max(...x, 0)], showticklabels: false, showgrid: false },
+    y: { tickvals: y, ticktext: top.map((row) => escapeMarkup(shortName(row.kernel).slice(-MAX_NAME))), showgrid: false, zeroline: false, ticklabelstandoff: 6 },
+    empty: "No winner is faster than the untuned config.",
+  });
 }
 
 // Each shape's speedup over the baseline.

@@ -3,19 +3,22 @@
 
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
-const speedup = (ratio) => `${ratio.toFixed(2)}×`;
-const percent = (change) => `${change > 0 ? "+" : ""}${(100 * change).toFixed(1)}%`;
-const micros = (time) => (time >= 1000 ? `${(time / 1000).toPrecision(4)} ms` : `${time} µs`);
+const speedup = (ratio) => (ratio >= 1 ? `${ratio.toFixed(2)}× faster` : `${(1 / ratio).toFixed(2)}× slower`);
+const percent = (change) => `${Math.abs(100 * change).toFixed(1)}% ${change > 0 ? "slower" : "faster"}`;
+const micros = (time) => (Math.abs(time) >= 1000 ? `${(time / 1000).toPrecision(4)} ms` : `${+time.toPrecision(4)} µs`);
+const shortName = (kernel) => (Object.hasOwn(data.names, kernel) ? data.names[kernel] : kernel);
 
-const KERNEL = { title: "Kernel", field: "kernel" };
-const DEVICE = { title: "Device", field: "device" };
+const programName = (row) => `${row.program} on ${row.device}`;
+
+const KERNEL = { title: "Kernel", field: "kernel", show: shortName, style: "name" };
+const DEVICE = { title: "Device", field: "device", unlessShared: true };
 const KEY = { title: "Key", field: "key", style: "code" };
 const CONFIG = { title: "Config", field: "config", style: "code" };
 const TIME = { title: "Time", field: "time_us", show: micros, numeric: true };
 const COMPARISONS = [
-  { title: "Speed vs baseline", field: "baseline", show: speedup, numeric: true, style: baselineStyle },
-  { title: "vs default", field: "default", show: speedup, numeric: true },
-  { title: "Since last", field: "change", show: percent, numeric: true, style: (row) => (row.change > 0.05 ? "bad" : "") },
+  { title: "Than baseline", field: "baseline", show: speedup, numeric: true, style: baselineStyle },
+  { title: "Than default", field: "default", show: speedup, numeric: true },
+  { title: "Than last time", field: "change", show: percent, numeric: true, style: (row) => (row.change > 0.05 ? "bad" : "") },
   { title: "Notes", field: "notes" },
 ];
 
@@ -57,7 +60,7 @@ const tables = {
     { title: "Detail", field: "message", style: "long" },
   ], { size: 10 }),
   winners: new Table("winners", [
-    KERNEL, { title: "Arch", field: "arch" }, DEVICE, KEY, CONFIG,
+    KERNEL, { title: "Arch", field: "arch", unlessShared: true }, DEVICE, { ...KEY, field: "label" }, CONFIG,
     TIME,
     { title: "Rate", field: "rate", numeric: true },
     ...COMPARISONS,
@@ -88,7 +91,7 @@ const tables = {
 // Counts the winners that have a parameter at one end of its range, by kernel, device model and parameter.
 function edgesOf(rows) {
   const found = new Map();
-  for (const { kernel, device, key, edges } of rows) {
+  for (const { kernel, device, label: key, edges } of rows) {
     for (const edge of edges) {
       const name = JSON.stringify([kernel, device, edge]);
       if (!found.has(name)) found.set(name, { kernel, device, edge, count: 0, keys: "" });
@@ -112,6 +115,18 @@ function matcher() {
   };
 }
 
+// Draws the kernels of the recording or operation that is selected, and returns each one's share of its time.
+function showProgram() {
+  if (!byId("program")) return new Map();
+  const rows = data.shares.filter((row) => programName(row) === byId("program").value);
+  const [time, saved] = ["time_us", "saved_us"].map((field) => rows.reduce((sum, row) => sum + row[field], 0));
+  const gain = saved > 0 ? ` Untuned they would take ${micros(time + saved)}, so they are ${speedup(1 + saved / time)}.` : "";
+  byId("program-total").textContent = `All calls of its tuned kernels take ${micros(time)}.${gain} Other work is not counted.`;
+  rankingChart("share", rows, "share", (row) => `${(100 * row.share).toFixed(1)}% · ${micros(row.time_us)}`, "accent");
+  rankingChart("saved", rows, "saved_us", (row) => micros(row.saved_us), "good");
+  return new Map(rows.map((row) => [row.kernel, row.share]));
+}
+
 function hasRegressed(row) {
   const [, , , alarm] = row.history.at(-1) ?? [];
   return alarm === "regression";
@@ -119,7 +134,9 @@ function hasRegressed(row) {
 
 function refresh() {
   const matches = matcher();
-  winners = data.winners.filter(matches);
+  const shares = showProgram();
+  const shareOf = (row) => shares.get(row.kernel) ?? 0;
+  winners = data.winners.filter(matches).sort((a, b) => shareOf(b) - shareOf(a));
   if (!winners.includes(tables.winners.chosen)) {
     tables.winners.chosen = winners.find(hasRegressed) ?? winners[0];
   }
@@ -140,7 +157,11 @@ function refresh() {
 
 for (const field of ["kernel", "device"]) {
   const values = new Set([...data.groups, ...data.attention].map((row) => row[field]).filter(Boolean));
-  byId(field).append(...[...values].sort(inOrder).map((value) => new Option(value, value)));
+  byId(field).append(...[...values].sort(inOrder).map((value) => new Option(shortName(value), value)));
+}
+if (byId("program")) {
+  byId("program").append(...[...new Set(data.shares.map(programName))].map((name) => new Option(name, name)));
+  byId("program").onchange = refresh;
 }
 let refreshTimer;
 byId("filters").oninput = () => {

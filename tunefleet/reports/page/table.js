@@ -102,14 +102,17 @@ class Table {
       this.root.replaceChildren(element("p", "quiet", "None."));
       return;
     }
-    // Columns that are empty throughout are left out.
-    const columns = this.columns.filter(({ field }) => this.rows.some((row) => row[field] || row[field] === 0));
+    // Columns that are empty throughout are left out. One with `unlessShared` goes above the table if it has one value.
+    const filled = this.columns.filter(({ field }) => this.rows.some((row) => row[field] || row[field] === 0));
+    const shared = filled.filter(({ field, unlessShared }) => unlessShared && this.rows.every((row) => row[field] === this.rows[0][field]));
+    const columns = filled.filter((column) => !shared.includes(column));
+    const caption = element("p", "quiet", shared.map(({ field }) => this.rows[0][field]).join(" · "));
     const start = this.page * this.size;
     const end = Math.min(start + this.size, this.rows.length);
     const scroll = element("div", "scroll");
     const table = scroll.appendChild(element("table"));
     table.createTHead().insertRow().append(...columns.map((column) => this.heading(column)));
     table.createTBody().append(...this.rows.slice(start, end).map((row) => this.line(row, columns)));
-    this.root.replaceChildren(scroll, ...(this.rows.length > this.size ? [this.pager(start, end)] : []));
+    this.root.replaceChildren(caption, scroll, ...(this.rows.length > this.size ? [this.pager(start, end)] : []));
   }
 }

@@ -27,6 +27,7 @@ class Discovery:
             p.Inspect(Case(workload, Fields()), kernels=spec.kind is JobKind.SWEEP) for workload in spec.workloads
         )
         self.running = 0  # tasks that have been taken and not answered
+        self.cases_listed = 0
         self.discovered: list[p.Discovered] = []
         self.earlier_cases: set[Case] = set()  # those of the second round
         self.earlier_answers: dict[Case, p.Discovered | p.WorkloadError] = {}
@@ -35,7 +36,7 @@ class Discovery:
         self._probes_listed = False
         self._open_probes: set[Case] = set()
         self._probed: dict[Case, p.Discovered] = {}
-        self._cases_listed = False
+        self._has_listed_cases = False
         self._first_cases: dict[str, Case] = {}  # by workload
         self._working: set[str] = set()  # the workloads of which some case has been discovered
         self._deaths: collections.Counter[str] = collections.Counter()  # how many processes each workload has killed
@@ -129,7 +130,7 @@ class Discovery:
         return dropped
 
     def _list_cases_when_ready(self) -> None:
-        if self.unanswered or self._cases_listed:
+        if self.unanswered or self._has_listed_cases:
             return
         if not self._probes_listed:
             self._probes_listed = True
@@ -138,8 +139,9 @@ class Discovery:
                 self.queue += map(p.Discover, probes)
                 return
         self._deaths.clear()  # A probe may have sizes that its workload was never meant for.
-        self._cases_listed = True
+        self._has_listed_cases = True
         cases, errors = self._spec.cases(self._target, self._signatures)
+        self.cases_listed = len(cases)
         self._errors += errors
         for case in cases:
             if case in self._probed:
