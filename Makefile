@@ -17,9 +17,14 @@ $(BIN)/pip:
 	$(INSTALL) -c constraints.txt -e ".[dev]"
 	touch $@
 
+# Records a small model, tunes its kernels, and runs it again with the winners. All that it writes is in build/demo.
+demo: export TUNEFLEET_STORE = build/demo/store.db
 demo: .venv/installed
-	$(BIN)/tunefleet tune tilelang_gemm M=256 N=256 K=256 --trials 8
-	$(BIN)/tunefleet best tilelang_gemm M=256 N=256 K=256
+	rm -rf build/demo
+	$(BIN)/tunefleet record -o build/demo/model.rec -- $(BIN)/python examples/model/train.py
+	$(BIN)/tunefleet tune build/demo/model.rec
+	$(BIN)/tunefleet export -o build/demo/tuned.json
+	$(BIN)/tunefleet run --table build/demo/tuned.json -- $(BIN)/python examples/model/train.py
 
 test: .venv/installed
 	$(BIN)/pytest -q -n $(JOBS) --dist worksteal -m "not gpu and not npu"

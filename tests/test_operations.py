@@ -66,7 +66,10 @@ def test_the_time_reaches_best_and_the_report_and_survives_a_copy(store):
     night(100)
     assert stored_times("first") == stored_times("second") == [("layers:layer", {"N": 16}, 120, 240)]
     assert tunefleet.best("first", dict(N=17))[0].operations == ()
-    assert "| `layers:layer` | `N=16` | `Simulated` | 120 µs | 240 µs (2.00×) | -4.0% |" in tunefleet.report().markdown
+    assert (
+        "| `layers:layer` | `N=16` | `Simulated` | 120 µs | 2.00× faster (240 µs) | 4.0% faster |"
+        in tunefleet.report().markdown
+    )
 
     for _ in range(2):
         stores.copy(store, "copy.db")

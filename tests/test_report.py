@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import test_operations
+from test_output import load_model_store
 from test_sweep_scheduling import changed, night
 
 import tunefleet
@@ -107,3 +108,13 @@ def test_whole_operations_are_listed_under_each_of_their_kernels(open_report):
     page.wait_for_selector("#operations table", state="detached")
     page.select_option("#kernel", "layers:second")
     page.wait_for_selector("#operations table")
+
+
+def test_a_models_report_leads_with_its_kernels_shares_and_no_column_is_cut_off(open_report):
+    load_model_store()
+    page = open_report()
+    page.set_viewport_size(dict(width=1400, height=900))
+    assert page.locator("main h2").first.inner_text() == "Where the time goes"
+    assert page.locator("#share .point").count() == 16 and page.locator("#saved .point").count() == 12
+    assert column(page, "winners", "Kernel")[0] == "layer_norm_bwd_kernel_row"
+    assert page.evaluate("[...document.querySelectorAll('.scroll')].every((e) => e.scrollWidth <= e.clientWidth)")

@@ -55,6 +55,8 @@ _MODELS_BY_ARCH = {
 _SHARED_KB = dict(sm_70=96, sm_75=64, sm_80=163, sm_86=99, sm_87=163, sm_89=99, sm_90=227)
 _SHARED_KB |= dict(sm_100=227, sm_103=227, sm_110=227, sm_120=99, sm_121=99, gfx90a=64, gfx942=64, gfx950=160)
 
+_MOST_DIGITS = 300  # of an integer that is typed. Any such number is within a float's range.
+
 _CANONICAL_JSON = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 
 # The standard error of a median is 1.253 sigma / sqrt(n), and sigma is 1.483 times half the interquartile range.
@@ -135,6 +137,8 @@ def parse_value(text: str) -> Any:
     if text in ("None", "null"):
         return None
     if re.fullmatch(r"[+-]?\d+(_\d+)*", text):
+        if len(text) > _MOST_DIGITS:
+            raise BadInput(f"{text[:20]}... has {len(text):,} digits, and a number may have {_MOST_DIGITS}")
         return int(text)
     if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", text, re.IGNORECASE):
         return float(text)

@@ -52,7 +52,7 @@ def _sorted_and_cut(found: Sequence[Trial], name: str, limit: int | None) -> lis
     """Within each search. Times by different methods don't mix, and trials that lack the figure come last."""
 
     def order(trial: Trial) -> tuple[Any, ...]:
-        return trial.search, trial[name] is None, trial.timer if name == "time_us" else "", trial[name], trial.id
+        return trial.search, trial[name] is None, str(trial.timer) if name == "time_us" else "", trial[name], trial.id
 
     searches = itertools.groupby(sorted(found, key=order), key=lambda trial: trial.search)
     return [trial for _, own in searches for at, trial in enumerate(own) if at < (limit or len(found)) or trial.winner]

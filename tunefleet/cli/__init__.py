@@ -77,6 +77,11 @@ def _terminate(number: int, frame: Any) -> None:
 def _run() -> None:
     try:
         app(prog_name="tunefleet")
+    except Exception as error:
+        module = sys.modules.get("tunefleet.db.database")
+        if module is not None and module.Database.last_opened is not None:
+            module.Database.last_opened.raise_if_damage_explains(error)
+        raise
     finally:
         sys.stdout.flush()  # here, so that a failure to write is caught
 

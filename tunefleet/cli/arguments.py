@@ -88,6 +88,8 @@ def _crossed(words: list[str] | None, is_one_value: Callable[[str, str], bool]) 
     axes: dict[str, list[Any]] = {}
     for word in words or ():
         name, equals, text = word.partition("=")
+        if (field := name.partition("[")[0]) != name and field in PER_TENSOR_FIELDS:
+            raise BadInput(f"{name} is only how a table shortens {field}: give all of {field}, as --json shows it")
         if not equals or not name.isidentifier():
             raise BadInput(f"can't read {word!r}: write NAME=VALUE, such as M=256 or M=16,256")
         if name in axes:

@@ -7,7 +7,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, TypeVar, cast
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import sqlalchemy as sa
 
@@ -18,7 +18,7 @@ from tunefleet.db.outage import Outage, ReadOnly, TryAgain
 from tunefleet.db.server import Server
 from tunefleet.db.sqlite_file import SqliteFile
 from tunefleet.db.tables import REVISIONS
-from tunefleet.errors import BadInput, Unavailable
+from tunefleet.errors import BadInput, TunefleetError, Unavailable
 
 Result = TypeVar("Result")
 
@@ -26,6 +26,7 @@ OUTAGE_S = 120.0  # how long a transaction is retried
 _FIRST_PAUSE_S = 0.02  # The pause between retries doubles each time.
 _LONGEST_PAUSE_S = 1.0
 _UNWRITABLE = re.compile(r"readonly database|permission denied|unable to open database", re.IGNORECASE)
+_MISREADINGS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 _READ_ONLY_SQLSTATE = "25006"
 
 
@@ -91,6 +92,8 @@ class Database:
     possible. A caller may set ``on_outage`` and ``patience_s``, and a signal handler may shorten a wait by the second.
     """
 
+    last_opened: ClassVar[Database | None] = None  # for a command that fails on what it has read, after closing it
+
     def __init__(self, store: str | os.PathLike[str] | None, writing: bool = False) -> None:
         self.address = Address.parse(store)
         self.on_outage: Callable[[str], None] = lambda message: None  # called once for each long outage
@@ -103,6 +106,7 @@ class Database:
         if path is None or path.exists():
             self.revision = self._read(lambda connection: schema.revision(connection, str(self.address)))
         self._was_writable = writing
+        Database.last_opened = self
         self.patience_s = OUTAGE_S
         if writing and (self.revision is None or (path is not None and self.revision != REVISIONS[-1])):
             schema.load_migrator()
@@ -110,8 +114,21 @@ class Database:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.backend.engine.dispose()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is not None:
+                self.raise_if_damage_explains(error)
+        finally:
+            self.backend.engine.dispose()
+
+    def raise_if_damage_explains(self, error: BaseException) -> None:
+        """An error that is not raised on purpose is a bug, unless the store holds something that can't be read."""
+        if isinstance(error, _MISREADINGS) and not isinstance(error, TunefleetError):
+            from tunefleet.db import damage
+
+            if place := self.read(damage.first_damaged_value, None):
+                advice = "Correct or delete that row, or restore the store from a copy."
+                raise BadInput(f"the store {self.address} is damaged: {place}. {advice}") from None
 
     def connect(self) -> sa.Connection:
         """A connection of the caller's own, outside any transaction."""
@@ -176,6 +193,8 @@ class Database:
                 temporary = True
                 busy = on_sqlite
                 read_only = isinstance(error, ReadOnly)
+            except OverflowError:
+                raise BadInput("a number is too large for the store") from None
             except sa.exc.DBAPIError as error:
                 cause = self.address.scrub(" ".join(str(error.orig).split()))
                 busy = on_sqlite and "locked" in cause

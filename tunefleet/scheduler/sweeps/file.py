@@ -259,10 +259,12 @@ def read(path: str | os.PathLike[str]) -> SweepFile:
     file = Path(path).expanduser().absolute()
     data = _read(file, MAX_FILE_BYTES)
     try:
-        return _Reader(file).read(tomllib.loads(data.decode("utf-8-sig")))
+        parsed = tomllib.loads(data.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise BadInput(f"{path} is not UTF-8 text: save it as that") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:  # A number of thousands of digits is no `TOMLDecodeError`.
         raise BadInput(f"{path} is not valid TOML: {error}") from None
-    except BadInput as error:
+    try:
+        return _Reader(file).read(parsed)
+    except (BadInput, RecursionError) as error:
         raise BadInput(f"{path}: {error}") from None
