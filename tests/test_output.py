@@ -39,7 +39,7 @@ def test_no_command_prints_past_the_edge_on_a_real_models_store(cli):
         "ban chunk_bwd_kernel_dh",
         f"best {wide} BC=32 --explain",
         f"explain {wide}",
-        *("trials", "kernels", "jobs", "report", "ban --list", "export -o new.json", "diff old.json new.json"),
+        *("trials", "kernels", "jobs", "ban --list", "export -o new.json", "diff old.json new.json"),
     ]
     for line in lines:
         ran = cli(line, env={"COLUMNS": "120"})
@@ -48,13 +48,25 @@ def test_no_command_prints_past_the_edge_on_a_real_models_store(cli):
     assert "BK=32 BV=32 num_stages=4 num_warps=1   28.7 µs" in cli("best chunk_fwd_kernel_h --table old.json").out
 
 
-def test_a_terminal_is_measured_and_a_pipe_is_not_wrapped(cli):
-    load_model_store()
+def in_a_terminal(command, columns):
     ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 60, 0, 0))
-    subprocess.run(cli.command("best chunk_fwd_kernel_h"), stdout=theirs, check=True)
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
+    subprocess.run(command, stdout=theirs, check=True)
     shown = os.read(ours, 1 << 16).decode()
     os.close(ours), os.close(theirs)
+    return shown
+
+
+def test_markdown_fits_a_terminal_and_is_whole_in_a_file(cli):
+    load_model_store()
+    assert max(map(len, in_a_terminal(cli.command("report"), 50).splitlines())) <= 50
+    piped = cli("report", env={"COLUMNS": "50"}).out
+    assert piped.rstrip() == tunefleet.report().markdown.rstrip() and max(map(len, piped.splitlines())) > 50
+
+
+def test_a_terminal_is_measured_and_a_pipe_is_not_wrapped(cli):
+    load_model_store()
+    shown = in_a_terminal(cli.command("best chunk_fwd_kernel_h"), 60)
     piped = cli("best chunk_fwd_kernel_h").out
     assert max(map(len, shown.splitlines())) <= 60 and len(piped.splitlines()) == 4
     assert sorted(shown.split()) == sorted(piped.split())

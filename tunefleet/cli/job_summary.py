@@ -29,7 +29,7 @@ def show(result: JobResult, as_json: bool) -> None:
         if result.exit_code not in output.EXIT_CODES_WITHOUT_JSON:
             output.show_json(result)
     elif result.markdown:
-        output.show(result.markdown.rstrip())
+        output.show_markdown(result.markdown)
     elif result.plan:
         _show_plan(result)
     else:
@@ -40,7 +40,8 @@ def show(result: JobResult, as_json: bool) -> None:
         starts.show_table(result.starting_points)
     starts.show_gains(result.starting_points, tell)
     starts.show_unused(result.unused)
-    output.show_changes(result.changes, tell)
+    if not result.markdown:  # A gate changes no winner.
+        output.show_changes(result.changes, tell)
     for operation in result.operations:
         tell(output.operation_line(operation))
     if result.job is not None:

@@ -87,7 +87,7 @@ def report(
     if as_json:
         output.show_json(done)
     elif markdown is None:
-        output.show(done.markdown.rstrip())
+        output.show_markdown(done.markdown)
 
 
 def history(

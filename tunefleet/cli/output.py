@@ -14,6 +14,7 @@ from tunefleet.cli.terminal import printable as printable
 from tunefleet.cli.terminal import say as say
 from tunefleet.cli.terminal import shortened
 from tunefleet.cli.terminal import show as show
+from tunefleet.cli.terminal import show_markdown as show_markdown
 from tunefleet.cli.terminal import table as table
 from tunefleet.errors import BadInput, NoAnswer, Unavailable
 from tunefleet.findings import Finding

@@ -59,6 +59,14 @@ def show(text: str) -> None:
     _print(text, sys.stdout)
 
 
+def show_markdown(text: str) -> None:
+    """Prints to stdout. A file or a pipe gets whole lines whatever ``COLUMNS`` says: a wrapped table does not render."""
+    if sys.stdout.isatty():
+        show(text.rstrip())
+    else:
+        print(printable(text.rstrip()))
+
+
 def shortened(text: str, *, beside: int) -> str:
     """Cuts out the middle of a text that would not fit on one line with ``beside`` other characters."""
     width = width_of(sys.stdout)
