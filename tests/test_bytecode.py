@@ -1,12 +1,17 @@
 """Libraries with no .pyc files are compiled once for all of a worker's processes."""
 
 import os
+import signal
+import socket
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
+from tunefleet.workers.supervision.forkserver import ForkServer
+
+NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}
 PRELUDE = """
 import os, sys, time
 from tunefleet.workers.tasks import bytecode
@@ -36,7 +41,7 @@ def library(tmp_path):
 
 
 def run(script, library):
-    env = {**os.environ, "PYTHONPATH": str(library.parent), "PYTHONDONTWRITEBYTECODE": "1"}
+    env = {**os.environ, "PYTHONPATH": str(library.parent), **NO_BYTECODE}
     done = subprocess.run(
         [sys.executable, "-c", PRELUDE + textwrap.dedent(script)], env=env, capture_output=True, text=True
     )
@@ -77,6 +82,20 @@ def test_helpers_compile_the_files_around_an_import_and_leave_errors_to_it(libra
             print(os.path.basename(error.filename))
     """
     assert run(script, library) == ["1 2 []", "broken.py"]
+
+
+def test_helpers_do_not_hide_that_their_fork_server_has_died(library):
+    server = ForkServer(["library"], verbose=False, environment={"PYTHONPATH": str(library.parent), **NO_BYTECODE})
+    (ours, childs), (lifeline, our_lifeline) = socket.socketpair(), os.pipe()
+    try:
+        child = server.fork([childs.fileno(), lifeline, 2])  # It keeps the helpers' pipes open.
+        os.kill(server._process.pid, signal.SIGKILL)
+        server._socket.settimeout(30)
+        assert child and server._socket.recv(1) == b""
+    finally:
+        server.close()
+        for end in (ours.detach(), childs.detach(), lifeline, our_lifeline):
+            os.close(end)
 
 
 def test_a_record_that_a_full_disk_has_cut_short_is_not_used():

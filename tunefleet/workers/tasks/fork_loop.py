@@ -63,12 +63,11 @@ def _preload(names: Sequence[str]) -> None:
     gc.freeze()  # Children then never write to these objects' pages, which they share with this process.
 
 
-def _become_child(control: socket.socket, fds: Sequence[int]) -> NoReturn:
+def _become_child(fds: Sequence[int]) -> NoReturn:
     from tunefleet.workers.tasks.main import main
 
     connection, lifeline, log = fds
     try:
-        control.close()
         os.setsid()
         gc.enable()
         _die_with_owner(lifeline)
@@ -94,6 +93,7 @@ def serve() -> None:
     del sys.argv[1:]  # A workload's file may parse its arguments on import.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # `record` blocks the signals that it passes on.
     control = socket.socket(fileno=int(control_fd))
+    os.register_at_fork(after_in_child=control.close)  # The owner must see it close when this process dies.
     _die_with_owner(int(lifeline))
     gc.disable()  # Collecting during the imports frees nothing and takes a fifth of their time.
     bytecode.share(preload, spare_cores=host_info.usable_cores() - 1)
@@ -110,7 +110,7 @@ def serve() -> None:
             _preload(request["fork"])
             answer = os.fork()
             if answer == 0:
-                _become_child(control, fds)
+                _become_child(fds)
             for fd in fds:
                 os.close(fd)
         else:
