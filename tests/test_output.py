@@ -138,6 +138,13 @@ def test_a_bug_is_not_blamed_on_a_sound_store(monkeypatch):
         tunefleet.jobs()
 
 
+@pytest.mark.parametrize("closing", [">&-", "2>&-"])
+def test_a_closed_stream_is_no_error(cli, closing):
+    load_model_store()
+    done = subprocess.run(["sh", "-c", f'"$@" {closing}', "sh", *cli.command("export")], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 def test_a_full_disk_and_a_huge_number_get_one_line(cli, write):
     load_model_store()
     with open("/dev/full", "w") as full:

@@ -93,6 +93,9 @@ def _discard_output() -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # It was closed, as by `>&-`.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     # Collect garbage rarely: most of a query's time goes to imports, which leave none.
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     try:
