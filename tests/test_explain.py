@@ -12,7 +12,7 @@ import tunefleet
 from tunefleet.api import running, stores
 from tunefleet.model import Basis, Config, Fields, Key, Outcome, Resources, Status, Timing
 from tunefleet.reports.parameters import parameters_of
-from tunefleet.search_spaces.space import Listed, grid
+from tunefleet.search_spaces.space import Listed, edges, grid
 from tunefleet.workers import protocol as p
 
 BEST, NEXT = Config(BM=128, num_stages=3), Config(BM=128, num_stages=2)
@@ -107,9 +107,15 @@ def test_trials_sort_by_any_figure():
 )
 def test_the_value_to_add_continues_the_range(name, values, best, add):
     times_us = {Config({name: value}): 1.0 if value == best else 2.0 for value in values}
-    edges = [f"{name}={best} ({'largest' if best == max(values) else 'smallest'})"] * (len(values) > 2)
-    (parameter,) = parameters_of(Config({name: best}), times_us, edges)
+    winner = Config({name: best})
+    (parameter,) = parameters_of(winner, times_us, edges(Listed(times_us), winner))
     assert (parameter.slowdown, parameter.add) == (2, add)
+
+
+def test_the_end_of_what_was_tried_is_not_the_edge_of_the_space():
+    winner = Config(BM=64)
+    (parameter,) = parameters_of(winner, {Config(BM=32): 2.0, winner: 1.0}, edges(grid(BM=[32, 64, 128]), winner))
+    assert (parameter.edge, parameter.add) == (None, None)
 
 
 def test_an_operations_kernels_are_ranked_by_their_calls_and_the_details_survive_a_copy(store):

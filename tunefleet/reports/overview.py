@@ -100,7 +100,7 @@ def _winner_row(stored: winners.StoredWinner, history: Sequence[winners.StoredWi
         change=_rounded(stored.time_us / earlier[-1].time_us - 1) if earlier else None,
         replaced=stored.reason not in ("new", "kept"),
         notes="; ".join(notes),
-        edges=stored.winner.edges,
+        edges=tuple(edge for edge in stored.winner.edges if edge.endswith(("(largest)", "(smallest)"))),
         history=[(past.job, _rounded(past.time_us), past.reason, past.winner.alarm) for past in history],
         progress=[],  # `_add_group` fills this in.
     )

@@ -10,6 +10,8 @@ from typing import Any
 from tunefleet.model import Config, Record, canonical, is_size
 
 _WORTH_FOLLOWING = 1.02  # Of two values, the better counts as an edge if the other is this many times slower.
+_ENDS = {"largest": "largest", "smallest": "smallest"}  # by the word that a stored winner has
+_ENDS_OF_TWO = {"larger": "largest", "smaller": "smallest"}
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,8 @@ def _parameter(name: str, winner: Config, times_us: Mapping[Config, float | None
     others_us = [each.time_us for each in values.values() if each is not own and each.time_us]
     slowdown = min(others_us) / own.time_us if own and own.time_us and others_us else None
     sizes = sorted(each.value for each in values.values() if is_size(each.value))
-    edge = next((end for end in ("largest", "smallest") if f"{name}={winner[name]} ({end})" in edges), None)
-    if len(sizes) == len(values) == 2 and (slowdown or 0) > _WORTH_FOLLOWING and edge is None:
-        edge = "largest" if winner[name] == sizes[1] else "smallest"
+    ends = _ENDS | _ENDS_OF_TWO if (slowdown or 0) > _WORTH_FOLLOWING else _ENDS
+    edge = next((end for word, end in ends.items() if f"{name}={winner[name]} ({word})" in edges), None)
     add = _next_value(name, sizes, edge) if edge and len(sizes) > 1 else None
     in_order = sorted(values.values(), key=lambda each: (0, each.value) if is_size(each.value) else (1, 0))
     return Parameter(name, winner[name], slowdown, in_order, edge, add)

@@ -17,7 +17,6 @@ from tunefleet.search_spaces.listed import Listed as Listed
 from tunefleet.search_spaces.sifted import Sifted
 from tunefleet.search_spaces.sums import Sum
 
-_MIN_VALUES_FOR_EDGE = 3  # With fewer, every value is at an edge.
 _THREAD_PARAMETERS = ("num_warps", "threads")
 
 Space = Grid | Listed | Sifted | Joined
@@ -39,17 +38,21 @@ def with_own_values(space: Space, config: Config) -> Config:
 
 
 def edges(space: Space, config: Config) -> tuple[str, ...]:
-    """The parameters that a config has at one end of their range, as ``BM=256 (largest)``. A wider range may help."""
+    """The parameters that a config has at one end of their range, as ``BM=256 (largest)``. A wider range may help.
+
+    Of only two values, either is at an end, which says less. They are called ``larger`` and ``smaller``.
+    """
     found = []
     for name, values in space.values.items():
         sizes = list(filter(is_size, values))
         value = config.get(name)
-        if len(sizes) < _MIN_VALUES_FOR_EDGE or not is_size(value):
+        if len(sizes) < 2 or not is_size(value):
             continue
+        high, low = ("largest", "smallest") if len(sizes) > 2 else ("larger", "smaller")
         if value == max(sizes):
-            found.append(f"{name}={value} (largest)")
+            found.append(f"{name}={value} ({high})")
         elif value == min(sizes) and value not in (0, 1):  # Below those there is nothing to try.
-            found.append(f"{name}={value} (smallest)")
+            found.append(f"{name}={value} ({low})")
     return tuple(found)
 
 
