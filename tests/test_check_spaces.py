@@ -6,6 +6,7 @@ import pytest
 
 import tunefleet
 from tunefleet.workers import blame
+from tunefleet.workers.tasks.lack_of_gpu import excuse_for
 
 TRITON = """
 import torch, triton, triton.language as tl, tunefleet
@@ -151,6 +152,90 @@ def test_the_one_line_test_passes_only_if_every_config_is_right(write):
     with pytest.raises(AssertionError, match=r"(?s)3 of 7 configs.*wrong: work:double .* way=spoils"):
         found.assert_ok()
     found.assert_ok(allow=["wrong", "crashed", "not_run"])
+
+
+SCALED = """
+import torch, triton, triton.language as tl, tunefleet
+
+@triton.jit
+def kernel(x, out, up, down=1e-3, B: tl.constexpr = 8):
+    at = tl.arange(0, B)
+    tl.store(out + at, tl.load(x + at) * up * down)
+
+@tunefleet.tunable(space={space})
+def scale(x, *, config):
+    gpu_tiles = {{8: 8, 6: 6}}
+    out, tile = torch.empty_like(x), gpu_tiles[config["B"]]
+    kernel[(1,)](x, out, 1e3, **{{**config, "B": tile}})
+    return out
+
+@tunefleet.workload(scale, reference=lambda x: x)
+def work(): return (torch.full((8,), 500.0).half(),)
+"""
+
+
+@pytest.mark.backend
+@pytest.mark.slow_backend
+def test_a_float_argument_is_a_float32_and_a_fault_that_names_a_gpu_is_still_a_fault(write):
+    write(SCALED.format(space=[dict(B=8), dict(B=8, num_ctas=2), dict(B=4)]))
+    right, clustered, missing = tunefleet.check("work.py:work", arch="sm_80", all_configs=True).configs
+    assert (right.status, clustered.status, missing.status) == ("ok", "error", "error")
+    assert "num_ctas" in clustered.message and "KeyError" in missing.message
+
+
+@pytest.mark.backend
+@pytest.mark.slow_backend
+def test_the_compiler_judges_what_the_interpreter_refuses_on_the_cpu(cli, write):
+    write(SCALED.format(space=[dict(B=6)]))
+    assert "power of 2" in cli("check work.py:work --arch cpu", code=1).err
+
+
+@pytest.mark.parametrize(
+    ("message", "is_excused"),
+    [
+        ("AssertionError: Torch not compiled with CUDA enabled", True),
+        ("RuntimeError: 0 active drivers ([]). There should only be one.", True),
+        ("ValueError: x must be a CUDA tensor", True),
+        ("RuntimeError: CUDA is not available", True),
+        ('AssertionError\n  File "a.py", line 3, in f\n    assert x.is_cuda and y.is_cuda', True),
+        ('KeyError: 4\n  File "/cuda/only/a.py", line 3, in f\n    tiles[4]  # only on a GPU', False),
+        ("NameError: name 'gpu_tiles' is not defined", False),
+        ("ValueError: num_ctas > 1 requires NVIDIA SM90+ (Hopper)", False),
+        ("ValueError: this tile needs a GPU with more shared memory", False),
+    ],
+)
+def test_only_the_lack_of_a_gpu_excuses_an_error(message, is_excused):
+    assert bool(excuse_for(message)) == is_excused
+
+
+def test_the_one_line_test_fails_if_a_case_was_never_checked(write):
+    write("""
+        import tunefleet
+        @tunefleet.tunable(space=[dict(way=1), dict(way=2)])
+        def double(x, *, config): return 2 * x
+        @tunefleet.workload(double, reference=lambda x: 2 * x)
+        def work(x):
+            assert x == 1, "No CUDA GPUs are available"
+            return (x,)
+    """)
+    found = tunefleet.check("work.py:work", [dict(x=1), dict(x=2)], all_configs=True)
+    assert [each.status for each in found.configs] == ["ok", "ok"]
+    with pytest.raises(AssertionError, match=r"(?s)not every kernel was checked.*needs a GPU"):
+        found.assert_ok()
+    found.assert_ok(allow="not_run")
+
+
+def test_a_sample_of_a_huge_space_does_not_pass_for_all_its_configs(write):
+    write("""
+        import tunefleet
+        space = tunefleet.grid(**{name: range(100) for name in "abcde"})
+        @tunefleet.tunable(space=space, where=lambda config: sum(config.values()) % 400 == 50)
+        def double(x, *, config): return 2 * x
+        @tunefleet.workload(double, reference=lambda x: 2 * x)
+        def work(): return (1,)
+    """)
+    with pytest.raises(tunefleet.BadInput, match="too many configs"):
+        tunefleet.check("work.py:work", all_configs=True)
 
 
 def test_a_compilers_errors_come_before_its_warnings():

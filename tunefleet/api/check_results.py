@@ -57,6 +57,7 @@ class SpaceCheck(Record, Tabular):
     configs: list[ConfigCheck]
     notes: list[str] = field(default_factory=list)  # what was left out, and why
     errors: list[str] = field(default_factory=list)  # faults that are no single config's
+    unchecked: list[str] = field(default_factory=list)  # those notes that mean a kernel may be missing from `configs`
 
     def _lists(self) -> dict[str, list[ConfigCheck]]:
         return {"configs": self.configs}
@@ -66,13 +67,17 @@ class SpaceCheck(Record, Tabular):
         return int(bool(self.errors) or any(each.status not in NO_FAULT for each in self.configs))
 
     def assert_ok(self, allow: Collection[str] = ()) -> None:
-        """Raises ``AssertionError`` unless every config ran and was right, or has one of the statuses in ``allow``."""
+        """Raises ``AssertionError`` unless every config ran and was right, or has one of the statuses in ``allow``.
+
+        A kernel that was skipped, or may not have been found, counts as ``not_run``.
+        """
         __tracebackhide__ = True  # pytest then shows the caller's line.
         allowed = {"ok", *([allow] if isinstance(allow, str) else allow)}
         others = [each for each in self.configs if each.status not in allowed]
         lines = [
             f"{each.status}: {each.kernel} {each.key} with {each.config}: {one_line(each.message)}" for each in others
         ]
-        if others or self.errors or not self.configs:
+        if others or self.errors or not self.configs or (self.unchecked and NOT_RUN not in allowed):
             heading = f"{len(others):,} of {count(len(self.configs), 'config')} are not known to be right"
+            heading = heading if others else "not every kernel was checked"
             raise AssertionError("\n  ".join([heading, *self.errors, *lines[:_FAULTS_LISTED], *self.notes]))

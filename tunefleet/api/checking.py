@@ -64,6 +64,7 @@ class _Check:
     def __init__(self, setup: p.Setup, stack: contextlib.ExitStack, note: Callable[[str], None], cores: int) -> None:
         self.cases: list[Case] = []
         self.notes: list[str] = []
+        self.unchecked: list[str] = []  # those of the notes that mean a kernel was, or may have been, left out
         self.progress: Callable[[str], None] = lambda text: None
         self._tell = note
         self._cores = cores
@@ -122,7 +123,10 @@ class _Check:
 
     def other_configs(self, workers: CheckWorkers, found: _Pass, after: _Pass | None = None) -> None:
         """Adds the rest of each space to a pass, but for the configs that have failed in the pass before."""
-        total = sum(kernel.space.size for answers in found.by_case.values() for kernel in answers.kernels.values())
+        kernels = [kernel for answers in found.by_case.values() for kernel in answers.kernels.values()]
+        if drawn := next((kernel.kernel_key.kernel for kernel in kernels if kernel.is_drawn), None):
+            raise BadInput(f"{drawn} has too many configs to put to `where`: make the grid smaller, or list them")
+        total = sum(kernel.space.size for kernel in kernels)
         if total > MAX_CONFIGS:
             raise BadInput(f"that is {total:,} configs, and the limit is {MAX_CONFIGS:,}: check fewer cases or configs")
         size = max(1, min(_LARGEST_BATCH, total // self._cores))
@@ -153,13 +157,13 @@ def _compile_and_run(check: _Check, arch: str | None, *, all_configs: bool) -> t
         compiled = check.compile_first_configs(_absent_target(arch), may_disguise=True)
         if not compiled.kernels_tried:
             raise _why_nothing(compiled, f"no kernel could be compiled for {arch}")
-    elif arch is None and check.device is None:
+    elif check.device is None:
         ran = check.run_first_configs(None)
         was_interpreted = any(checked.interpreted for checked in ran.all_checked())
         if not ran.is_whole or (all_configs and was_interpreted):
             attempt = check.compile_first_configs(_absent_target(_DEFAULT_ARCH), may_disguise=not ran.is_whole)
             if attempt.kernels_tried:
-                check.note(f"There is no GPU here, so kernels are compiled for {_DEFAULT_ARCH}. --arch names another.")
+                check.note(f"No GPU is in use, so kernels are compiled for {_DEFAULT_ARCH}. --arch names another.")
                 compiled, ran = attempt, None
     elif all_configs and check.device is not None and check.device.arch.startswith(("sm_", "gfx")):
         with contextlib.suppress(TunefleetError):  # It only fills the cache, on all cores. The device is the judge.
@@ -211,6 +215,9 @@ def _config_check(case: Case, key: p.KernelKey, config: Config, compiled: _Pass 
     result = run.outcome if run and (built is None or built.status is Status.OK) else None
     if result is not None:
         status, message = result.status.value, result.message
+        if compiled is not None and built is None and result.status is Status.OK:
+            reason = (compile_ and compile_.why_not) or compiled.by_case[case].stopped or "the kernel was not called"
+            message = f"it was not compiled for {compiled.place}: {reason}"
     elif built is not None and built.status is not Status.OK:
         status, message = built.status.value, built.message
     else:
@@ -248,6 +255,7 @@ def _cases_of(workload: Any, cases: Iterable[Mapping[str, Any]] | None, sources:
     added = list(recorded.add(sources, workload, most=1, ray=False))
     for finding in recorded.skipped:
         check.note(str(finding))
+    check.unchecked += map(str, recorded.untunable)
     return added
 
 
@@ -297,8 +305,12 @@ def check(
     if not any(each.kernels_tried for each in passes) and not ran.is_whole:
         raise _why_nothing(ran, "no kernel can be checked on this host")
     for stopped in (each.stopped for each in (compiled or ran).by_case.values() if each.stopped):
-        job.note(f"Some kernels may not have been found: {stopped}")
+        job.unchecked.append(f"Some kernels may not have been found: {stopped}")
+        job.note(job.unchecked[-1])
     if all_configs:
         target = job.device if compiled is None else compiled.mode.target
-        return SpaceCheck(target.arch if target else None, list(_config_checks(compiled, ran)), job.notes, errors)
+        configs = list(_config_checks(compiled, ran))
+        job.unchecked += (message for each in passes for case in each.by_case.values() for message in case.skipped)
+        unchecked = list(dict.fromkeys(job.unchecked))
+        return SpaceCheck(target.arch if target else None, configs, job.notes, errors, unchecked)
     return Rows(row for each in passes for row in _kernel_checks(each, compiled or ran))

@@ -111,6 +111,8 @@ def _show_spaces(whole: SpaceCheck) -> None:
             _show_configs([*faults, *spilling])
     for first, *others in output.by_cause(each for each in whole.configs if each.status in NO_FAULT[1:]):
         output.show(f"\n{count(1 + len(others), 'config')} not run: {one_line(first.message)}")
+    for first, *others in output.by_cause(each for each in whole.configs if each.status == "ok" and each.message):
+        output.show(f"\n{count(1 + len(others), 'config')} right, but {one_line(first.message)}")
     if any(each.status == "ok" and not each.verified for each in whole.configs):
         output.show("\nThere is no reference, so configs were compared only with each other.")
 

@@ -26,7 +26,6 @@ from tunefleet.backends.base import KERNEL_FRAME, CompileFailure
 from tunefleet.errors import BadInput, TunefleetError, Unavailable
 from tunefleet.model import Outcome, Status
 from tunefleet.runtime.fingerprint import is_installed
-from tunefleet.wording import one_line
 from tunefleet.workers.protocol import Stage
 
 
@@ -63,7 +62,6 @@ _TOO_LARGE = re.compile(
     r"|grid should be less than 65536"
 )
 _COMPILER_ERRORS = {"CompilationError", "MLIRCompilationError", "PTXASError"}
-_ABOUT_A_GPU = re.compile(r"cuda|\bgpu|nvidia|active drivers|Triton's driver", re.IGNORECASE)
 # As nvcc, ptxas, g++ and MLIR write them. A line that ends at the colon, as "Compilation error:" does, is a heading.
 _ERROR_LINE = re.compile(r"^.{0,500}?\b(?:error|fatal)(?: #\S+)? *: *\S.*(?:\n +\S.*)?", re.MULTILINE)
 _ERROR_LINES_KEPT = 5
@@ -216,15 +214,6 @@ def message_of(error: BaseException) -> str:
     if root is not error or short_message:
         parts.append(text_of(error))
     return "\n".join(filter(None, parts))[:_MESSAGE_CHARACTERS]
-
-
-def speaks_of_gpu(message: str) -> bool:
-    """Whether an error in host code, on a host with no GPU, reads as if that were the cause."""
-    return any(_ABOUT_A_GPU.search(line) for line in message.splitlines() if not line.lstrip().startswith("File "))
-
-
-def needs_gpu(message: str) -> str:
-    return f"its host code needs a GPU: {one_line(message)}"
 
 
 # The child, as its supervisor sees it

@@ -37,6 +37,14 @@ class Found:
     kernel_key: KernelKey
     space: Space
     first: Config
+    is_drawn: bool  # `space` has only a random few of the allowed configs.
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """The case calls a kernel that can't be checked."""
+
+    message: str
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 The interpreter keeps bfloat16 and fp8 values as integers, and does much of its arithmetic on those integers. Here
 bfloat16 is computed in float32 and rounded, and the other operations that would give garbage are refused. A loop's
-index becomes a tensor, as it is in a compiled kernel, and libdevice gets its commonest functions.
+index and a float argument become tensors, as in a compiled kernel, and libdevice gets its commonest functions.
 """
 
 from __future__ import annotations
@@ -121,10 +121,24 @@ def _with_tensor_index(transformer: Any, loop: ast.For) -> ast.For:
     return loop
 
 
+def _as_compiled(value: Any, parameter: inspect.Parameter | None) -> Any:
+    """Left as a Python number, a float would take the dtype of whatever it meets, and could overflow a float16."""
+    if parameter is None or not isinstance(value, float) or "constexpr" in str(parameter.annotation):
+        return value
+    is_double = str(parameter.annotation).endswith(("fp64", "float64"))
+    dtype = tl.float64 if is_double else tl.float32
+    return tl.tensor(Handle(np.array([value], np.float64 if is_double else np.float32), dtype), dtype)
+
+
 def _run(stock: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
     """Whether a kernel is sound Triton is for the compiler to say, so any error here counts as the interpreter's."""
     assert interception.observer is not None
     interception.observer.refuse_timing(_INTERPRETED)
+    parameters = inspect.signature(kernel.fn).parameters
+    by_position = iter(parameters.values())
+    args = tuple(_as_compiled(value, next(by_position, None)) for value in args)
+    defaults = {each.name: each.default for each in by_position if isinstance(each.default, float)}
+    kwargs = {name: _as_compiled(value, parameters.get(name)) for name, value in (defaults | kwargs).items()}
     try:
         with np.errstate(all="ignore"):
             return stock(kernel, *args, **kwargs)

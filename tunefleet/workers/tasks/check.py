@@ -8,13 +8,13 @@ from tunefleet.backends.base import NotRunnable
 from tunefleet.backends.kernel_call import KernelCall
 from tunefleet.errors import BadInput
 from tunefleet.model import Case, Config, Outcome, Status
-from tunefleet.workers import blame
 from tunefleet.workers import check_messages as m
 from tunefleet.workers import protocol as p
 from tunefleet.workers.execution import loading
 from tunefleet.workers.execution.pinning import Spaces
 from tunefleet.workers.execution.runner import Refused, Subject, TrialRunner, direct_call
 from tunefleet.workers.replay.shipping import is_recorded
+from tunefleet.workers.tasks import lack_of_gpu
 from tunefleet.workers.tasks.check_compiles import Compiler
 from tunefleet.workers.tasks.discover import discover
 from tunefleet.workers.tasks.measure import validate
@@ -70,12 +70,12 @@ class Checker:
         except NotRunnable as error:
             self._context.send(m.Stopped(str(error)))
         except BadInput as error:
-            if not self._lacks_gpu(str(error)):
+            if not (excuse := self._excuse_for(str(error))):
                 raise
-            self._context.send(m.Stopped(blame.needs_gpu(str(error))))
+            self._context.send(m.Stopped(excuse))
 
-    def _lacks_gpu(self, message: str) -> bool:
-        return self._context.device.torch_device == "cpu" and blame.speaks_of_gpu(message)
+    def _excuse_for(self, message: str) -> str:
+        return lack_of_gpu.excuse_for(message) if self._context.device.torch_device == "cpu" else ""
 
     def _run(self, task: m.Check) -> None:
         if task.case not in self._discovered:
@@ -92,14 +92,14 @@ class Checker:
     def _run_first_configs(self, discovered: p.Discovered) -> None:
         runner, pinned_case = self._runner, discovered.pinned_case
         for kernel_key, reason in discovered.skipped.items():
-            self._context.note(f"{kernel_key.kernel} is skipped: {reason}")
+            self._context.send(m.Skipped(f"{kernel_key.kernel} is skipped: {reason}"))
         firsts = []
         for kernel in discovered.kernels:
             config = pinned_case.pins.get(kernel.kernel_key)
             if config is None:  # A tunable that has a reference is discovered without being run, so it has no pin.
                 config = next(runner.spaces.first_configs(direct_call(runner.prepared(pinned_case)), kernel.kernel_key))
             firsts.append((kernel, config))
-            self._context.send(m.Found(kernel.kernel_key, kernel.space, config))
+            self._context.send(m.Found(kernel.kernel_key, kernel.space, config, kernel.is_drawn))
         for kernel, config in firsts:
             self._run_config(discovered, kernel, config)
 
@@ -115,8 +115,7 @@ class Checker:
             why_not = str(error)
         except Refused:
             why_not = "`where` refuses it"
-        if outcome is not None and outcome.status is Status.ERROR and self._lacks_gpu(outcome.message):
-            why_not = blame.needs_gpu(outcome.message)
+        if outcome is not None and outcome.status is Status.ERROR and (why_not := self._excuse_for(outcome.message)):
             outcome = None
         verified = discovered.basis.verified
         context.send(m.Checked(kernel.kernel_key, config, outcome, why_not, verified, context.has_interpreted))

@@ -22,6 +22,7 @@ from tunefleet.workers.execution.context import CacheMiss
 from tunefleet.workers.execution.pinning import Operation
 from tunefleet.workers.execution.runner import Refused, TrialRunner, combined_resources
 from tunefleet.workers.replay.shipping import is_recorded
+from tunefleet.workers.tasks import lack_of_gpu
 from tunefleet.workers.tasks.find_kernels import kernel_info
 
 _FIRST_CONFIGS_TRIED = 24
@@ -80,7 +81,8 @@ class Compiler:
     def _first_that_compiles(self, call: KernelCall, kernel_key: p.KernelKey, *, report: bool) -> Config:
         configs = list(itertools.islice(self._runner.spaces.first_configs(call, kernel_key), _FIRST_CONFIGS_TRIED))
         if report:
-            self._context.send(m.Found(kernel_key, kernel_info(self._runner, call, kernel_key).space, configs[0]))
+            info = kernel_info(self._runner, call, kernel_key)
+            self._context.send(m.Found(kernel_key, info.space, configs[0], info.is_drawn))
         for config in configs:
             checked = self._compile_one(call, kernel_key, config)
             if checked.outcome is None or checked.outcome.status is Status.OK:
@@ -137,6 +139,6 @@ class Compiler:
         outcome = self._runner.failure(error)
         if self._runner.last_error_may_be_workers and self._context.compile_failed:
             raise Unavailable(f"can't compile for {self._target.arch} here: {one_line(outcome.message)}")
-        if outcome.status is Status.ERROR and blame.speaks_of_gpu(outcome.message):
-            return m.Checked(kernel_key, config, None, blame.needs_gpu(outcome.message))
+        if outcome.status is Status.ERROR and (excuse := lack_of_gpu.excuse_for(outcome.message)):
+            return m.Checked(kernel_key, config, None, excuse)
         return m.Checked(kernel_key, config, outcome)
