@@ -1,6 +1,8 @@
 """The report, in a real browser."""
 
+import contextlib
 import os
+import re
 import shutil
 import sqlite3
 import time
@@ -118,3 +120,18 @@ def test_a_models_report_leads_with_its_kernels_shares_and_no_column_is_cut_off(
     assert page.locator("#share .point").count() == 16 and page.locator("#saved .point").count() == 12
     assert column(page, "winners", "Kernel")[0] == "layer_norm_bwd_kernel_row"
     assert page.evaluate("[...document.querySelectorAll('.scroll')].every((e) => e.scrollWidth <= e.clientWidth)")
+
+
+def test_a_report_says_what_its_shares_leave_out(open_report):
+    load_model_store()
+    with contextlib.closing(sqlite3.connect("store.db")) as store, store:
+        for times in (2, 3, 4):
+            store.execute(
+                "INSERT INTO call_counts SELECT search_id, ?, job_id, calls * ?, timed_calls, NULL FROM call_counts "
+                "WHERE untuned_config IS NOT NULL",
+                (f"z{times}.rec", times),
+            )
+        store.execute("UPDATE winner_times SET default_us = NULL")
+    markdown = tunefleet.report().markdown
+    assert re.findall(r"### Time in `(.*?)`", markdown) == ["z4.rec", "z3.rec", "z2.rec"] and "for 1 more" in markdown
+    assert "For 16 of 16 kernels the untuned config was not timed" in open_report().inner_text("#program-total")

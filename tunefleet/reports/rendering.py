@@ -122,8 +122,9 @@ def _code_cells(row: dict[str, Any], *names: str) -> list[str]:
 
 def _share_lines(overview: Overview, names: dict[str, str]) -> list[str]:
     lines = []
-    programs = itertools.groupby(overview.shares, key=lambda each: (each.program, each.device))
-    for (program, device), kernels in itertools.islice(programs, _PROGRAMS_SHOWN):
+    grouped = itertools.groupby(overview.shares, key=lambda each: (each.program, each.device))
+    programs = {where: list(kernels) for where, kernels in grouped}
+    for (program, device), kernels in itertools.islice(programs.items(), _PROGRAMS_SHOWN):
         rows = (
             [
                 code(names[each.kernel]),
@@ -136,6 +137,8 @@ def _share_lines(overview: Overview, names: dict[str, str]) -> list[str]:
         )
         title = f"Time in {code(program)} on {code(device)}"
         lines += _table(title, ("Kernel", "Calls", "Time", "Share", "Saved against untuned"), rows)
+    if len(programs) > _PROGRAMS_SHOWN:
+        lines += ["", f"The page has such figures for {len(programs) - _PROGRAMS_SHOWN:,} more."]
     return lines
 
 

@@ -40,7 +40,7 @@ def _times_us(connection: Any, row: Any, stored: winners.StoredWinner) -> tuple[
 
 
 def gather(connection: Any, tag: str, heads: Sequence[winners.Head]) -> list[Share]:
-    """Each program's kernels come together, the longest first."""
+    """The programs that take the most time come first, and so do each program's kernels."""
     counts = details.latest_call_counts(connection, [head.version for head in heads])
     current = {
         (version, stored.key): stored
@@ -56,7 +56,7 @@ def gather(connection: Any, tag: str, heads: Sequence[winners.Head]) -> list[Sha
             saved_us = None if untuned_us is None else repeats * (untuned_us - time_us)
             parts = by_program[row.program, row.device].setdefault(stored.kernel, [])
             parts.append((row.calls, repeats * time_us, saved_us))
-    shares = []
+    programs = []
     for (program, device), kernels in sorted(by_program.items()):
         total_us = sum(time_us for parts in kernels.values() for _, time_us, _ in parts)
         own = []
@@ -65,5 +65,6 @@ def gather(connection: Any, tag: str, heads: Sequence[winners.Head]) -> list[Sha
             known_us = [each for each in savings_us if each is not None]
             saved_us = sum(known_us) if known_us else None
             own.append(Share(program, device, kernel, sum(calls), sum(each_us), sum(each_us) / total_us, saved_us))
-        shares += sorted(own, key=lambda each: -each.time_us)
-    return shares
+        programs.append(sorted(own, key=lambda each: -each.time_us))
+    programs.sort(key=lambda shares: -sum(each.time_us for each in shares))
+    return [each for shares in programs for each in shares]

@@ -61,7 +61,7 @@ function rankingChart(id, rows, field, label, colourName) {
   plot(id, [trace], {
     x: { range: [0, 1.4 * Math.max(...x, 0)], showticklabels: false, showgrid: false },
     y: { tickvals: y, ticktext: top.map((row) => escapeMarkup(shortName(row.kernel).slice(-MAX_NAME))), showgrid: false, zeroline: false, ticklabelstandoff: 6 },
-    empty: "No winner is faster than the untuned config.",
+    empty: "No saving was measured.",
   });
 }
 

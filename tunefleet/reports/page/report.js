@@ -121,7 +121,10 @@ function showProgram() {
   const rows = data.shares.filter((row) => programName(row) === byId("program").value);
   const [time, saved] = ["time_us", "saved_us"].map((field) => rows.reduce((sum, row) => sum + row[field], 0));
   const gain = saved > 0 ? ` Untuned they would take ${micros(time + saved)}, so they are ${speedup(1 + saved / time)}.` : "";
-  byId("program-total").textContent = `All calls of its tuned kernels take ${micros(time)}.${gain} Other work is not counted.`;
+  const untimed = rows.filter((row) => row.saved_us === null).length;
+  const unknown = untimed ? ` For ${untimed} of ${rows.length} kernels the untuned config was not timed, so no saving is counted.` : "";
+  const cut = rows.length > MAX_KERNELS ? ` Each chart shows the first ${MAX_KERNELS} of ${rows.length} kernels.` : "";
+  byId("program-total").textContent = `All calls of its tuned kernels take ${micros(time)}.${gain} Other work is not counted.${unknown}${cut}`;
   rankingChart("share", rows, "share", (row) => `${(100 * row.share).toFixed(1)}% · ${micros(row.time_us)}`, "accent");
   rankingChart("saved", rows, "saved_us", (row) => micros(row.saved_us), "good");
   return new Map(rows.map((row) => [row.kernel, row.share]));
