@@ -15,7 +15,7 @@ from conftest import ROOT
 import tunefleet
 from tunefleet.cli import app
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 # Takes the place of the manual's Triton GEMM wherever a snippet would time it.
 STAND_IN = """
@@ -64,7 +64,7 @@ def test_the_readme(cli, write):
     write(blocks("README.md", "python")[0])
     write("import work, torch; print(work.softmax(torch.ones(8, 4))[0, 0].item())", "train.py")
     printed = [cli([sys.executable if word == "python" else word for word in words]) for words in commands("README.md")]
-    assert (len(printed), printed[3].out) == (7, "0.25\n")
+    assert (len(printed), printed[3].out) == (8, "0.25\n")
     served = "import torch, tunefleet, work; tunefleet.use('tuned.json'); print(work.softmax(torch.ones(300, 4))[0, 0].item())"
     assert python(served) == "0.25\n"
 
@@ -79,6 +79,34 @@ def test_your_kernel_and_production(cli, write):
         cli(words)
     assert python(from_python.replace('"h100"', '"cpu"')).startswith("BK=32 BM=128")
     assert python(blocks("docs/production.md", "python")[0] + "import work; print(work.matmul(5, 6, 7))") == "5\n"
+
+
+def test_the_python_page(write):
+    write(blocks("README.md", "python")[0])
+    assert "config.rows" in python(blocks("docs/python.md", "python")[0])
+    named = re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\| [A-Z].*", (ROOT / "docs/python.md").read_text())))
+    assert len(named) > 15 and set(named) <= set(tunefleet.__all__)
+
+
+@pytest.mark.backend
+def test_how_to_tune_a_kernel_shows_what_check_prints(cli, write):
+    page = "docs/how-to/kernel.md"
+    kernel, (shown, mended), check = blocks(page, "python")[0], blocks(page, "text"), commands(page)[0]
+    write(kernel)
+    assert cli(check, code=1).out.split() == shown.split()
+    write(re.sub(r"    space=.*\n", mended, kernel))
+    assert "4 right" in cli(check).out
+
+
+def test_how_to_set_up_ci(cli, write):
+    page = "docs/how-to/ci.md"
+    write(blocks("README.md", "python")[0])
+    python(blocks(page, "python")[0] + "test_every_config_is_right()")
+    write(blocks(page, "toml")[0], "nightly.toml")
+    *_, gate, verify = [cli(words).out for words in commands(page)]
+    assert "passed" in gate and "fits 1 of 1" in verify
+    write(blocks("README.md", "python")[0].replace("chunk.softmax(-1)", "chunk.double().softmax(-1).float()"))
+    assert cli(commands(page)[-1], code=4).out == blocks(page, "text")[-1]
 
 
 def test_nightly(cli, write):

@@ -29,13 +29,19 @@ QUERIES = {
     "kernels": queries.kernels,
     "history total": lambda: tunefleet.history("total"),
     "ban --list": winners.list_bans,
+    "best gather": lambda: tunefleet.best("gather"),
+    "explain gather": lambda: tunefleet.explain("gather"),
+    "show program.rec": lambda: tunefleet.show("program.rec"),
+    "report's shares": lambda: tunefleet.report().shares,
 }
+REVISION_OF = {"0.1.0": "0001", "0.2.0": "0004"}
 
 
 @pytest.fixture(params=sorted((ROOT / "tests/released").iterdir()), ids=lambda folder: folder.name)
 def release(request, tmp_path):
     shutil.copytree(request.param, tmp_path / "release")
     os.chdir(tmp_path / "release")
+    return request.param.name
 
 
 def assert_whole(renumbered=()):
@@ -71,7 +77,7 @@ def revision(store=None):
 
 @pytest.fixture
 def old_store(release, store):
-    """The release's store on each database, with the first schema."""
+    """The release's store on each database, with that release's schema."""
     with Database(store) as database:
         address = database.address
     if address.path is not None:
@@ -79,28 +85,28 @@ def old_store(release, store):
     with sa.create_engine(address.url, poolclass=sa.NullPool).begin() as connection:
         settings = config.Config(attributes={"connection": connection})
         settings.set_main_option("script_location", str(ROOT / "tunefleet/db/migrations"))
-        command.upgrade(settings, "0001")
+        command.upgrade(settings, REVISION_OF[release])
     stores.copy("store.db", store)
     return store
 
 
-def test_an_old_store_is_read_as_it_is_and_upgraded_whole(old_store):
+def test_an_old_store_is_read_as_it_is_and_upgraded_whole(release, old_store):
     renumbered = [] if old_store.endswith(".db") else ["id"]  # by the copy into the server
     assert_whole(renumbered)
-    assert revision() == "0001"
+    assert revision() == REVISION_OF[release]
     assert stores.upgrade(old_store)["to"] == revision() == REVISIONS[-1]
     assert_whole(renumbered)
     night()
     assert tunefleet.best("first")[0].operations
 
 
-def test_an_old_store_is_pruned_with_no_change_to_its_answers(old_store):
+def test_an_old_store_is_pruned_with_no_change_to_its_answers(release, old_store):
     def answers():
         return tunefleet.export().text, tunefleet.best("total"), winners.list_bans(), tunefleet.report().attention
 
     before = answers()
     planned = tunefleet.prune("1s", dry_run=True)
-    assert revision() == "0001"
+    assert revision() == REVISION_OF[release]
     assert tunefleet.prune("1s").deleted == planned.deleted and answers() == before
 
 
@@ -112,6 +118,7 @@ def test_a_read_only_file_is_read(release, monkeypatch):
     assert Path("store.db").read_bytes() == before
 
 
+@pytest.mark.parametrize("release", [ROOT / "tests/released/0.1.0"], indirect=True)
 def test_a_job_upgrades_a_file_and_leaves_a_server_to_its_owner(old_store, tmp_path):
     notes = [finding.message for finding in night()]
     (winner,) = tunefleet.best("first")
@@ -141,6 +148,17 @@ def test_a_sweep_file_still_gives_its_cases(release, monkeypatch):
     monkeypatch.setenv("SIMULATED_MODEL", "Model A")
     plan = tunefleet.sweep("nightly.toml", store="store.db", dry_run=True).plan
     assert sorted(item.key["M"] for item in plan) == [4, 9, 16, 64, 256]
+
+
+@pytest.mark.parametrize("release", [path.parent for path in ROOT.glob("tests/released/*/program.rec")], indirect=True)
+def test_a_recording_is_still_tuned_served_and_added_to(release, cli):
+    job = tunefleet.tune("program.rec")
+    assert [winner.config["block"] for winner in job.winners] == [16, 16] and not job.findings
+    assert [trial.config["block"] for trial in tunefleet.trials(status="wrong")] == [32, 32]
+    tunefleet.export("new.json")
+    program = ["--", sys.executable, "program.py"]
+    assert cli(["record", "-o", "program.rec", "--table", "new.json", *program]).out == "[16, 16, 16]\n"
+    assert [row.calls for row in tunefleet.show("program.rec")] == [4, 2]
 
 
 def test_the_wheel_has_every_file_of_the_package(tmp_path):

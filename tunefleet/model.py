@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from tunefleet.errors import BadInput
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 MAX_CASES = 20_000  # the most cases that one job may have
 MATCHES = ("exact", "nearest", "other-device", "default", "stale")  # the ways in which a served call is answered
 
