@@ -120,6 +120,7 @@ def test_a_models_report_leads_with_its_kernels_shares_and_no_column_is_cut_off(
     assert page.locator("#share .point").count() == 16 and page.locator("#saved .point").count() == 12
     assert column(page, "winners", "Kernel")[0] == "layer_norm_bwd_kernel_row"
     assert page.evaluate("[...document.querySelectorAll('.scroll')].every((e) => e.scrollWidth <= e.clientWidth)")
+    assert "| Kernel | Device | Keys |\n" in tunefleet.report().markdown  # None has a baseline.
 
 
 def test_a_report_says_what_its_shares_leave_out(open_report):

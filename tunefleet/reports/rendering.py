@@ -105,12 +105,14 @@ def page(overview: Overview) -> str:
 
 
 def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
-    """The lines of a Markdown section that holds the first rows, or no lines if there are no rows."""
+    """The lines of a Markdown section with the first rows and no empty column, or no lines if there are no rows."""
     listed = list(rows)
     if not listed:
         return []
     lines = ["", f"### {title}", ""]
-    lines += table_lines(headers, listed[:_MARKDOWN_ROWS])
+    columns = [column for column in zip(headers, *listed[:_MARKDOWN_ROWS], strict=True) if any(column[1:])]
+    header_row, *shown = zip(*columns, strict=True)
+    lines += table_lines(header_row, shown)
     if len(listed) > _MARKDOWN_ROWS:
         lines += ["", f"And {len(listed) - _MARKDOWN_ROWS:,} more on the page."]
     return lines
