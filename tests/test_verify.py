@@ -115,3 +115,13 @@ def test_a_table_of_the_first_release(tmp_path):
     assert [fit.keys for fit in tunefleet.verify("release/tuned.json").fresh] == [5]
     Path("release/work.py").unlink()
     assert "there is no module work" in tunefleet.verify("release/tuned.json").stale[0].reason
+
+
+def test_an_override_of_something_else_with_the_same_name_does_not_excuse_a_stale_kernel(write):
+    kernels = write(KERNELS, "kernels.py")
+    write(WORK)
+    tunefleet.tune("work.py:work")
+    tunefleet.export("tuned.json")
+    write("def later(): tunefleet.override('library:plain', [])", "other.py")
+    kernels.write_text(kernels.read_text().replace("n + 0", "0 + n"))
+    assert [each.kernel for each in tunefleet.verify("tuned.json").stale] == ["kernels:plain"]

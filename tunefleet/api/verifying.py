@@ -130,7 +130,7 @@ class _Plan:
                 word=word,
                 path=own[0].path if own else None,
                 mentions=tuple(
-                    p.Mention(file.module, file.path, file.root, "override(" in file.text) for file in others
+                    p.Mention(file.module, file.path, file.root, _may_override(file, module)) for file in others
                 ),
                 versions=tuple(
                     p.TableVersion(each.fingerprint, each.target, str(self._table.origins[each].get("factory", "")))
@@ -237,4 +237,12 @@ def verify(
         fresh=[fit for fit in fits if fit.keys],
         stale=[fit for fit in fits if not fit.keys],
         notes=[f"{name} is passed over: it is no longer made, and the table has those that are." for name in left_over],
+    )
+
+
+def _may_override(file: File, module: str) -> bool:
+    """``file`` has the kernel's name in it, which may be a common word. It must be able to reach the kernel too."""
+    package = module.partition(".")[0]
+    return "override(" in file.text and (
+        not module or file.module.partition(".")[0] == package or file.mentions(package)
     )
