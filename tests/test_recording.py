@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import textwrap
 import zlib
 from pathlib import Path
 
@@ -259,6 +260,26 @@ def test_a_sweep_tunes_todays_code_and_finds_a_regression(write):
     ops.unlink()
     job = tunefleet.tune("project/m.rec")
     assert job.winners and "the recording's own copy" in job.findings[0].message
+
+
+def test_the_checkout_in_the_working_folder_is_tuned_and_not_the_one_that_was_recorded(write, monkeypatch):
+    write(OPS, "main/ops.py")
+    record_code("import ops; ops.call(10)", path="../m.rec", cwd="main")
+    write(OPS.replace("return 2 * x", "return 2 * x if config['block'] == 1 else x"), "branch/ops.py")
+    shutil.copytree("m.rec", "branch/m.rec")
+    shutil.move("m.rec", "main/m.rec")
+    monkeypatch.chdir("branch")
+    assert sorted(trial.status for trial in tunefleet.tune("m.rec").cases[0].trials) == ["ok", "wrong"]
+    os.remove("ops.py")
+    assert "main/ops.py is tuned, which is outside" in tunefleet.tune("m.rec").findings[0].message
+
+
+def test_an_edit_to_a_scripts_kernel_is_said_to_be_left_out(write):
+    script = write(textwrap.dedent(OPS) + "call(10)", "train.py")
+    record(sys.executable, "train.py")
+    script.write_text(script.read_text().replace("return 2 * x", "return x + x"))
+    (finding,) = tunefleet.tune("m.rec").findings
+    assert "train.py has been edited since: record again" in finding.message
 
 
 def test_a_missing_library_is_named_and_the_rest_is_tuned(write, monkeypatch, tmp_path):

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from tunefleet.naming.syntax import source_file
+from tunefleet.recording.checkouts import search_order
 from tunefleet.runtime.fingerprint import Walk, in_toolchain, is_installed
 
 _DIGITS = 16
@@ -52,11 +53,12 @@ class CodeFiles:
         return [file["name"] for file in files if self._digest_now(file) not in (None, file["digest"])]
 
     def _digest_now(self, file: Mapping[str, Any]) -> str | None:
-        """A project's file is sought beside the recording, in its old place, and then where Python would look."""
-        on_path = [os.path.join(folder, file["name"]) for folder in ("", *sys.path)]
-        beside = os.path.normpath(os.path.join(self._recording, file["from_recording"]))
-        places = [*on_path, file["path"]] if file["installed"] else [beside, file["path"], *on_path]
-        return next(filter(None, map(self._digest, places)), None)
+        name, on_path = file["name"], ["", *sys.path]
+        old, relative = file["path"].removesuffix(name), file["from_recording"].removesuffix(name)
+        roots = [*on_path, old]
+        if not file["installed"]:
+            roots = search_order(self._recording, relative=relative, old=old, on_path=on_path)
+        return next(filter(None, (self._digest(os.path.join(root, name)) for root in roots)), None)
 
     def _digest(self, path: str) -> str | None:
         if path not in self._digests:

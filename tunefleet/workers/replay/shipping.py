@@ -10,6 +10,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from tunefleet.recording.checkouts import came_with, is_here, search_order
+from tunefleet.recording.code_files import CodeFiles
 from tunefleet.recording.folder import Folder, damaged
 from tunefleet.workers.sources import Sources, project_roots
 
@@ -44,13 +46,13 @@ def ship(sources: Sources, name: str, folder: Folder, *, to_other_hosts: bool) -
     """Adds the recording, and the program's own modules that it imports. Returns what to tell the user."""
     sources.recordings[name] = folder
     modules: dict[str, Mapping[str, Any]] = {}
-    of_scripts: list[tuple[str, Mapping[str, Any]]] = []  # what the kernels that are kept by value import
+    of_scripts: list[Mapping[str, Any]] = []  # the kernels that are kept by value
     for file in list(folder.copies):
         try:
             described = folder.json(file)
             modules.update({source["module"]: source for source in described.get("sources", ())})
             if described.get("imported") is False:
-                of_scripts += [(described["kernel"], source) for source in described["sources"]]
+                of_scripts.append(described)
             for library in described.get("libraries", ()):
                 sources.note_installed(library)
         except (ValueError, TypeError, KeyError):  # The worker reports it, for that kernel or sample alone.
@@ -59,14 +61,24 @@ def ship(sources: Sources, name: str, folder: Folder, *, to_other_hosts: bool) -
         folder.copy_in("blobs/*")
     try:
         notes = [note for source in modules.values() if (note := _add_module(sources, folder, source))]
-        return notes + [
-            f"{kernel} is a script's, and uses {source['module']}, which has been edited. Its winners may be stale: "
-            "record again"
-            for kernel, source in of_scripts
-            if _has_been_edited(sources, folder, source)
-        ]
+        return notes + [note for kernel in of_scripts for note in _edits_to_script_kernel(sources, folder, kernel)]
     except (TypeError, KeyError, IndexError) as error:
         raise damaged(folder.path, "kernels", f"a module's entry can't be read ({error!r})") from None
+
+
+def _edits_to_script_kernel(sources: Sources, folder: Folder, described: Mapping[str, Any]) -> list[str]:
+    """The recording's copy of such a kernel is tuned, whatever the script says today."""
+    said = f"{described['kernel']} is a script's, and"
+    modules = [source["module"] for source in described["sources"] if _has_been_edited(sources, folder, source)]
+    if modules:
+        return [
+            f"{said} uses {name}, which has been edited. Its winners may be stale: record again" for name in modules
+        ]
+    own_files = [file for file in described.get("files", ()) if not file["installed"]]
+    return [
+        f"{said} is tuned as it was recorded, though {name} has been edited since: record again"
+        for name in CodeFiles(folder.path).edited(own_files)
+    ]
 
 
 def _has_been_edited(sources: Sources, folder: Folder, source: Mapping[str, Any]) -> bool:
@@ -74,16 +86,21 @@ def _has_been_edited(sources: Sources, folder: Folder, source: Mapping[str, Any]
     return any(name in sources.files and sources.files[name][1] != text for name, (_, text) in then.items())
 
 
+def _file_of(module: str, root: str) -> str | None:
+    stem = os.path.join(root, *module.split("."))
+    return next(filter(os.path.isfile, (f"{stem}/__init__.py", f"{stem}.py")), None)
+
+
 def _add_module(sources: Sources, folder: Folder, source: Mapping[str, Any]) -> str | None:
-    """Today's code is tuned where it can be found: beside the recording as it was then, in its old place, or here."""
-    module = source["module"]
-    beside = os.path.normpath(os.path.join(folder.path, source["from_recording"]))
-    for root in (beside, source["roots"][0], *project_roots()):
-        stem = os.path.join(root, *module.split("."))
-        for file in (f"{stem}/__init__.py", f"{stem}.py"):
-            if os.path.isfile(file):
-                sources.add(module, [root, *filter(os.path.isdir, source["roots"][1:])], file)
-                return None
+    """Today's code is tuned where it can be found. Returns what to tell the user, if they may expect other code."""
+    module, on_path = source["module"], project_roots()
+    roots = search_order(folder.path, relative=source["from_recording"], old=source["roots"][0], on_path=on_path)
+    files = {root: file for root in roots if (file := _file_of(module, root))}
+    if files:
+        root, file = next(iter(files.items()))
+        sources.add(module, [root, *filter(os.path.isdir, source["roots"][1:])], file)
+        is_expected = (root in on_path or came_with(folder.path, root)) and os.getcwd() not in files
+        return None if is_here(root) or is_expected else f"{file} is tuned, which is outside the working folder"
     if "copy" not in source:
         return None  # It may be installed where the workers are. If not, they will say so.
     for name, (path, text) in json.loads(folder.blob(source["copy"])).items():
