@@ -30,6 +30,8 @@ class Code:
     device: str = "Simulated"
     control: float = 1.0
     disturbances: tuple = ()
+    spread_us: float = 0.0
+    reference: str | None = "ref"
 
 
 class CodePool(SimulatedPool):
@@ -45,11 +47,12 @@ class CodePool(SimulatedPool):
         else:
             kernel_key = p.KernelKey(f"work:{code.name}", Key(code.key or case.params))
             info = p.KernelInfo(kernel_key, f"1:{code.edit}", Listed(grid(x=code.space)), default=None)
-        basis = Basis(case.params, inputs=code.inputs, function="", reference="ref", tolerance=Fields())
+        basis = Basis(case.params, inputs=code.inputs, function="", reference=code.reference, tolerance=Fields())
         return p.Discovered(p.PinnedCase(case), (info,), basis)
 
     def timing(self, case, config):
-        return Timing(100 * config["x"] * (1 if case.params["N"] == 1 else self.code.slowdown), 0.0, 20, "events")
+        time_us = 100 * config["x"] * (1 if case.params["N"] == 1 else self.code.slowdown)
+        return Timing(time_us, self.code.spread_us, 20, "events")
 
     def outcome(self, worker, case, config):
         if case.params["N"] != 1 and config["x"] in self.code.wrong:

@@ -99,6 +99,19 @@ def test_a_gate_is_not_fooled_by_history_or_by_a_busy_card(sweep, gate):
     assert gate(edit="hot", slowdown=1.3).exit_code == 4
 
 
+def test_a_slowdown_that_noise_hides_is_not_called_the_same_and_is_timed_again(sweep, gate):
+    sweep()
+    noisy = gate(edit="slow", slowdown=2.5, spread_us=400)
+    assert verdicts(noisy)[0] == ("edited", "not judged") and "vary too much" in noisy.markdown
+    assert gate(edit="slow", slowdown=2.5).exit_code == 4
+
+
+@pytest.mark.parametrize("reference", ["ref", None])
+def test_a_gate_warns_when_no_reference_checked_an_edit(sweep, gate, reference):
+    sweep(reference=reference)
+    assert ("1 key had no reference" in gate(edit="new", reference=reference).markdown) == (reference is None)
+
+
 def test_a_gate_with_nothing_to_judge_against_does_not_pass(sweep, gate):
     with pytest.raises(tunefleet.BadInput, match="Run the sweep first"):
         gate()

@@ -78,7 +78,7 @@ def _verdict(study: Study, threshold: float) -> Verdict:
         return said("not judged" if study.cut_short else "failed", detail=study.failure or "")
 
     before_us, time_us = _worst_case_us(study)
-    said = functools.partial(said, before_us=before_us, time_us=time_us, config=winner.config)
+    said = functools.partial(said, before_us=before_us, time_us=time_us, config=winner.config, verified=winner.verified)
     if regression:
         return said("regression", detail=regression.message)
     if slow_device:

@@ -15,9 +15,9 @@ from tunefleet.wording import count, micros, short_key
 VERDICTS = (
     "regression",
     "failed",  # No config is valid.
-    "not judged",  # The device was slow, the inputs have changed, or the job ended before the key had a winner.
+    "not judged",  # The device was unsteady, the inputs have changed, or the job ended before the key had a winner.
     "faster",
-    "same",  # within the threshold, or within noise
+    "same",  # within the threshold
     "new",  # The tag has no time for this key.
     "unchanged",  # It was not measured.
 )
@@ -38,6 +38,7 @@ class Verdict(Record):
     time_us: float | None = None
     config: Config | None = None  # what would win with today's code
     detail: str = ""
+    verified: bool | None = None  # `config` was checked against a reference. None if nothing was measured.
 
     @property
     def change(self) -> float | None:
@@ -65,6 +66,8 @@ def markdown(against: str, verdicts: Sequence[Verdict], others: Sequence[Finding
     if judged:
         headers = ("Verdict", "Kernel", "Key", "Device", "Before", "Now", "Change", "Config", "Detail")
         lines += ["", *table_lines(headers, map(_row, judged[:_KEYS_SHOWN])), *_left_out(len(judged) - _KEYS_SHOWN)]
+    if unverified := sum(each.verified is False for each in verdicts):
+        lines += ["", f"{count(unverified, 'key')} had no reference. An edit that makes every config wrong would pass."]
     if others:
         rows = (
             [

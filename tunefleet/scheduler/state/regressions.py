@@ -98,9 +98,6 @@ def slowdown_of(
     if now.time_us <= reference.alarm_us:
         return None
     then = reference.time.timing
-    if now.time_us - then.time_us < _SIGMAS * math.hypot(now.noise_us, then.noise_us):
-        return None
-
     ratio = now.time_us / then.time_us
     what = f"{ratio - 1:.0%} slower ({micros(then.time_us)} to {micros(now.time_us)})"
     if now.timer != then.timer:
@@ -113,6 +110,9 @@ def slowdown_of(
     if round_.disturbances or _drift_is_to_blame(now, reference, drift=drift, threshold=threshold):
         evidence = ", ".join(round_.disturbances) or f"a control ran {drift - 1:.0%} slower too"
         changed["device"] = f"the device is slow ({card}: {evidence})"
+        return Slowdown("slow_device", what, changed)
+    if now.time_us - then.time_us < _SIGMAS * math.hypot(now.noise_us, then.noise_us):
+        changed["device"] = f"the device is unsteady ({card}: the samples vary too much to judge by)"
         return Slowdown("slow_device", what, changed)
     return Slowdown("regression", f"{what}, with the control at {drift - 1:+.0%}", changed)
 
