@@ -167,7 +167,7 @@ def warm(
     if as_json:
         output.show_json(warmed)
     else:
-        output.show(f"Warmed {count(warmed.compiled, 'kernel')} for {warmed.arch} in {duration(warmed.duration_s)}.")
+        output.show(f"Warmed {count(warmed.compiled, 'build')} for {warmed.arch} in {duration(warmed.duration_s)}.")
     raise typer.Exit(warmed.exit_code)
 
 

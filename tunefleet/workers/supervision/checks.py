@@ -21,7 +21,7 @@ from tunefleet.workers.supervision.forkserver import ForkServer
 from tunefleet.workers.supervision.host import CPU
 
 _DEATHS_WHILE_LISTING = 4
-_TOO_SLOW = "it is too slow on a CPU: use smaller sizes, or raise --timeout"
+_TOO_SLOW = "it hangs, or is too slow on a CPU: use smaller sizes, or raise --timeout"
 _TIMEOUTS_TO_GIVE_UP = 2  # on a CPU, with no config of the kernel passing
 
 
