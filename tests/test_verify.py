@@ -124,4 +124,4 @@ def test_an_override_of_something_else_with_the_same_name_does_not_excuse_a_stal
     tunefleet.export("tuned.json")
     write("def later(): tunefleet.override('library:plain', [])", "other.py")
     kernels.write_text(kernels.read_text().replace("n + 0", "0 + n"))
-    assert [each.kernel for each in tunefleet.verify("tuned.json").stale] == ["kernels:plain"]
+    assert [(each.kernel, each.checked) for each in tunefleet.verify("tuned.json").stale] == [("kernels:plain", True)]
