@@ -108,6 +108,7 @@ def test_a_sweep_yields_its_gpu_to_a_task_and_to_two_tunes_that_take_turns(
     second = start("second")
     hurry("second")
     assert "queued for the GPU of" in finish(second, "second")
+    wait_for_more("first")  # The GPU is free for a moment, between the two.
     assert first.poll() is None and len(measured("night")) == of_night
 
     assert re.search(r"\d+/120 trials, 0/1 decided, queued for a device", cli("jobs 1").out)
