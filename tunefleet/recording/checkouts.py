@@ -17,14 +17,13 @@ def is_here(root: str) -> bool:
     return Path(os.path.abspath(root)).is_relative_to(os.getcwd())
 
 
-def search_order(recording: str, *, relative: str, old: str, on_path: Sequence[str]) -> list[str]:
+def search_order(recording: str, *, beside: str, old: str, on_path: Sequence[str]) -> list[str]:
     """The folders from which a module may be imported, the likeliest first.
 
     Args:
-        relative: the way from the recording to the module's folder, when it was recorded.
-        old: where that folder was.
+        beside: where the module's folder is if it has moved with the recording.
+        old: where it was.
         on_path: where Python would look now.
     """
-    beside = os.path.normpath(os.path.join(recording, relative))
     first = [beside] if came_with(recording, beside) else []
     return [*first, *sorted((beside, old, *on_path), key=lambda root: not is_here(root))]

@@ -54,10 +54,11 @@ class CodeFiles:
 
     def _digest_now(self, file: Mapping[str, Any]) -> str | None:
         name, on_path = file["name"], ["", *sys.path]
-        old, relative = file["path"].removesuffix(name), file["from_recording"].removesuffix(name)
+        old = file["path"].removesuffix(name)
+        beside = os.path.abspath(os.path.join(self._recording, file["from_recording"])).removesuffix(name)
         roots = [*on_path, old]
         if not file["installed"]:
-            roots = search_order(self._recording, relative=relative, old=old, on_path=on_path)
+            roots = search_order(self._recording, beside=beside, old=old, on_path=on_path)
         return next(filter(None, (self._digest(os.path.join(root, name)) for root in roots)), None)
 
     def _digest(self, path: str) -> str | None:

@@ -94,7 +94,8 @@ def _file_of(module: str, root: str) -> str | None:
 def _add_module(sources: Sources, folder: Folder, source: Mapping[str, Any]) -> str | None:
     """Today's code is tuned where it can be found. Returns what to tell the user, if they may expect other code."""
     module, on_path = source["module"], project_roots()
-    roots = search_order(folder.path, relative=source["from_recording"], old=source["roots"][0], on_path=on_path)
+    beside = os.path.abspath(os.path.join(folder.path, source["from_recording"]))
+    roots = search_order(folder.path, beside=beside, old=source["roots"][0], on_path=on_path)
     files = {root: file for root in roots if (file := _file_of(module, root))}
     if files:
         root, file = next(iter(files.items()))
