@@ -62,10 +62,8 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if name.partition(".")[0] in ("tunefleet", *PRELOADABLE, *sys.stdlib_module_names):
             return None
         for root in self.paths:
-            stem = os.path.join(root, *name.split("."))
-            for path in (f"{stem}/__init__.py", f"{stem}.py"):
-                if os.path.isfile(path):
-                    return path
+            if path := file_of_module(name, root):
+                return path
         return None
 
     def _read(self, name: str, path: str) -> str:
@@ -115,6 +113,12 @@ class Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def exec_module(self, module: types.ModuleType) -> None:
         path, text = self.files[module.__name__]
         exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+
+
+def file_of_module(name: str, root: str) -> str | None:
+    """The file that importing a module from this folder would load, if there is one."""
+    stem = os.path.join(root, *name.split("."))
+    return next(filter(os.path.isfile, (f"{stem}/__init__.py", f"{stem}.py")), None)
 
 
 def project_roots() -> list[str]:

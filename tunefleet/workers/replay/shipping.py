@@ -13,7 +13,7 @@ from typing import Any
 from tunefleet.recording.checkouts import came_with, is_here, search_order
 from tunefleet.recording.code_files import CodeFiles
 from tunefleet.recording.folder import Folder, damaged
-from tunefleet.workers.sources import Sources, project_roots
+from tunefleet.workers.sources import Sources, file_of_module, project_roots
 
 _SEPARATOR = "/:"  # No module's name has a slash in it.
 
@@ -61,12 +61,17 @@ def ship(sources: Sources, name: str, folder: Folder, *, to_other_hosts: bool) -
         folder.copy_in("blobs/*")
     try:
         notes = [note for source in modules.values() if (note := _add_module(sources, folder, source))]
-        return notes + [note for kernel in of_scripts for note in _edits_to_script_kernel(sources, folder, kernel)]
+        code_files = CodeFiles(folder.path)
+        for kernel in of_scripts:
+            notes += _edits_to_script_kernel(sources, folder, code_files, kernel)
+        return notes
     except (TypeError, KeyError, IndexError) as error:
         raise damaged(folder.path, "kernels", f"a module's entry can't be read ({error!r})") from None
 
 
-def _edits_to_script_kernel(sources: Sources, folder: Folder, described: Mapping[str, Any]) -> list[str]:
+def _edits_to_script_kernel(
+    sources: Sources, folder: Folder, code_files: CodeFiles, described: Mapping[str, Any]
+) -> list[str]:
     """The recording's copy of such a kernel is tuned, whatever the script says today."""
     said = f"{described['kernel']} is a script's, and"
     modules = [source["module"] for source in described["sources"] if _has_been_edited(sources, folder, source)]
@@ -77,7 +82,7 @@ def _edits_to_script_kernel(sources: Sources, folder: Folder, described: Mapping
     own_files = [file for file in described.get("files", ()) if not file["installed"]]
     return [
         f"{said} is tuned as it was recorded, though {name} has been edited since: record again"
-        for name in CodeFiles(folder.path).edited(own_files)
+        for name in code_files.edited(own_files)
     ]
 
 
@@ -86,17 +91,12 @@ def _has_been_edited(sources: Sources, folder: Folder, source: Mapping[str, Any]
     return any(name in sources.files and sources.files[name][1] != text for name, (_, text) in then.items())
 
 
-def _file_of(module: str, root: str) -> str | None:
-    stem = os.path.join(root, *module.split("."))
-    return next(filter(os.path.isfile, (f"{stem}/__init__.py", f"{stem}.py")), None)
-
-
 def _add_module(sources: Sources, folder: Folder, source: Mapping[str, Any]) -> str | None:
     """Today's code is tuned where it can be found. Returns what to tell the user, if they may expect other code."""
     module, on_path = source["module"], project_roots()
     beside = os.path.abspath(os.path.join(folder.path, source["from_recording"]))
     roots = search_order(folder.path, beside=beside, old=source["roots"][0], on_path=on_path)
-    files = {root: file for root in roots if (file := _file_of(module, root))}
+    files = {root: file for root in roots if (file := file_of_module(module, root))}
     if files:
         root, file = next(iter(files.items()))
         sources.add(module, [root, *filter(os.path.isdir, source["roots"][1:])], file)
