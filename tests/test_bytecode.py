@@ -88,10 +88,10 @@ def test_helpers_do_not_hide_that_their_fork_server_has_died(library):
     server = ForkServer(["library"], verbose=False, environment={"PYTHONPATH": str(library.parent), **NO_BYTECODE})
     (ours, childs), (lifeline, our_lifeline) = socket.socketpair(), os.pipe()
     try:
-        child = server.fork([childs.fileno(), lifeline, 2])  # It keeps the helpers' pipes open.
+        assert server.fork([childs.fileno(), lifeline, 2])  # This child keeps the helpers' pipes open.
         os.kill(server._process.pid, signal.SIGKILL)
         server._socket.settimeout(30)
-        assert child and server._socket.recv(1) == b""
+        assert server._socket.recv(1) == b""
     finally:
         server.close()
         for end in (ours.detach(), childs.detach(), lifeline, our_lifeline):

@@ -225,6 +225,24 @@ def test_the_one_line_test_fails_if_a_case_was_never_checked(write):
     found.assert_ok(allow="not_run")
 
 
+def test_the_one_line_test_fails_if_a_kernel_was_skipped(write):
+    write("""
+        import functools, tunefleet
+        @tunefleet.tunable(space=[dict(way=1), dict(way=2)])
+        def double(x, *, config): return 2 * x
+        @tunefleet.tunable(space=[dict(way=1), dict(way=2)])
+        def halve(x, *, config): return x / 2
+        half = functools.cache(lambda: halve(1.0))  # Only the first run calls it.
+        def both(x): return double(x) * half()
+        @tunefleet.workload(both, reference=lambda x: x)
+        def work(): return (1.0,)
+    """)
+    found = tunefleet.check("work.py:work", all_configs=True)
+    assert [each.status for each in found.configs] == ["ok", "ok"] and len(found.unchecked) == 1
+    with pytest.raises(AssertionError, match="halve is skipped"):
+        found.assert_ok()
+
+
 def test_a_sample_of_a_huge_space_does_not_pass_for_all_its_configs(write):
     write("""
         import tunefleet

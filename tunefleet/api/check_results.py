@@ -78,6 +78,8 @@ class SpaceCheck(Record, Tabular):
             f"{each.status}: {each.kernel} {each.key} with {each.config}: {one_line(each.message)}" for each in others
         ]
         if others or self.errors or not self.configs or (self.unchecked and NOT_RUN not in allowed):
-            heading = f"{len(others):,} of {count(len(self.configs), 'config')} are not known to be right"
-            heading = heading if others else "not every kernel was checked"
+            if others:
+                heading = f"{len(others):,} of {count(len(self.configs), 'config')} are not known to be right"
+            else:
+                heading = "not every kernel was checked"
             raise AssertionError("\n  ".join([heading, *self.errors, *lines[:_FAULTS_LISTED], *self.notes]))

@@ -64,12 +64,12 @@ class _Check:
     def __init__(self, setup: p.Setup, stack: contextlib.ExitStack, note: Callable[[str], None], cores: int) -> None:
         self.cases: list[Case] = []
         self.notes: list[str] = []
-        self.unchecked: list[str] = []  # those of the notes that mean a kernel was, or may have been, left out
+        self.unchecked: list[str] = []  # the notes that came through `skip`
         self.progress: Callable[[str], None] = lambda text: None
         self._tell = note
         self._cores = cores
         self._open = lambda device, count, environment=None: stack.enter_context(
-            CheckWorkers(setup, device, count=count, note=self.note, environment=environment)
+            CheckWorkers(setup, device, count=count, note=self.note, skip=self.skip, environment=environment)
         )
         self._compilers: CheckWorkers | None = None
         self.runners: CheckWorkers
@@ -79,6 +79,12 @@ class _Check:
         if message not in self.notes:  # Every case and every worker may say the same.
             self.notes.append(message)
             self._tell(message)
+
+    def skip(self, message: str) -> None:
+        """Notes that a kernel was, or may have been, left out."""
+        self.note(message)
+        if message not in self.unchecked:
+            self.unchecked.append(message)
 
     def open_runners(self, *, may_use_accelerator: bool) -> None:
         if may_use_accelerator and host_info.may_have_accelerator():
@@ -124,8 +130,10 @@ class _Check:
     def other_configs(self, workers: CheckWorkers, found: _Pass, after: _Pass | None = None) -> None:
         """Adds the rest of each space to a pass, but for the configs that have failed in the pass before."""
         kernels = [kernel for answers in found.by_case.values() for kernel in answers.kernels.values()]
-        if drawn := next((kernel.kernel_key.kernel for kernel in kernels if kernel.is_drawn), None):
-            raise BadInput(f"{drawn} has too many configs to put to `where`: make the grid smaller, or list them")
+        for kernel in kernels:
+            if kernel.is_drawn:
+                name = kernel.kernel_key.kernel
+                raise BadInput(f"{name} has too many configs to put to `where`: make the grid smaller, or list them")
         total = sum(kernel.space.size for kernel in kernels)
         if total > MAX_CONFIGS:
             raise BadInput(f"that is {total:,} configs, and the limit is {MAX_CONFIGS:,}: check fewer cases or configs")
@@ -255,7 +263,8 @@ def _cases_of(workload: Any, cases: Iterable[Mapping[str, Any]] | None, sources:
     added = list(recorded.add(sources, workload, most=1, ray=False))
     for finding in recorded.skipped:
         check.note(str(finding))
-    check.unchecked += map(str, recorded.untunable)
+    for finding in recorded.untunable:
+        check.skip(str(finding))
     return added
 
 
@@ -305,12 +314,9 @@ def check(
     if not any(each.kernels_tried for each in passes) and not ran.is_whole:
         raise _why_nothing(ran, "no kernel can be checked on this host")
     for stopped in (each.stopped for each in (compiled or ran).by_case.values() if each.stopped):
-        job.unchecked.append(f"Some kernels may not have been found: {stopped}")
-        job.note(job.unchecked[-1])
+        job.skip(f"Some kernels may not have been found: {stopped}")
     if all_configs:
         target = job.device if compiled is None else compiled.mode.target
         configs = list(_config_checks(compiled, ran))
-        job.unchecked += (message for each in passes for case in each.by_case.values() for message in case.skipped)
-        unchecked = list(dict.fromkeys(job.unchecked))
-        return SpaceCheck(target.arch if target else None, configs, job.notes, errors, unchecked)
+        return SpaceCheck(target.arch if target else None, configs, job.notes, errors, job.unchecked)
     return Rows(row for each in passes for row in _kernel_checks(each, compiled or ran))

@@ -90,7 +90,7 @@ class RecordedCases:
 
     calls: dict[Case, float] = field(default_factory=dict)  # how many each stands for, in the order to discover them
     skipped: list[Finding] = field(default_factory=list)  # what is not tuned, and why
-    untunable: list[Finding] = field(default_factory=list)  # those of `skipped` that no option would bring back
+    untunable: list[Finding] = field(default_factory=list)  # those of `skipped` whose calls can't be replayed
     _keys: dict[Case, Key] = field(default_factory=dict)
 
     def add(
@@ -136,8 +136,9 @@ class RecordedCases:
         for reason, (first, *others) in by_reason.items():
             also = f" So it is with {count(len(others), 'other key')}." if others else ""
             message = f"{reason.rstrip('.')}. It is left to the library.{also}"
-            self.untunable.append(Finding("skipped", kernel, first, device="", message=message))
-            self.skipped.append(self.untunable[-1])
+            finding = Finding("skipped", kernel, first, device="", message=message)
+            self.skipped.append(finding)
+            self.untunable.append(finding)
 
     def by_time_at_stake(self) -> list[Case]:
         """No time is known before a trial, so a call counts by the size of its largest tensor."""

@@ -241,8 +241,10 @@ def verify(
 
 
 def _may_override(file: File, module: str) -> bool:
-    """``file`` has the kernel's name in it, which may be a common word. It must be able to reach the kernel too."""
+    """A kernel's name may be a common word, so the file must also be in the kernel's package, or name that package."""
+    if "override(" not in file.text:
+        return False
+    if not module:
+        return True
     package = module.partition(".")[0]
-    return "override(" in file.text and (
-        not module or file.module.partition(".")[0] == package or file.mentions(package)
-    )
+    return file.module.partition(".")[0] == package or file.mentions(package)

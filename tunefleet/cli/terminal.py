@@ -60,7 +60,7 @@ def show(text: str) -> None:
 
 
 def show_markdown(text: str) -> None:
-    """Prints to stdout. A file or a pipe gets whole lines whatever ``COLUMNS`` says: a wrapped table is broken."""
+    """Prints to stdout. A file or a pipe gets whole lines whatever ``COLUMNS`` says: wrapping would break a table."""
     if sys.stdout.isatty():
         show(text.rstrip())
     else:

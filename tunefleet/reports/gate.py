@@ -15,7 +15,7 @@ from tunefleet.wording import count, micros, short_key
 VERDICTS = (
     "regression",
     "failed",  # No config is valid.
-    "not judged",  # The device was unsteady, the inputs have changed, or the job ended before the key had a winner.
+    "not judged",  # The device was slow or noisy, the inputs changed, or the job ended before the key had a winner.
     "faster",
     "same",  # within the threshold
     "new",  # The tag has no time for this key.

@@ -10,8 +10,6 @@ from typing import Any
 from tunefleet.model import Config, Record, canonical, is_size
 
 _WORTH_FOLLOWING = 1.02  # Of two values, the better counts as an edge if the other is this many times slower.
-_ENDS = {"largest": "largest", "smallest": "smallest"}  # by the word that a stored winner has
-_ENDS_OF_TWO = {"larger": "largest", "smaller": "smallest"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,15 @@ def _next_value(name: str, sizes: Sequence[Any], edge: str) -> Any:
     return value if value > 0 else 1 if type(outer) is int and outer > 1 else None
 
 
+def _edge(setting: str, edges: Sequence[str], slowdown: float | None) -> str | None:
+    """Which end of its space a setting such as ``BM=256`` is at."""
+    is_worth_following = slowdown is not None and slowdown > _WORTH_FOLLOWING
+    for end, end_of_two in (("largest", "larger"), ("smallest", "smaller")):
+        if f"{setting} ({end})" in edges or (is_worth_following and f"{setting} ({end_of_two})" in edges):
+            return end
+    return None
+
+
 def _parameter(name: str, winner: Config, times_us: Mapping[Config, float | None], edges: Sequence[str]) -> Parameter:
     values: dict[str, Value] = {}  # by their texts
     for config in sorted(times_us, key=lambda config: (times_us[config] is None, times_us[config])):
@@ -50,8 +57,7 @@ def _parameter(name: str, winner: Config, times_us: Mapping[Config, float | None
     others_us = [each.time_us for each in values.values() if each is not own and each.time_us]
     slowdown = min(others_us) / own.time_us if own and own.time_us and others_us else None
     sizes = sorted(each.value for each in values.values() if is_size(each.value))
-    ends = _ENDS | _ENDS_OF_TWO if (slowdown or 0) > _WORTH_FOLLOWING else _ENDS
-    edge = next((end for word, end in ends.items() if f"{name}={winner[name]} ({word})" in edges), None)
+    edge = _edge(f"{name}={winner[name]}", edges, slowdown)
     add = _next_value(name, sizes, edge) if edge and len(sizes) > 1 else None
     in_order = sorted(values.values(), key=lambda each: (0, each.value) if is_size(each.value) else (1, 0))
     return Parameter(name, winner[name], slowdown, in_order, edge, add)

@@ -135,9 +135,9 @@ def _run(stock: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> A
     assert interception.observer is not None
     interception.observer.refuse_timing(_INTERPRETED)
     parameters = inspect.signature(kernel.fn).parameters
-    by_position = iter(parameters.values())
-    args = tuple(_as_compiled(value, next(by_position, None)) for value in args)
-    defaults = {each.name: each.default for each in by_position if isinstance(each.default, float)}
+    in_order = list(parameters.values())
+    args = tuple(_as_compiled(value, in_order[at] if at < len(in_order) else None) for at, value in enumerate(args))
+    defaults = {each.name: each.default for each in in_order[len(args) :] if isinstance(each.default, float)}
     kwargs = {name: _as_compiled(value, parameters.get(name)) for name, value in (defaults | kwargs).items()}
     try:
         with np.errstate(all="ignore"):

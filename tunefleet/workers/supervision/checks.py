@@ -31,7 +31,6 @@ class Answers:
 
     kernels: dict[p.KernelKey, m.Found] = field(default_factory=dict)
     checked: dict[tuple[p.KernelKey, Config], m.Checked] = field(default_factory=dict)
-    skipped: list[str] = field(default_factory=list)  # a message for each kernel that can't be checked
     stopped: str = ""  # why the case could not be taken to its end
     error: str = ""  # the same, if the workload is at fault
 
@@ -55,9 +54,11 @@ class CheckWorkers:
         *,
         count: int,
         note: Callable[[str], None],
+        skip: Callable[[str], None],
         environment: Mapping[str, str] | None = None,
     ) -> None:
         self._note = note
+        self._skip = skip  # It is told of each kernel that can't be checked.
         self._on_cpu = device == CPU
         self._server = ForkServer(setup.sources.preload, setup.verbose, environment)
         self._workers = [Children(self._server, setup, device) for _ in range(count)]
@@ -177,19 +178,15 @@ class CheckWorkers:
             case m.Stopped():
                 answers.stopped = reply.reason
             case m.Skipped():
-                self._skip(answers, reply.message)
+                self._skip(reply.message)
             case p.Note():
                 self._note(reply.message)
             case p.WorkloadError() if is_recorded(reply.case.workload):
-                self._skip(answers, f"{split_address(reply.case.workload)[1]} is skipped: {reply.message}")
+                self._skip(f"{split_address(reply.case.workload)[1]} is skipped: {reply.message}")
             case p.WorkloadError() if reply.exit_code == BadInput.exit_code:
                 answers.error = reply.message
             case p.WorkloadError() | p.WorkerError():
                 raise _as_exception(reply)
-
-    def _skip(self, answers: Answers, message: str) -> None:
-        answers.skipped.append(message)
-        self._note(message)
 
     def _note_death_of_case(self, task: m.Check, death: Death, answers: Answers) -> None:
         if death.late and self._is_interpreting(task) and death.stage.name != "import":

@@ -115,8 +115,10 @@ class Checker:
             why_not = str(error)
         except Refused:
             why_not = "`where` refuses it"
-        if outcome is not None and outcome.status is Status.ERROR and (why_not := self._excuse_for(outcome.message)):
-            outcome = None
+        if outcome is not None and outcome.status is Status.ERROR:
+            why_not = self._excuse_for(outcome.message)
+            if why_not:
+                outcome = None
         verified = discovered.basis.verified
         context.send(m.Checked(kernel.kernel_key, config, outcome, why_not, verified, context.has_interpreted))
         return outcome is None or outcome.status is Status.OK

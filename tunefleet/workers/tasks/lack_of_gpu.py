@@ -21,13 +21,15 @@ _WANTS_DEVICE = re.compile(
 _ASSERTS_DEVICE = re.compile(r"\s+assert .*(\.is_cuda\b|cuda\.is_available|\.type\b.*cuda)")
 
 
-def excuse_for(message: str) -> str:
-    """Why code that raised this error can't be checked here. Empty if the error is a fault of its own.
+def _asks_for_gpu(line: str) -> bool:
+    """A message quotes source lines, which are indented. Of those, only an assertion about the device counts."""
+    if line[:1].isspace():
+        return bool(_ASSERTS_DEVICE.match(line))
+    return bool(_NO_DEVICE.search(line) or _WANTS_DEVICE.search(line))
 
-    A message quotes source lines, which are indented. Of those, only an assertion about the device counts.
-    """
-    for line in message.splitlines():
-        is_source = line[:1].isspace()
-        if _ASSERTS_DEVICE.match(line) if is_source else _NO_DEVICE.search(line) or _WANTS_DEVICE.search(line):
-            return f"its host code needs a GPU: {one_line(message)}"
+
+def excuse_for(message: str) -> str:
+    """Why code that raised this error can't be checked here. Empty if the error is a fault of its own."""
+    if any(map(_asks_for_gpu, message.splitlines())):
+        return f"its host code needs a GPU: {one_line(message)}"
     return ""
