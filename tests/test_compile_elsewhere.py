@@ -125,8 +125,8 @@ def test_kernels_that_share_a_run_of_nvcc_get_the_machine_code_of_their_own(tmp_
             return re.findall(r"0x[0-9a-f]{16}", listing)
 
         runs, binaries, compile_cuda = [], [], backend._grouped_compile_cuda
-        to_ptx = backend._to_ptx
-        backend._to_ptx = lambda *arguments: runs.append(1) or to_ptx(*arguments)
+        nvcc = backend._compile_cuda  # A second run would mean that the slim headers had failed.
+        backend._compile_cuda = lambda *arguments: runs.append(1) or nvcc(*arguments)
         backend._grouped_compile_cuda = lambda *a, **k: binaries.append((a, k, compile_cuda(*a, **k))) or binaries[-1][2]
         target = {"kind": "cuda", "arch": "sm_90a"}
         configs = [(64, 128, 64, 3, 128), (256, 256, 64, 4, 256), (128, 128, 32, 2, 256)]
@@ -135,32 +135,53 @@ def test_kernels_that_share_a_run_of_nvcc_get_the_machine_code_of_their_own(tmp_
         backend.compile_builds(builds, lambda build, result: results.update({build.id: result}))
         first, greedy, last = (results[build.id] for build in builds)
         arguments, keywords, grouped = binaries[-1]
-        alone = machine_code(backend._compile_cuda(*arguments, **keywords))
+        alone = machine_code(nvcc(*arguments, **keywords))
         print(len(runs), greedy.status, cache_files.read_note(first).registers > 0, len(alone) > 500, machine_code(grouped) == alone)
     """
     assert run(script, "tilelang", tmp_path / "cache")[-1] == "1 out_of_resources True True True"
 
 
-def test_a_kernel_that_needs_what_the_slim_headers_lack_gets_the_whole_ones(tmp_path):
+WGMMA_STRUCT = (
+    "struct MMA_64x{}x16_SS\n{{\n  using C = int;\n\n  CUTE_HOST_DEVICE static void\n  fma(int c)\n  {{\n  }}\n}};\n"
+)
+HEADERS = {
+    "cute/arch/mma_sm90_gmma.hpp": "#define CUTE_HOST_DEVICE\n" + WGMMA_STRUCT.format(8) + WGMMA_STRUCT.format(16),
+    "cute/config.hpp": "#include <mutex>\n",
+    "tl_templates/cuda/common.h": "template <int N> struct Wrapper;\n",
+    "tl_templates/cuda/instruction/wgmma.h": """
+        #include "../common.h"
+        #define DEFINE(N) template <> struct Wrapper<N> {};
+        #define FOREACH(OP) OP(8) OP(16)
+        FOREACH(DEFINE)
+    """,
+}
+
+
+@pytest.mark.parametrize(
+    ("statement", "attempts"),
+    [
+        ("MMA_64x8x16_SS::fma(0); Wrapper<8> w;", ["slim"]),
+        ("MMA_64x16x16_SS::fma(0);", ["slim", "whole"]),
+        ("Wrapper<16> w;", ["slim", "whole"]),
+        ("std::mutex m;", ["slim", "whole"]),
+    ],
+)
+def test_a_kernel_that_needs_what_the_slim_headers_lack_gets_the_whole_ones(tmp_path, write, statement, attempts):
     from tunefleet.backends.tilelang import slim_headers
 
-    header = tmp_path / "cute/arch/mma_sm90_gmma.hpp"
-    header.parent.mkdir(parents=True)
-    struct = "struct MMA_64x{}x16_SS\n{{\n  using C = int;\n\n  CUTE_HOST_DEVICE static void\n  fma(int c)\n  {{\n  }}\n}};\n"
-    header.write_text("#define CUTE_HOST_DEVICE\n" + struct.format(8) + struct.format(16))
+    for name, text in HEADERS.items():
+        write(text, name)
     tried = []
 
     def compiler(source, options):
-        tried.append(len(options))
+        tried.append("slim" if len(options) > 1 else "whole")
         if subprocess.run(["g++", "-fsyntax-only", *options, "-xc++", "-"], input=source.encode()).returncode:
             raise RuntimeError
         return "compiled"
 
-    for used, attempts in ((8, [2]), (16, [2, 1])):
-        tried.clear()
-        source = f"#include <cute/arch/{header.name}>\nvoid f() {{ MMA_64x{used}x16_SS::fma(0); }}"
-        source += "// tl::wgmma_ss<a, b, c, 64, 8, 16, false>"
-        assert slim_headers.to_ptx(source, [f"-I{tmp_path}"], compiler) == "compiled" and tried == attempts
+    includes = "".join(f"#include <{name}>\n" for name in HEADERS if "common" not in name)
+    source = f"{includes}void f() {{ {statement} }} // tl::wgmma_ss<a, b, c, 64, 8, 16, false>"
+    assert slim_headers.to_ptx(source, [f"-I{tmp_path}"], compiler) == "compiled" and tried == attempts
 
 
 def test_a_tilelang_kernel_with_layouts_is_the_same_kernel_after_travelling():
