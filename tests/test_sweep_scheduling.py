@@ -128,6 +128,23 @@ def test_a_slow_drift_is_caught_and_a_lucky_night_raises_no_alarm():
     assert [bool(changed(slowdown)) for slowdown in (1.02, 1.04, 1.06, 1.06)] == [False, False, True, False]
 
 
+@pytest.mark.parametrize(
+    ("earlier_us", "tonight_us", "edit", "exit_code"),
+    [
+        ([22.56], 24.26, "main", 0),  # as a TileLang GEMM did on an H100
+        ([22.56], 24.26, "edited", 4),
+        ([22.56, 22.56], 24.26, "main", 4),
+        ([10], 11.5, "main", 4),
+        ([200], 215, "main", 4),
+    ],
+)
+def test_one_lucky_night_of_a_short_kernel_raises_no_alarm(sweep, earlier_us, tonight_us, edit, exit_code):
+    usual_us = 200
+    for time_us in earlier_us:
+        assert sweep(slowdown=time_us / usual_us).exit_code == 0
+    assert sweep(slowdown=tonight_us / usual_us, edit=edit).exit_code == exit_code
+
+
 def test_a_busy_card_is_reported_but_overturns_no_winner():
     changed()
     before = best("kernel")

@@ -18,6 +18,10 @@ _ALLOWED_DEVIATIONS = 4.5  # times the median deviation of those nights, which c
 _ALLOWED_WALL_SPREADS = 20
 _MOST_WALL_NOISE = 0.10
 _MOST_WALL_NOISE_IF_UNCHANGED = 0.15  # With no edit or upgrade to blame, noise is the likelier cause.
+# A GPU kernel's time can differ by almost 2 µs from one process to the next, with steady samples in each. That is over
+# the threshold for a short kernel, and a single night has no other to outvote it if it was lucky.
+_ONE_NIGHTS_NOISE_US = 2.5
+_MOST_ONE_NIGHTS_NOISE = 0.10
 _CALM_CONTROL = 1.05  # times the control's time on the best of those nights
 
 
@@ -92,8 +96,11 @@ def usual_time(nights: Sequence[CaseTime], threshold: float, *, has_changed: boo
     wall_noise = min(
         _ALLOWED_WALL_SPREADS * wall_spread, _MOST_WALL_NOISE if has_changed else _MOST_WALL_NOISE_IF_UNCHANGED
     )
+    allowed = max(threshold, _ALLOWED_DEVIATIONS * deviation, wall_noise)
+    if len(timings) == 1 and timings[0].timer != "wall" and not has_changed:
+        allowed = max(allowed, min(_ONE_NIGHTS_NOISE_US / median_us, _MOST_ONE_NIGHTS_NOISE))
     median_night = calm[times_us.index(median_us)]
-    return nights.index(median_night), 1 + max(threshold, _ALLOWED_DEVIATIONS * deviation, wall_noise)
+    return nights.index(median_night), 1 + allowed
 
 
 def _on_a_calm_cpu(nights: Sequence[CaseTime]) -> Sequence[CaseTime]:
