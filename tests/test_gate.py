@@ -159,6 +159,18 @@ def test_two_pull_requests_and_a_night_at_once_and_then_in_a_copy(sweep, gate, w
         assert (merged.measured, merged.exit_code, open_now(store=each)) == (0, 0, [])
 
 
+@pytest.mark.parametrize("merged_in", ["source", "destination"])
+def test_a_gates_trials_are_listed_once_when_only_one_of_two_stores_has_seen_the_merge(sweep, gate, store, merged_in):
+    sweep()
+    merged, still_open = gate(**SLOWER), gate(edit="faster", slowdown=0.8)
+    stores.copy(store, "copy.db")
+    sweep(**SLOWER, store=store if merged_in == "source" else "copy.db")
+    assert stores.copy(store, "copy.db")["trials"] == 0
+    for pull_request in (merged, still_open):
+        assert len(queries.trials(job=pull_request.job, store="copy.db")) == 3
+    assert sweep(edit="faster", slowdown=0.8, store="copy.db").measured == 0
+
+
 def test_the_report_tells_of_a_wrong_config_that_a_gate_found_once_it_is_merged(sweep, gate):
     sweep()
     assert gate(edit="new", wrong=(4,)).exit_code == 0 and tunefleet.report().attention == []

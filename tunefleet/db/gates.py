@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from tunefleet.db import jobs, trials, winners
 from tunefleet.db import tables as t
-from tunefleet.db.conditions import is_of_kernel, is_of_keys
+from tunefleet.db.conditions import is_among, is_of_kernel, is_of_keys
 from tunefleet.db.database import clean
 from tunefleet.errors import BadInput
 from tunefleet.model import Config, Key, Search
@@ -62,6 +62,20 @@ def adopt(connection: sa.Connection, search: Search, configs: Collection[Config]
     # They are saved anew and not updated, since another job may be adding the same config to that search.
     trials.save(connection, [{name: row[name] for name in row if name != "id"} for row in moved.values()], tag)
     connection.execute(sa.delete(t.trials).where(trial.id == sa.bindparam("old")), [{"old": old} for old in moved])
+
+
+def delete_adopted(connection: sa.Connection) -> None:
+    """Deletes the gates' rows of adopted trials. A merge leaves those if only one of its stores had adopted them."""
+    trial = t.trials.c
+    with_versions = t.trials.join(t.searches).join(t.versions)
+    gate_jobs = sa.select(trial.job_id).select_from(with_versions).where(t.is_gates_version).distinct()
+    identity = (trial.job_id, t.searches.c.key_digest, trial.config_digest, trial.created_at)
+    query = sa.select(trial.id, *identity).select_from(with_versions)
+    query = query.where(is_among(trial.job_id, connection.scalars(gate_jobs).all()))
+    adopted = {row[1:] for row in connection.execute(query.where(~t.is_gates_version))}
+    copies = [{"old": row.id} for row in connection.execute(query.where(t.is_gates_version)) if row[1:] in adopted]
+    if copies:
+        connection.execute(sa.delete(t.trials).where(trial.id == sa.bindparam("old")), copies)
 
 
 def verdicts(connection: sa.Connection, tag: str, version_digest: str) -> dict[str, winners.StoredWinner]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tunefleet.db import bans, details, operations, trials
+from tunefleet.db import bans, details, gates, operations, trials
 from tunefleet.db import tables as t
 from tunefleet.db.database import Database, find_or_add, insert
 from tunefleet.errors import BadInput
@@ -61,6 +61,7 @@ class _Merge:
             query = sa.select(table).order_by(*table.primary_key).execution_options(yield_per=_ROWS_PER_TRANSACTION)
             for rows in self._source.execute(query).partitions():
                 self._destination.write(functools.partial(copy, table, rows))
+        self._destination.write(gates.delete_adopted)
         # A failure or a ban from one store may apply to a winner from the other.
         self._destination.write(trials.revoke_failed)
         self._destination.write(bans.revoke_banned)
