@@ -62,6 +62,25 @@ def test_planted_faults_are_found_and_a_bfloat16_product_is_right(cli, write, wh
 
 @pytest.mark.backend
 @pytest.mark.slow_backend
+@pytest.mark.parametrize("arch, is_known", [("gfx942", True), ("gfx1100", False)])
+def test_a_check_says_when_it_does_not_know_what_fits_an_architecture(write, arch, is_known):
+    write(TRITON.format(first_line="pass").replace("BM=24", "BM=32"))
+    notes = []
+    tunefleet.check("work.py:work", arch=arch, note=notes.append)
+    assert any(f"does not know {arch}" in note for note in notes) != is_known
+
+
+@pytest.mark.backend
+@pytest.mark.slow_backend
+def test_a_right_config_that_could_not_be_compiled_says_so(cli, write):
+    needs_a_gpu = "assert config['BM'] != 16 or triton.knobs.runtime.interpret, 'No CUDA GPUs are available'"
+    write(TRITON.format(first_line=needs_a_gpu).replace("BM=24", "BM=32"))
+    shown = cli("check work.py:work --all-configs --arch sm_90", code=1).out
+    assert "1 config right, but it was not compiled for sm_90: its host code needs a GPU" in shown
+
+
+@pytest.mark.backend
+@pytest.mark.slow_backend
 def test_host_code_that_insists_on_a_gpu_is_checked_all_the_same(cli, write):
     write(TRITON.format(first_line="assert a.is_cuda and torch.cuda.get_device_capability(a.device) == (9, 0)"))
     shown = cli("check work.py:work --all-configs", code=1).out

@@ -162,7 +162,13 @@ def _compile_and_run(check: _Check, arch: str | None, *, all_configs: bool) -> t
     """Kernels are compiled for an ``arch`` that is not here, and for the default one if the CPU can't judge them."""
     compiled = ran = None
     if arch is not None and arch_of(arch) != "cpu" and not (check.device and check.device.matches(arch)):
-        compiled = check.compile_first_configs(_absent_target(arch), may_disguise=True)
+        target = _absent_target(arch)
+        if target.shared_bytes is None:
+            check.note(
+                f"tunefleet does not know {target.arch}, so it can't tell whether a config fits its shared memory. "
+                "If nothing compiles, check the name."
+            )
+        compiled = check.compile_first_configs(target, may_disguise=True)
         if not compiled.kernels_tried:
             raise _why_nothing(compiled, f"no kernel could be compiled for {arch}")
     elif check.device is None:
