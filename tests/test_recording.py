@@ -246,6 +246,13 @@ def test_shapes_that_share_a_key_weigh_by_their_calls(write, short_calls, block)
     assert winner.config["block"] == block
 
 
+def test_a_sweep_reports_a_recordings_own_numbers_of_calls_whatever_its_weight(write):
+    write(OPS, "ops.py")
+    record_code("import ops; ops.call(10, 3); ops.call(100, 4)")
+    tunefleet.sweep(write('[[sweep]]\nrecording = "m.rec"\nweight = 5', "nightly.toml"))
+    assert [each.calls for each in tunefleet.report().shares] == [7]
+
+
 def test_a_sweep_tunes_todays_code_and_finds_a_regression(write):
     ops = write(OPS, "project/ops.py")
     record_code("import ops; ops.call(10)", path="m.rec", cwd="project")

@@ -156,7 +156,7 @@ def _run(
         history = miss_history.read(database, file_name=file.path.name, tag=options.tag, has_log=has_log)
         if gate is not None:
             last_answered = {}  # A case that it does not reach is unanswered, whatever the nights have found.
-        spec = SweepSpec(entries, file.threshold, last_answered, history=history)
+        spec = SweepSpec(entries, file.threshold, last_answered, history=history, recorded_calls=recorded.calls)
         if is_night:
             found += _unreported_regressions(database, sweep_id)
         nights = _runs_of(database, sweep_id) if is_night else []

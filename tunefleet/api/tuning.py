@@ -105,7 +105,7 @@ def tune_recording(
         command="tune",
         subject=next(iter(sources.recordings)),
         sources=sources,
-        spec=JobSpec(cases, settings),
+        spec=JobSpec(cases, settings, recorded.calls),
         options=checked,
         store=store,
         dry_run=dry_run,

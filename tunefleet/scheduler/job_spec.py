@@ -41,8 +41,14 @@ class JobSpec:
     threshold = 0.0  # the least slowdown that is a regression, as a fraction
     last_answered: Mapping[tuple[str, Case], datetime.datetime] = {}  # each case's latest final, by device model
 
-    def __init__(self, cases: Sequence[Case], own_settings: Mapping[Case, SearchSettings] | None = None) -> None:
+    def __init__(
+        self,
+        cases: Sequence[Case],
+        own_settings: Mapping[Case, SearchSettings] | None = None,
+        recorded_calls: Mapping[Case, float] | None = None,
+    ) -> None:
         self._cases = cases
+        self.recorded_calls = recorded_calls or {}  # how many of its program's calls each recorded case stands for
         self._own_settings = own_settings or {}
         self.workloads = list(dict.fromkeys(case.workload for case in cases))
 

@@ -176,7 +176,7 @@ class Planner:
         case_searches, has_retries = self._case_searches(uses, ids, plan)
         for each in case_searches:
             if each.pinned_case.replay is not None:
-                each.calls = self._settings([each.search]).weight
+                each.calls = self._spec.recorded_calls.get(each.case, 1)
         live = live_cases.other_live_cases(store, searches)
         incumbent_passed = []  # for each of those cases
         if incumbent is not None:

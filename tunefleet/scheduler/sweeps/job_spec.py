@@ -29,9 +29,11 @@ class SweepSpec(JobSpec):
         threshold: float,
         last_answered: Mapping[tuple[str, Case], datetime.datetime],
         history: miss_history.MissHistory | None = None,
+        recorded_calls: Mapping[Case, float] | None = None,
     ) -> None:
         """``entries`` come with their workloads' addresses."""
         self._entries = entries
+        self.recorded_calls = recorded_calls or {}
         self.threshold = threshold
         self.last_answered = last_answered
         self.workloads = list(dict.fromkeys(address for address, _ in entries))
