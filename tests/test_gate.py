@@ -342,9 +342,15 @@ def test_a_gate_searches_only_the_edited_kernel_of_an_operation_and_still_times_
     passed = gate(harmless)
     assert (passed.exit_code, passed.measured) == (0, 3)
     assert verdicts(passed) == [("second", "same"), ("first", "unchanged")]
+    assert passed.verdicts[0].detail == "the kernel changed"
     failed, retried = gate(harmless, slower_host), gate(harmless, slower_host)
     assert (failed.exit_code, failed.measured, retried.exit_code, retried.measured) == (4, 3, 4, 0)
     assert gate(slower_host).exit_code == 4
+    assert gate(("return x + 1", "return work_for(16) or x + 1")).verdicts[0].detail.endswith("; the kernel changed")
+
+    for edit, cause in [(("return 2 * x", "return 3 * x"), "is not right with any"), (("import ", "imp "), "Syntax")]:
+        broken = gate(edit)
+        assert broken.exit_code == 1 and "A workload is broken" in broken.markdown and cause in broken.markdown
 
 
 def test_a_gate_from_the_command_line(cli, workloads, write, monkeypatch):

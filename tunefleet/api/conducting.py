@@ -81,7 +81,7 @@ def _finish(
     own = [*own, *starts.findings_of(started, offered)]
     findings = by_urgency([*own, *job.recorded.skipped, *recorder.not_stored, *job.more_findings(outcome)])
     if _no_case_could_be_tuned(outcome, job.spec):
-        _raise_why_nothing_ran(outcome, findings)
+        _raise_why_nothing_ran(outcome, findings, is_gate=job.command == gates.COMMAND)
     plan = plans.plan_of(outcome.studies, database) if job.dry_run else []
     if not job.dry_run:
         _refit_rules(database, job.options.tag, outcome.studies)
@@ -123,8 +123,11 @@ def _no_case_could_be_tuned(outcome: JobOutcome, spec: JobSpec) -> bool:
     return all(study.failure in messages for study in outcome.studies)
 
 
-def _raise_why_nothing_ran(outcome: JobOutcome, findings: Sequence[Finding]) -> None:
-    """Raises if there was no device, or if a workload is broken. A job that only ran out of time has a result."""
+def _raise_why_nothing_ran(outcome: JobOutcome, findings: Sequence[Finding], *, is_gate: bool) -> None:
+    """Raises if there was no device, or if a workload is broken. A job that only ran out of time has a result.
+
+    So has a gate whose workloads are broken: the pull request has broken them, and its summary must say how.
+    """
     if outcome.unavailable:
         raise Unavailable("\n".join(outcome.unavailable))
     broken = list(dict.fromkeys(finding.message for finding in findings if finding.kind == "broken"))
@@ -136,7 +139,8 @@ def _raise_why_nothing_ran(outcome: JobOutcome, findings: Sequence[Finding]) -> 
     errors = [error for error in _workload_errors(outcome) if error.kind is None]
     if all(error.exit_code == Unavailable.exit_code for error in errors):
         raise Unavailable(message)
-    raise BadInput(message)
+    if not is_gate:
+        raise BadInput(message)
 
 
 def _may_change_rules(study: Study) -> bool:

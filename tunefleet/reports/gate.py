@@ -62,6 +62,8 @@ def markdown(against: str, verdicts: Sequence[Verdict], others: Sequence[Finding
         outcome += f", with {count(counts['not judged'], 'key')} not judged"
     lines = [f"## tunefleet gate against {code(against)}: {outcome}", ""]
     lines.append(f"{count(len(verdicts), 'key')}. {tally.capitalize()}." if verdicts else "No key was judged.")
+    if any(each.kind == "broken" for each in others):
+        lines += ["", "**A workload is broken or gives a wrong result**, so its kernels were not judged on it."]
     judged = [each for each in verdicts if each.verdict != "unchanged"]
     if judged:
         headers = ("Verdict", "Kernel", "Key", "Device", "Before", "Now", "Change", "Config", "Detail")

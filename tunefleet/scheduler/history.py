@@ -96,7 +96,10 @@ def _changes(then: SearchRow, now: Search) -> dict[str, str]:
     if then.fingerprint != now.fingerprint:
         changed["kernel"] = "the kernel changed"
     changed |= toolchain_change(then.target, now.target)
-    if dataclasses.replace(then.basis, params=now.basis.params) != now.basis:
+    before = dataclasses.replace(then.basis, params=now.basis.params)
+    if "kernel" in changed:  # An operation's fingerprint covers its kernels, so it has changed with them.
+        before = dataclasses.replace(before, function=now.basis.function)
+    if before != now.basis:
         changed["workload"] = "the workload's code, inputs or check changed"
     return changed
 

@@ -44,8 +44,10 @@ def why_searched(store: StoreView, plan: StudyPlan, searches: Sequence[Search], 
 
 
 def _changes_of_code(last: StoredWinner, rows: Sequence[SearchRow], searches: Sequence[Search]) -> Iterator[str]:
+    parts = dict(_PARTS_OF_BASIS)
     if last.fingerprint != searches[0].fingerprint:
         yield "the kernel changed"
+        del parts["function"]  # An operation's fingerprint covers its kernels, so it has changed with them.
     if tools := toolchain_change(last.target.toolchain, searches[0].target.toolchain):
         yield f"the toolchain changed ({tools})"
     before = {(row.case.workload, row.basis.params): row for row in rows}
@@ -54,7 +56,7 @@ def _changes_of_code(last: StoredWinner, rows: Sequence[SearchRow], searches: Se
         yield "its cases changed"
     for case, search in now.items():
         if row := before.get(case):
-            for part, cause in _PARTS_OF_BASIS.items():
+            for part, cause in parts.items():
                 if getattr(row.basis, part) != getattr(search.basis, part):
                     yield cause
             if row.timer != search.timer:
