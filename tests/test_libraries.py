@@ -81,6 +81,13 @@ def test_launch_arguments_are_tuned_and_never_carried_to_another_shape(workloads
 def test_a_config_that_other_launches_borrow_is_judged_by_the_whole(workloads):
     (case,) = tunefleet.tune("uses_library.py:follows", [dict(N=32)]).cases
     assert case.config["BLOCK"] == 6
+    assert not any("whole operation" in flag for flag in case.winners[0].flags)  # It has no other kernel.
+
+
+def test_a_time_that_includes_other_kernels_says_so(cli, workloads):
+    cli("tune uses_library.py:follows_with_backward N=32")
+    assert "timed as the whole operation, with its other kernels untuned" in cli("best scale").out
+    assert "timed as the whole" not in cli("best _accumulate").out
 
 
 def test_an_operation_that_no_config_makes_right_is_the_workloads_mistake(cli, workloads):

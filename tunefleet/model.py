@@ -432,6 +432,7 @@ class CaseTime:
 HELD = "held"  # the `Winner.signature` of a winner that a rollback has restored, which later jobs keep
 # The flag of a winner that came from `--start-from` and is not in its kernel's space. It is stored, and searched for.
 OUTSIDE_SPACE = "a starting point outside the space"  # a winner's flag, and the message of a trial that passed
+TIMED_AS_WHOLE = "timed as the whole operation, with its other kernels untuned"  # a winner's flag
 
 
 @dataclass(frozen=True)

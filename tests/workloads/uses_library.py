@@ -14,4 +14,5 @@ def inputs(N):
 doubled = tunefleet.workload(library.doubled, reference=lambda x: 2 * x, backward=True)(inputs)
 shifted = tunefleet.workload(library.shifted, reference=lambda x: x + 1)(inputs)
 follows = tunefleet.workload(library.follows_the_winner, reference=lambda x: 2 * x)(inputs)
+follows_with_backward = tunefleet.workload(library.follows_the_winner, reference=lambda x: 2 * x, backward=True)(inputs)
 hopeless = tunefleet.workload(library.doubled, reference=lambda x: 3 * x, backward=True)(inputs)

@@ -12,7 +12,7 @@ from tunefleet.db import details, trials, winners
 from tunefleet.db.database import Database
 from tunefleet.db.trials import Trial
 from tunefleet.db.winners import StoredWinner
-from tunefleet.model import Answer, Config, Key, Record, Target, Timing, geomean
+from tunefleet.model import TIMED_AS_WHOLE, Answer, Config, Key, Record, Target, Timing, geomean
 from tunefleet.reports.parameters import Parameter, parameters_of
 from tunefleet.rows import Rows
 from tunefleet.wording import short_config
@@ -23,8 +23,8 @@ _BY_HAND = {
     "ban": "The winner was banned, and this was the fastest other config in the trials. The next job holds a final.",
 }
 _NO_RIVAL = (
-    "The store has no other time from its final. Either no config came near it in the trials, or the final was held "
-    "by an earlier release or in a store that was not upgraded."
+    "No other config has a time from its final. A final takes only the configs that came near the fastest in their "
+    "trials, and stores of release 0.1.0 keep only the winner's time."
 )
 
 
@@ -114,8 +114,8 @@ def _why(current: StoredWinner, final: StoredWinner, finalists: Sequence[Finalis
             f"It was the fastest in the final of job {final.job}. The next config took {rival.slowdown - 1:.1%} longer."
         )
     faster = f"In the final of job {final.job}, {short_config(rival.config)} was {lead:.1%} faster"
-    if final.winner.flags:
-        return f"{faster}, but did not win. The winner's notes may say why: {'; '.join(final.winner.flags)}."
+    if notes := [flag for flag in final.winner.flags if flag != TIMED_AS_WHOLE]:
+        return f"{faster}, but did not win. The winner's notes may say why: {'; '.join(notes)}."
     if final.reason == "kept":
         return f"{faster}. That is too little to replace a winner: it must beat the margin and the noise."
     if lead <= _LARGEST_TIE:

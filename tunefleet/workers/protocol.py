@@ -93,6 +93,11 @@ class PinnedCase:
         """Whether the kernel's call is all that there is to the case, so that there is no operation to confirm."""
         return self.direct or self.replay is not None
 
+    @property
+    def times_other_kernels(self) -> bool:
+        """Whether a kernel's time includes those of the case's other kernels, which run with their pins."""
+        return self.scope is Scope.OPERATION and self.replay is None and len(self.pins) > 1
+
 
 @dataclass(frozen=True)
 class Artifact:

@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tunefleet.findings import Finding
-from tunefleet.model import HELD, CaseTime, Config, Winner, geomean
+from tunefleet.model import HELD, TIMED_AS_WHOLE, CaseTime, Config, Winner, geomean
 from tunefleet.scheduler.state import regressions
 from tunefleet.scheduler.state.case_search import CaseSearch, mean_over, mean_time_us, valid_configs
 from tunefleet.scheduler.state.earlier_cases import EarlierCases
@@ -120,11 +120,12 @@ def winner_of(
     if plan.history is not None:
         alarm = regressions.worst_slowdown(plan.history, [each.search for each in searches], decided)
     rounds = zip(searches, decided.rounds, strict=True)
+    times_others = any(each.pinned_case.times_other_kernels for each in searches)
     winner = Winner(
         config=config,
         times=tuple(_case_time(plan, each.id, config, round_) for each, round_ in rounds),
         verified=all(each.search.basis.verified for each in searches),
-        flags=decided.flags,
+        flags=(*decided.flags, TIMED_AS_WHOLE) if times_others else decided.flags,
         signature=signature,
         edges=edges(plan.space, config),
         card=decided.card,
