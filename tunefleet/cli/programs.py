@@ -84,7 +84,10 @@ def _say_what_was_recorded(path: Path, *, will_tune: bool) -> None:
     line += f" at {count(len(rows), 'key')}"
     if untunable := sum(not row.tunable for row in rows):
         line += f", of which {untunable:,} can't be tuned (see `tunefleet show`)"
-    output.say(f"{line}." if will_tune else f"{line}. Next: {shlex.join(['tunefleet', 'tune', str(path)])}")
+    if will_tune or untunable == len(rows):
+        output.say(f"{line}.")
+    else:
+        output.say(f"{line}. Next: {shlex.join(['tunefleet', 'tune', str(path)])}")
 
 
 def _tune(path: Path, options: dict[str, Any], *, store: str | None, as_json: bool, head_start: Any) -> int:
